@@ -1,0 +1,18 @@
+"""Quantized matmul for JAX, straight from the packed bits."""
+
+from jaxq.array import QArray, stack
+from jaxq.codes import dequantize, from_codes, to_codes
+from jaxq.ops.explain import explain
+from jaxq.ops.matmul import matmul
+from jaxq.quantization import quantize
+
+__all__ = [
+    "QArray",
+    "dequantize",
+    "explain",
+    "from_codes",
+    "matmul",
+    "quantize",
+    "stack",
+    "to_codes",
+]

@@ -1,0 +1,167 @@
+"""Conversion between QArrays and plain arrays of codes, scales and zeros."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq.array import QArray, check_qarray
+from jaxq.checks import as_array, as_float_array, check_matrix, is_finite_float32, require
+from jaxq.formats import get_format
+from jaxq.layout import (
+    GROUP_SIZES,
+    PER_CHANNEL,
+    TILE_N,
+    Format,
+    count_groups,
+    pad_axis,
+    tile_groups,
+    untile_groups,
+)
+from jaxq.scales import join_scales, split_scales
+
+
+def from_codes(
+    codes: ArrayLike, scales: ArrayLike, format: str, zeros: ArrayLike | None = None
+) -> QArray:
+    """Packs weights that are already quantized: `(codes - zeros) * scales`.
+
+    Args:
+        codes: signed integers [..., K, N] within the format's range.
+        scales: [..., groups, N], or [..., N] for one per channel. The number of groups gives the
+            group size. Per-channel scales are kept in float32; a group's keeps 11 significant
+            bits, so float16 and bfloat16 scales are exact.
+        format: the name of a format, such as "int4".
+        zeros: shaped like `scales`, and kept in float16. They may be fractional.
+    """
+    codec = get_format(format)
+    codes, scales = as_array(codes, "codes"), as_float_array(scales, "scales")
+    _check_codes(codes, codec)
+    require(scales, is_finite_float32, "scales holds NaN or Inf")
+    if zeros is not None:
+        zeros = as_array(zeros, "zeros")
+        if zeros.shape != scales.shape:
+            raise ValueError(f"zeros must have scales' shape, {scales.shape}; got {zeros.shape}")
+        require(zeros, lambda z: jnp.isfinite(z.astype(jnp.float16)), "zeros must fit float16")
+    if scales.ndim == codes.ndim - 1:
+        scales, zeros = jax.tree.map(lambda a: a[..., None, :], (scales, zeros))
+    group_size = _infer_group_size(codes.shape, scales.shape)
+    packed: QArray = pack(codes, scales, zeros, codec, group_size)
+    return packed
+
+
+def to_codes(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """Unpacks `qw` into the arguments of `from_codes`, without loss.
+
+    Returns:
+        int8 codes [..., K, N], float32 scales [..., groups, N], and zeros like the scales, or
+        None. If `qw` has an input transform, these multiply the transformed input.
+    """
+    check_qarray(qw)
+    unpacked: tuple[jax.Array, jax.Array, jax.Array | None] = _unpack(qw)
+    return unpacked
+
+
+def dequantize(qw: QArray, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """The float matrix [..., K, N] that `qw` stands for."""
+    check_qarray(qw)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"dtype must be a floating-point type, got {jnp.dtype(dtype)}")
+    weights: jax.Array = _dequantize(qw, jnp.dtype(dtype))
+    return weights
+
+
+def dequantize_channels(qw: QArray, channels: jax.Array) -> jax.Array:
+    """`dequantize(qw).T[channels]`, reading only those channels: an embedding look-up.
+
+    Indices out of range are clamped.
+    """
+    check_qarray(qw)
+    qw = jax.lax.stop_gradient(qw)
+    k, n = qw.shape
+    flat = jnp.clip(channels.reshape(-1).astype(jnp.int32), 0, n - 1)
+
+    def take(tiled: jax.Array | None) -> jax.Array | None:
+        return None if tiled is None else tiled[flat // TILE_N, :, flat % TILE_N].T
+
+    codes = qw.codec.unpack_channels(qw.codes, flat)[:, :k].T
+    scales = join_scales(qw.channel_scales[flat], take(qw.group_scales))
+    return _weights(qw, codes, scales, take(qw.zeros)).T.reshape(*channels.shape, k)
+
+
+@functools.partial(jax.jit, static_argnames=("codec", "group_size"))
+def pack(
+    codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: Format, group_size: int
+) -> QArray:
+    """`from_codes` for arguments that are known to be valid."""
+    k, n = codes.shape[-2:]
+    channel_scales, group_scales = split_scales(scales.astype(jnp.float32), zeros, group_size)
+    return QArray(
+        codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
+        channel_scales=channel_scales,
+        group_scales=None if group_scales is None else tile_groups(group_scales),
+        zeros=None if zeros is None else tile_groups(zeros.astype(jnp.float16)),
+        transform=None,
+        codec=codec,
+        group_size=group_size,
+        k_padding=-k % codec.tile_k,
+        n_padding=-n % TILE_N,
+    )
+
+
+@jax.jit
+def _unpack(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    qw = jax.lax.stop_gradient(qw)
+    k, n = qw.shape[-2:]
+    group_scales, zeros = jax.tree.map(
+        lambda tiled: untile_groups(tiled, n).astype(jnp.float32), (qw.group_scales, qw.zeros)
+    )
+    codes = qw.codec.unpack(qw.codes)[..., :k, :n]
+    return codes, join_scales(qw.channel_scales, group_scales), zeros
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _dequantize(qw: QArray, dtype: DTypeLike) -> jax.Array:
+    return _weights(qw, *_unpack(qw)).astype(dtype)
+
+
+def _weights(qw: QArray, codes: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
+    """float32 [..., K, channels], from some or all of the unpacked channels of `qw`."""
+
+    def per_input(values: jax.Array) -> jax.Array:
+        values = values.astype(jnp.float32)
+        if qw.group_size == PER_CHANNEL:
+            return values
+        return jnp.repeat(values, qw.group_size, axis=-2)[..., : codes.shape[-2], :]
+
+    weights = codes.astype(jnp.float32)
+    if zeros is not None:
+        weights -= per_input(zeros)
+    weights *= per_input(scales)
+    return weights if qw.transform is None else qw.transform.undo(weights.mT).mT
+
+
+def _check_codes(codes: jax.Array, codec: Format) -> None:
+    check_matrix(codes, "codes")
+    if not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise TypeError(f"codes must have an integer dtype, got {codes.dtype}")
+
+    def in_range(values: jax.Array) -> jax.Array:
+        values = values.astype(jnp.float32)  # Exact near the limits, whatever the integer type.
+        return (values >= codec.min_code) & (values <= codec.max_code)
+
+    limits = f"[{codec.min_code}, {codec.max_code}]"
+    require(codes, in_range, f"codes must be signed values in {limits} for {codec.name}")
+
+
+def _infer_group_size(codes_shape: tuple[int, ...], scales_shape: tuple[int, ...]) -> int:
+    *stack, k, n = codes_shape
+    # Later sizes win, so that a single group counts as per channel.
+    sizes = {(*stack, count_groups(k, size), n): size for size in GROUP_SIZES}
+    if scales_shape not in sizes:
+        options = ", ".join(f"{shape} for group_size={size}" for shape, size in sizes.items())
+        raise ValueError(
+            f"scales has shape {scales_shape}, but codes of shape {codes_shape} need {options}"
+        )
+    return sizes[scales_shape]

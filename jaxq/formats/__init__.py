@@ -1,0 +1,13 @@
+"""The table of weight formats. Each has a decoder of the same name in cc/formats/."""
+
+from jaxq.formats.int4 import INT4
+from jaxq.formats.int8 import INT8
+from jaxq.layout import Format
+
+FORMATS = {format.name: format for format in (INT8, INT4)}
+
+
+def get_format(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"format must be one of {', '.join(map(repr, FORMATS))}; got {name!r}")
+    return FORMATS[name]

@@ -1,0 +1,1 @@
+"""Operations on packed weights: their JAX primitives and lowerings."""

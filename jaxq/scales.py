@@ -1,0 +1,45 @@
+"""How scales are stored: float16 per group, times a float32 power of two per channel.
+
+That holds float16 checkpoints' scales exactly, and weights of any magnitude, in 16 bits a group.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxq.layout import PER_CHANNEL
+
+# A channel's largest group scale lies in [2^14, 2^15), which leaves the most range below it.
+_PEAK_EXPONENT = 15
+# Stored scales times this, times any code less its zero, fit float16. See cc/formats/scales.h.
+HALF_HEADROOM = 2.0**-8
+
+
+def split_scales(
+    scales: jax.Array, zeros: jax.Array | None, group_size: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """float32 [..., groups, N] -> (float32 [..., N], float16 [..., groups, N] or None)."""
+    if group_size == PER_CHANNEL:
+        return scales[..., 0, :], None
+    reach = jnp.abs(scales)
+    if zeros is not None:
+        reach *= jnp.maximum(1, jnp.abs(zeros.astype(jnp.float32)) / 128)
+    _, exponent = jnp.frexp(reach.max(axis=-2))
+    exponent = jnp.clip(exponent - _PEAK_EXPONENT, -126, 126)
+    group_scales = scales * _power_of_two(-exponent)[..., None, :]
+    return _power_of_two(exponent), round_to_half(group_scales)
+
+
+def join_scales(channel_scales: jax.Array, group_scales: jax.Array | None) -> jax.Array:
+    """The inverse of `split_scales`."""
+    scales = channel_scales[..., None, :]
+    return scales if group_scales is None else scales * group_scales.astype(jnp.float32)
+
+
+def round_to_half(values: jax.Array) -> jax.Array:
+    # Without the barrier XLA may drop a round trip through float16 as "excess precision".
+    rounded: jax.Array = jax.lax.optimization_barrier(values.astype(jnp.float16))
+    return rounded
+
+
+def _power_of_two(exponent: jax.Array) -> jax.Array:
+    return ((exponent.astype(jnp.int32) + 127) << 23).view(jnp.float32)
