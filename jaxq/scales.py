@@ -10,7 +10,7 @@ from jaxq.layout import PER_CHANNEL
 
 # A channel's largest group scale lies in [2^14, 2^15), which leaves the most range below it.
 _PEAK_EXPONENT = 15
-# Stored scales times this, times any code less its zero, fit float16. See cc/formats/scales.h.
+# Stored scales times this, times any code less its zero, fit float16. See cc/problem.h.
 HALF_HEADROOM = 2.0**-8
 
 

@@ -1,0 +1,172 @@
+#include "ffi/validate.h"
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace jaxq {
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+// Leaves room for kernels to round K and N up in 32 bits.
+constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+Shape shape_of(const ffi::AnyBuffer& buffer) {
+  return {buffer.dimensions().begin(), buffer.dimensions().end()};
+}
+
+Shape append(Shape shape, std::initializer_list<int64_t> axes) {
+  shape.insert(shape.end(), axes);
+  return shape;
+}
+
+std::string to_string(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+void require_shape(const ffi::AnyBuffer& buffer, const char* name, const Shape& shape) {
+  if (shape_of(buffer) == shape) return;
+  throw std::invalid_argument(std::string(name) + " has shape " + to_string(shape_of(buffer)) +
+                              ", expected " + to_string(shape));
+}
+
+template <class T>
+const T* data_of(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType dtype,
+                 const Shape& shape) {
+  if (buffer.element_type() != dtype) {
+    throw std::invalid_argument(std::string(name) + " has the wrong dtype");
+  }
+  require_shape(buffer, name, shape);
+  return static_cast<const T*>(buffer.untyped_data());
+}
+
+DType float_dtype(const ffi::AnyBuffer& buffer, const char* name) {
+  switch (buffer.element_type()) {
+    case ffi::BF16:
+      return DType::kBF16;
+    case ffi::F16:
+      return DType::kF16;
+    case ffi::F32:
+      return DType::kF32;
+    default:
+      throw std::invalid_argument(std::string(name) + " must be bfloat16, float16 or float32");
+  }
+}
+
+ffi::AnyBuffer operand(const Call& call, size_t index) {
+  auto buffer = call.operands.get<ffi::AnyBuffer>(index);
+  require(buffer.has_value(), "the call has too few operands");
+  return *buffer;
+}
+
+template <class T>
+T attribute(const Call& call, const char* name) {
+  auto value = call.attributes.get<T>(name);
+  if (!value.has_value()) throw std::invalid_argument(std::string(name) + " is missing");
+  return *value;
+}
+
+int group_shift(int64_t group_size) {
+  if (group_size == kPerChannel) return 31;
+  for (int shift : {5, 6, 7}) {
+    if (group_size == 1 << shift) return shift;
+  }
+  throw std::invalid_argument("group_size must be 32, 64, 128 or -1");
+}
+
+// The leading axes of the weights.
+Shape stack_shape(const Call& call) {
+  Shape shape = shape_of(operand(call, 1));
+  require(!shape.empty(), "channel_scales must have shape [..., N]");
+  shape.pop_back();
+  return shape;
+}
+
+Weights parse_weights(const Call& call, int64_t k) {
+  const auto format = find_format(attribute<std::string_view>(call, "format"));
+  require(format.has_value(), "format is unknown to this build");
+  const FormatInfo info = format_info(*format);
+  const auto group_size = attribute<int64_t>(call, "group_size");
+  const Shape stack = stack_shape(call);
+  const int64_t n = operand(call, 1).dimensions().back();
+  require(0 < k && k <= kMaxExtent && 0 < n && n <= kMaxExtent, "K and N must be in [1, 2^30]");
+
+  Weights w{};
+  w.format = *format;
+  w.stack = operand(call, 1).element_count() / n;
+  w.n = n;
+  w.k = k;
+  w.n_tiles = ceil_div(n, kTileN);
+  w.k_tiles = ceil_div(k, info.tile_k);
+  w.group_shift = group_shift(group_size);
+  w.groups = ((k - 1) >> w.group_shift) + 1;
+  w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
+                              append(stack, {w.n_tiles, w.k_tiles, info.tile_words}));
+  w.channel_scales =
+      data_of<float>(operand(call, 1), "channel_scales", ffi::F32, append(stack, {n}));
+  const Shape per_group = append(stack, {w.n_tiles, w.groups, kTileN});
+  if (group_size != kPerChannel) {
+    w.group_scales = data_of<uint16_t>(operand(call, 2), "group_scales", ffi::F16, per_group);
+  }
+  if (operand(call, 3).element_count() > 0) {
+    w.zeros = data_of<uint16_t>(operand(call, 3), "zeros", ffi::F16, per_group);
+  }
+  return w;
+}
+
+Matmul matmul_of(const Call& call) {
+  const ffi::AnyBuffer x = operand(call, 4), bias = operand(call, 5);
+  const Shape stack = stack_shape(call);
+  Shape rows = shape_of(x);
+  require(rows.size() > stack.size() && std::equal(stack.begin(), stack.end(), rows.begin()),
+          "x must have shape [*stack, ..., K], with the leading axes of the weights");
+
+  Matmul matmul{};
+  matmul.weights = parse_weights(call, rows.back());
+  rows.pop_back();
+  matmul.m = 1;
+  for (size_t axis = stack.size(); axis < rows.size(); ++axis) matmul.m *= rows[axis];
+  matmul.x = x.untyped_data();
+  matmul.x_dtype = float_dtype(x, "x");
+  require_shape(call.result, "the result", append(rows, {matmul.weights.n}));
+  matmul.out = call.result.untyped_data();
+  matmul.out_dtype = float_dtype(call.result, "the result");
+  if (bias.element_count() > 0) {
+    require_shape(bias, "bias", append(stack, {matmul.weights.n}));
+    matmul.bias = bias.untyped_data();
+    matmul.bias_dtype = float_dtype(bias, "bias");
+  }
+  return matmul;
+}
+
+Dequantize dequantize_of(const Call& call) {
+  require(call.result.dimensions().size() >= 2, "the result must have shape [..., N, K]");
+  const Weights weights = parse_weights(call, call.result.dimensions().back());
+  require_shape(call.result, "the result", append(stack_shape(call), {weights.n, weights.k}));
+  return {weights, call.result.untyped_data(), float_dtype(call.result, "the result")};
+}
+
+// No exception may cross into XLA.
+template <class Problem>
+ffi::ErrorOr<Problem> guarded(Problem (*parse)(const Call&), const Call& call) {
+  try {
+    return parse(call);
+  } catch (const std::exception& error) {
+    return ffi::Unexpected(ffi::Error::InvalidArgument(std::string("jaxq: ") + error.what()));
+  }
+}
+
+}  // namespace
+
+ffi::ErrorOr<Matmul> parse_matmul(const Call& call) { return guarded(matmul_of, call); }
+
+ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call) { return guarded(dequantize_of, call); }
+
+}  // namespace jaxq

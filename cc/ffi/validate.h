@@ -1,0 +1,33 @@
+// Turns the buffers of an FFI call into a checked problem. Every back end's handlers use it.
+#pragma once
+
+#include <string_view>
+
+#include "problem.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxq {
+
+namespace ffi = xla::ffi;
+
+// Every handler's operands start with codes, channel scales, group scales and zeros, and its
+// attributes give the format and group size. An empty buffer stands for an absent operand.
+struct Call {
+  ffi::RemainingArgs operands;
+  ffi::AnyBuffer result;
+  ffi::Dictionary attributes;
+};
+
+// After the weights come x and the bias.
+ffi::ErrorOr<Matmul> parse_matmul(const Call& call);
+
+// After the weights comes an operand that only orders the call, and is not read.
+ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call);
+
+// The binding that all handlers share. `Context` is the back end's stream or thread pool.
+template <class Context>
+auto bind_call() {
+  return ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().template Ret<ffi::AnyBuffer>().Attrs();
+}
+
+}  // namespace jaxq

@@ -1,0 +1,65 @@
+// What the formats share whose codes are bit fields of a word.
+#pragma once
+
+#include <cstdint>
+
+#include "portable.h"
+
+namespace jaxq {
+
+constexpr int kTileN = 16;  // Channels in a tile, in every format.
+
+// Two codes as 16-bit floats: `minuend - subtrahend` is exact in each half of the word.
+struct BiasedPair {
+  uint32_t minuend, subtrahend;
+};
+
+// A tile's words are [vector][g: 8][t: 4][c: 2][r: 2], so lane 4g + t of a warp reads its mma
+// A fragments with one 16-byte load per vector. A word holds channel 2g + r alone, in chunk
+// 2 * vector + c of the tile's inputs. Its field (pair, half) is input 8 * pair + 2t + half of
+// that chunk.
+template <int kCodeBits, int kInputs>
+struct BitFields {
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kTileK = kInputs;
+  static constexpr int kTileWords = kTileN * kTileK * kBits / 32;
+  static constexpr int kVectors = kTileWords / 128;
+  static constexpr int kPairs = 16 / kBits;  // In a word.
+  static constexpr int kChunkK = 8 * kPairs;
+  static_assert(kTileWords % 128 == 0, "each lane must read whole 16-byte vectors");
+
+  // Neighbouring pairs lie a byte apart, so that one mask gives an 8-bit mma the codes of 16
+  // consecutive inputs, in the same order whatever the format.
+  JAXQ_INLINE static constexpr int shift(int pair, int half = 0) {
+    return 16 * half + 8 * (pair % 2) + kBits * (pair / 2);
+  }
+
+  JAXQ_INLINE static constexpr int word_index(int channel, int k) {
+    const int chunk = k / kChunkK, lane = channel / 2 * 4 + k % 8 / 2;
+    return chunk / 2 * 128 + lane * 4 + chunk % 2 * 2 + channel % 2;
+  }
+
+  // One field, sign-extended. Signed and Unsigned are 32-bit integers, or SIMD vectors of them.
+  template <class Signed = int32_t, class Unsigned>
+  JAXQ_INLINE static constexpr Signed field(Unsigned word, int pair, int half) {
+    return Signed(word << (32 - kBits - shift(pair, half))) >> (32 - kBits);
+  }
+
+  JAXQ_INLINE static constexpr int code(const uint32_t* tile, int channel, int k) {
+    return field(tile[word_index(channel, k)], k % kChunkK / 8, k % 2);
+  }
+
+ protected:
+  // Drops two codes into the mantissas of `magic`, a pair of floats whose last place is worth 1.
+  // Flipping the sign bit turns two's complement into an offset, which the subtraction removes.
+  JAXQ_INLINE static constexpr BiasedPair in_mantissa(uint32_t word, int pair, uint32_t magic) {
+    constexpr uint32_t kMask = ((1u << kBits) - 1) * 0x00010001u;
+    const uint32_t offset = magic | 0x00010001u << (kBits - 1);
+    return {(word >> shift(pair) & kMask) ^ offset, offset};
+  }
+
+  static constexpr uint32_t kBF16Magic = 0x43004300;  // 128
+  static constexpr uint32_t kF16Magic = 0x64006400;   // 1024
+};
+
+}  // namespace jaxq

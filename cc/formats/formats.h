@@ -1,0 +1,47 @@
+// The table of weight formats. Kernels are templates over these decoders.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <tuple>
+
+#include "formats/int4.h"
+#include "formats/int8.h"
+
+namespace jaxq {
+
+using Formats = std::tuple<Int8, Int4>;
+
+using FormatId = int32_t;  // An index into Formats.
+constexpr FormatId kFormatCount = std::tuple_size_v<Formats>;
+
+// Returns visitor(Tag<Format>{}).
+template <FormatId kId = 0, class Visitor>
+auto visit_format(FormatId id, Visitor&& visitor) {
+  if constexpr (kId + 1 < kFormatCount) {
+    if (id != kId) return visit_format<kId + 1>(id, visitor);
+  }
+  return visitor(Tag<std::tuple_element_t<kId, Formats>>{});
+}
+
+// What host code needs to know of a format.
+struct FormatInfo {
+  const char* name;
+  int tile_k, tile_words;
+};
+
+inline FormatInfo format_info(FormatId id) {
+  return visit_format(id, [](auto tag) {
+    using Format = typename decltype(tag)::Type;
+    return FormatInfo{Format::kName, Format::kTileK, Format::kTileWords};
+  });
+}
+
+inline std::optional<FormatId> find_format(std::string_view name) {
+  for (FormatId id = 0; id < kFormatCount; ++id) {
+    if (name == format_info(id).name) return id;
+  }
+  return std::nullopt;
+}
+
+}  // namespace jaxq

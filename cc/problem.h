@@ -1,0 +1,50 @@
+// A validated call, as every back end receives it. docs/layout.md describes the arrays.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/formats.h"
+
+namespace jaxq {
+
+enum class DType : int32_t { kBF16, kF16, kF32 };
+
+JAXQ_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+
+constexpr int kPerChannel = -1;
+
+// A stack of quantized matrices. A weight is (code - zero) * group scale * channel scale.
+struct Weights {
+  const uint32_t* codes;         // [stack, n_tiles, k_tiles, Format::kTileWords]
+  const float* channel_scales;   // [stack, n]
+  const uint16_t* group_scales;  // float16 [stack, n_tiles, groups, kTileN]; null if per channel
+  const uint16_t* zeros;         // float16 [stack, n_tiles, groups, kTileN]; null if symmetric
+  int64_t stack;
+  int32_t n, k;
+  int32_t n_tiles, k_tiles, groups;
+  int32_t group_shift;  // Input k is in group k >> group_shift. Per channel, that is always 0.
+  FormatId format;
+};
+
+// out = x @ weights + bias, for each matrix of the stack.
+struct Matmul {
+  Weights weights;
+  const void* x;     // [stack, m, k]
+  const void* bias;  // [stack, n], or null
+  void* out;         // [stack, m, n]
+  int64_t m;
+  DType x_dtype, bias_dtype, out_dtype;
+};
+
+// out = the float weights, transposed. float16 cannot hold weights of every magnitude, so for
+// that type kHalfHeadroom stands in for the channel scale, and the caller applies the rest.
+struct Dequantize {
+  Weights weights;
+  void* out;  // [stack, n, k]
+  DType out_dtype;
+};
+
+// Any (code - zero) * group scale fits float16 once it is multiplied by this.
+constexpr float kHalfHeadroom = 1.0f / 256;
+
+}  // namespace jaxq
