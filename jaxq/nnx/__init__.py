@@ -1,0 +1,16 @@
+"""Quantized layers for Flax NNX, and the conversion of whole models."""
+
+try:
+    import flax  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "flax":
+        raise
+    raise ModuleNotFoundError(
+        "jaxq.nnx needs Flax: install jaxq with its `flax` extra, jaxq[flax]", name="flax"
+    ) from error
+
+from jaxq.nnx.convert import quantize_model
+from jaxq.nnx.layers import Linear
+from jaxq.nnx.weights import Packed
+
+__all__ = ["Linear", "Packed", "quantize_model"]

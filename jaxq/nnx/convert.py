@@ -1,0 +1,116 @@
+"""`quantize_model`: a copy of a model whose layers hold packed weights."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from flax import nnx
+
+from jaxq.nnx import layers
+from jaxq.nnx.plan import Keep, Pack, plan_layers
+from jaxq.nnx.report import print_report
+from jaxq.nnx.rules import Rule, Scheme, parse_rule, parse_rules
+from jaxq.nnx.survey import Site, find_sites
+from jaxq.nnx.weights import Packed, pack_kernel
+
+Model = TypeVar("Model")
+
+_QUANTIZED: dict[type, type] = {
+    nnx.Linear: layers.Linear,
+    nnx.LinearGeneral: layers.LinearGeneral,
+    nnx.Einsum: layers.Einsum,
+    nnx.Embed: layers.Embed,
+}
+
+
+def quantize_model(
+    model: Model,
+    format: str,
+    *,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    rules: Mapping[str, Rule] | None = None,
+    embeddings: Rule = "int8",
+    verbose: bool = False,
+) -> Model:
+    """A copy of `model` whose Linear, LinearGeneral, Einsum and Embed layers are quantized.
+
+    That includes the projections of `nnx.MultiHeadAttention`. The original is untouched.
+
+    Args:
+        model: an NNX module, which may be abstract.
+        format: "int8" or "int4".
+        group_size: as in `jaxq.quantize`, for the layers that end up in `format`. Layers in
+            another format take that format's default, unless their rule says otherwise.
+        symmetric: likewise.
+        rules: maps glob patterns over paths, such as "layers/0/down", to a format, to None for
+            float, or to a dict with any of "format", "group_size" and "symmetric". The first
+            match wins. A pattern that matches no layer is an error.
+        embeddings: the rule for the Embed layers that `rules` does not match.
+        verbose: print a table of the layers, with their formats, sizes and errors.
+    """
+    default = Scheme.create(format, group_size, symmetric)
+    schemes = parse_rules(rules, default)
+    embedding_scheme = parse_rule(embeddings, default, "embeddings")
+    if not isinstance(model, nnx.Module) and not find_sites(model):
+        raise TypeError(
+            f"model must be an nnx.Module, got {type(model).__name__}; for arrays use jaxq.quantize"
+        )
+
+    # The clone has new modules and Variables around the same arrays.
+    model = nnx.clone(model, graph=True)
+    plan = plan_layers(find_sites(model), schemes, default, embedding_scheme)
+    _warn_of_surprises(plan)
+    originals = {site: site.weights for site in plan}
+    packed: dict[tuple[int, Pack], Packed] = {}
+    for site, step in plan.items():
+        if isinstance(step, Pack):
+            key = id(originals[site]), step
+            if key not in packed:
+                name = f"the {site.attribute} of layer {site.name!r}"
+                packed[key] = pack_kernel(site.weights.get_value(), step.folding, step.scheme, name)
+            # In place, so that every reference to the layer sees the change, whatever holds it.
+            setattr(site.layer, site.attribute, packed[key])
+            object.__setattr__(site.layer, "__class__", _quantized_class(type(site.layer)))
+    if verbose:
+        print_report(model, plan, originals)
+    return model
+
+
+def _warn_of_surprises(plan: dict[Site, Pack | Keep]) -> None:
+    if not plan:
+        message = "the model has no Linear, LinearGeneral, Einsum or Embed layer to quantize"
+        warnings.warn(message, stacklevel=3)
+    kept = [
+        f"{site.name} ({step.reason})"
+        for site, step in plan.items()
+        if isinstance(step, Keep) and step.unexpected
+    ]
+    if kept:
+        more = f" and {len(kept) - 5} more" if len(kept) > 5 else ""
+        warnings.warn(
+            f"quantize_model left these layers as they were: {', '.join(kept[:5])}{more}. "
+            "Skip them with rules={path: None} to silence this warning.",
+            stacklevel=3,
+        )
+
+
+@functools.cache
+def _quantized_class(cls: type) -> type:
+    """For a user's subclass of a Flax layer, a class that also keeps the subclass's methods."""
+    if cls in _QUANTIZED:
+        return _QUANTIZED[cls]
+
+    def reduce(layer: Any) -> tuple[Any, ...]:
+        return _new_layer, (cls,), vars(layer)  # pickle cannot find the new class by its name.
+
+    base = next(quantized for kind, quantized in _QUANTIZED.items() if issubclass(cls, kind))
+    metaclass: Any = type(cls)
+    namespace = {"__reduce__": reduce, "__module__": __name__}
+    mixed: type = metaclass(cls.__name__, (cls, base), namespace)
+    return mixed
+
+
+def _new_layer(cls: type) -> Any:
+    return object.__new__(_quantized_class(cls))

@@ -1,0 +1,53 @@
+"""Decides what becomes of each layer, before any weight is touched."""
+
+import collections
+import dataclasses
+
+from flax import nnx
+
+from jaxq.contraction import Folding
+from jaxq.nnx.rules import Scheme, check_patterns_match, first_match
+from jaxq.nnx.survey import Site, find_folding, find_obstacle
+
+
+@dataclasses.dataclass(frozen=True)
+class Pack:
+    folding: Folding
+    scheme: Scheme
+
+
+@dataclasses.dataclass(frozen=True)
+class Keep:
+    reason: str
+    unexpected: bool = False  # The caller asked for something else, and should be told.
+
+
+def plan_layers(
+    sites: list[Site], rules: dict[str, Scheme | None], default: Scheme, embeddings: Scheme | None
+) -> dict[Site, Pack | Keep]:
+    check_patterns_match(rules, [path for site in sites for path in site.paths])
+    sharers = collections.defaultdict(list)
+    for site in sites:
+        sharers[id(site.weights)].append(site)
+
+    def choose_scheme(site: Site) -> Scheme | None:
+        # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
+        tied = sharers[id(site.weights)]
+        for paths in (site.paths, [path for other in tied for path in other.paths]):
+            if (pattern := first_match(rules, paths)) is not None:
+                return rules[pattern]
+        return embeddings if any(other.kind is nnx.Embed for other in tied) else default
+
+    return {site: _plan_layer(site, choose_scheme(site)) for site in sites}
+
+
+def _plan_layer(site: Site, scheme: Scheme | None) -> Pack | Keep:
+    if site.is_packed:
+        present = Scheme.of(site.weights.matrix)
+        return Keep(f"already {present}", unexpected=scheme not in (None, present))
+    if scheme is None:
+        return Keep("skipped")
+    if (obstacle := find_obstacle(site)) is not None:
+        return Keep(obstacle, unexpected=True)
+    folding = find_folding(site)
+    return Keep("not a matmul") if folding is None else Pack(folding, scheme)
