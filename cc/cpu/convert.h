@@ -1,0 +1,89 @@
+// Loads and stores of bfloat16, float16 and float32 arrays, as float32 vectors.
+// Narrowing rounds to nearest even and keeps NaN. Nothing depends on flush-to-zero modes.
+#pragma once
+
+#include "cpu/simd.h"
+#include "problem.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+JAXQ_INLINE Words select(Ints mask, Words if_set, Words if_clear) {
+  return (Words(mask) & if_set) | (~Words(mask) & if_clear);
+}
+
+JAXQ_INLINE Floats from_bf16(Shorts values) {
+  return Floats(__builtin_convertvector(values, Words) << 16);
+}
+
+JAXQ_INLINE Shorts to_bf16(Floats values) {
+  const Words bits = Words(values);
+  const Words rounded = bits + 0x7fff + (bits >> 16 & 1), quiet_nan = bits | 0x00400000;
+  return __builtin_convertvector(select(values != values, quiet_nan, rounded) >> 16, Shorts);
+}
+
+// The difference between float32's and float16's exponent biases, in float32's exponent field.
+constexpr uint32_t kRebias = (127 - 15) << 23;
+
+JAXQ_INLINE Floats from_f16(Shorts values) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(values));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return _mm256_cvtph_ps(__m128i(values));
+#else
+  const Words bits = __builtin_convertvector(values, Words);
+  const Ints magnitude = Ints(bits & 0x7fff);
+  const Words normal = Words(magnitude << 13) + kRebias;
+  const Words subnormal = Words(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  const Words finite = select(magnitude < 0x0400, subnormal, normal);
+  return Floats(select(magnitude < 0x7c00, finite, normal + kRebias) | (bits & 0x8000) << 16);
+#endif
+}
+
+JAXQ_INLINE Shorts to_f16(Floats values) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__) && defined(__F16C__)
+  return Shorts(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words bits = Words(values) & 0x7fffffff;
+  const Floats magnitude = Floats(bits);
+  const Words normal = (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13;
+  // The last place of 0.5 is worth 2^-24, as a subnormal's is, so the addition does the rounding.
+  const Words subnormal = Words(magnitude + 0.5f) & 0xffff;
+  const Words finite = select(magnitude < 0x1p-14f, subnormal, normal);
+  const Words infinite_or_nan = (Words(values != values) & 0x0200) | 0x7c00;
+  const Words half = select(magnitude < 0x1p16f, finite, infinite_or_nan);
+  return __builtin_convertvector(half | (Words(values) >> 16 & 0x8000), Shorts);
+#endif
+}
+
+JAXQ_INLINE Floats load_floats(const void* from, DType dtype) {
+  if (dtype == DType::kF32) return load<Floats>(from);
+  return dtype == DType::kBF16 ? from_bf16(load<Shorts>(from)) : from_f16(load<Shorts>(from));
+}
+
+JAXQ_INLINE void store_floats(void* to, DType dtype, Floats values) {
+  if (dtype == DType::kF32) return store(to, values);
+  store(to, dtype == DType::kBF16 ? to_bf16(values) : to_f16(values));
+}
+
+// Reads from array[index] on. Lanes from `count` on are zero, and their memory is not touched.
+JAXQ_INLINE Floats load_up_to(const void* array, DType dtype, int64_t index, int count) {
+  if (count <= 0) return Floats{};
+  const char* from = static_cast<const char*>(array) + index * size_of(dtype);
+  if (count >= kLanes) return load_floats(from, dtype);
+  char padded[sizeof(Floats)] = {};
+  std::memcpy(padded, from, count * size_of(dtype));
+  return load_floats(padded, dtype);
+}
+
+// Writes at most `count` lanes, which must be positive, from array[index] on.
+JAXQ_INLINE void store_up_to(void* array, DType dtype, int64_t index, int count, Floats values) {
+  char* to = static_cast<char*>(array) + index * size_of(dtype);
+  if (count >= kLanes) return store_floats(to, dtype, values);
+  char padded[sizeof(Floats)];
+  store_floats(padded, dtype, values);
+  std::memcpy(to, padded, count * size_of(dtype));
+}
+
+}  // namespace jaxq::cpu::JAXQ_ISA

@@ -1,0 +1,101 @@
+// Runs a kernel over one block. Compiled once per instruction set, which JAXQ_ISA names.
+#include "cpu/kernels.h"
+
+#include "cpu/panel.h"
+#include "cpu/streaming.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+namespace {
+
+// Calls visitor(Encoding<Format, kZeros>{}).
+template <class Visitor>
+void visit_encoding(const Weights& weights, Visitor&& visitor) {
+  visit_format(weights.format, [&](auto tag) {
+    using Format = typename decltype(tag)::Type;
+    weights.zeros ? visitor(Encoding<Format, true>{}) : visitor(Encoding<Format, false>{});
+  });
+}
+
+// Copies `count` inputs of the block's tokens as float32, then zeros up to `padded_count`.
+void gather_inputs(const Matmul& matmul, const Block& block, int begin, int count, int padded_count,
+                   int stride, float* rows) {
+  const void* x = matmul.x;
+  const DType dtype = matmul.x_dtype;
+  for (int token = 0; token < block.tokens; ++token) {
+    const int64_t row = block.matrix * matmul.m + block.first_token + token;
+    const int64_t first = row * matmul.weights.k + begin;
+    for (int i = 0; i < padded_count; i += kLanes) {
+      store(rows + token * stride + i, load_up_to(x, dtype, first + i, count - i));
+    }
+  }
+}
+
+// Scales sums[strip][token][strip_channels], adds the bias and stores the result.
+void write_outputs(const Matmul& matmul, const Block& block, int strip_channels,
+                   const float* sums) {
+  const Weights& w = matmul.weights;
+  for (int i = 0; i < block.channels; i += kLanes) {
+    const int channel = block.first_channel + i, count = block.channels - i;
+    const int64_t in_stack = block.matrix * w.n + channel;
+    const Floats scale = load_up_to(w.channel_scales, DType::kF32, in_stack, count);
+    // Adding -0 changes nothing, not even the sign of a zero.
+    const Floats bias =
+        matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, in_stack, count) : -Floats{};
+    const float* column = sums + (i - i % strip_channels) * block.tokens + i % strip_channels;
+    for (int token = 0; token < block.tokens; ++token) {
+      const int64_t row = block.matrix * matmul.m + block.first_token + token;
+      const Floats y = load<Floats>(column + token * strip_channels) * scale + bias;
+      store_up_to(matmul.out, matmul.out_dtype, row * w.n + channel, count, y);
+    }
+  }
+}
+
+template <template <class> class KernelFor>
+void matmul_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+  const Weights& w = matmul.weights;
+  visit_encoding(w, [&](auto encoding) {
+    using Kernel = KernelFor<decltype(encoding)>;
+    constexpr int kTileK = decltype(encoding)::Format::kTileK;
+    static_assert(Kernel::kDepth % kTileK == 0, "a region is made of whole tiles");
+
+    const int channels = ceil_div(block.channels, Kernel::kChannels) * Kernel::kChannels;
+    std::memset(scratch.sums, 0, sizeof(float) * block.tokens * channels);
+    for (int begin = 0; begin < w.k; begin += Kernel::kDepth) {
+      const int depth = min(Kernel::kDepth, w.k - begin);
+      gather_inputs(matmul, block, begin, depth, ceil_div(depth, kTileK) * kTileK,
+                    row_stride(Kernel::kDepth), scratch.x);
+      for (int i = 0; i < channels; i += Kernel::kChannels) {
+        const Region region{w, block.matrix, block.first_channel + i, begin, begin + depth};
+        Kernel::accumulate(region, scratch.x, block.tokens, scratch.sums + i * block.tokens);
+      }
+    }
+    write_outputs(matmul, block, Kernel::kChannels, scratch.sums);
+  });
+}
+
+void dequantize_block(const Dequantize& dequantize, const Block& block) {
+  constexpr int kChannels = kPanelVectors * kLanes;
+  const Weights& w = dequantize.weights;
+  const int end_channel = block.first_channel + block.channels;
+  alignas(64) Panel panel;
+  for (int first = block.first_channel; first < end_channel; first += kChannels) {
+    for (int begin = 0; begin < w.k; begin += kPanelDepth) {
+      const int depth = min(kPanelDepth, w.k - begin);
+      const Region region{w, block.matrix, first, begin, begin + depth};
+      visit_encoding(w, [&](auto encoding) { decode_panel<decltype(encoding)>(region, panel); });
+      for (int i = 0; i < min(kChannels, end_channel - first); ++i) {
+        const int64_t row = block.matrix * w.n + first + i;
+        const float scale = w.channel_scales[row];
+        float* out = static_cast<float*>(dequantize.out) + row * w.k + begin;
+        for (int k = 0; k < depth; ++k) out[k] = panel[k][i / kLanes][i % kLanes] * scale;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+const Kernels kKernels = {matmul_block<StreamingKernel>, matmul_block<PanelKernel>,
+                          dequantize_block};
+
+}  // namespace jaxq::cpu::JAXQ_ISA

@@ -1,0 +1,52 @@
+// What each instruction set's copy of the kernels offers, and what it needs from its caller.
+#pragma once
+
+#include <cstdint>
+
+#include "problem.h"
+
+namespace jaxq::cpu {
+
+// One task: some tokens and channels of one matrix of the stack, over all of K.
+struct Block {
+  int64_t matrix, first_token;
+  int32_t first_channel;  // A multiple of kChannelStep.
+  int32_t tokens, channels;
+};
+
+// Every kernel's strip of channels divides this.
+constexpr int kChannelStep = 4 * kTileN;
+
+// Up to this M the streaming kernel runs, and above it the panel kernel.
+constexpr int kMaxStreamingTokens = 16;
+
+// The inputs that a kernel takes at a time.
+constexpr int kStreamingDepth = 2048;
+constexpr int kPanelDepth = 256;
+
+// An extra cache line keeps the rows of Scratch::x out of each other's cache sets.
+JAXQ_INLINE constexpr int row_stride(int depth) { return depth + 16; }
+
+// A thread's working memory, aligned to cache lines.
+struct Scratch {
+  float* x;     // tokens * row_stride(depth)
+  float* sums;  // tokens * channels, with channels rounded up to kChannelStep
+};
+
+struct Kernels {
+  void (*streaming_matmul)(const Matmul&, const Block&, const Scratch&);
+  void (*panel_matmul)(const Matmul&, const Block&, const Scratch&);
+  void (*dequantize)(const Dequantize&, const Block&);
+};
+
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace jaxq::cpu

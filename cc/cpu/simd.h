@@ -1,0 +1,121 @@
+// Vectors of the width that this translation unit is compiled for.
+//
+// The linker keeps one copy of an inline function, whatever flags each copy was compiled with. So
+// the kernels live in a namespace per instruction set, and from outside it they call only
+// JAXQ_INLINE functions and memcpy: not even std::min.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "portable.h"
+
+// Arrays of vectors stay in registers only if the loops over them are unrolled.
+#define JAXQ_UNROLL _Pragma("GCC unroll 16")
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+JAXQ_INLINE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class Vector>
+JAXQ_INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+JAXQ_INLINE void store(void* to, Vector vector) {
+  std::memcpy(to, &vector, sizeof vector);
+}
+
+JAXQ_INLINE Floats broadcast(float value) { return value - Floats{}; }
+
+// a * b + c, with one rounding where the hardware offers it.
+JAXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.
+template <int kSize, int kOdd, size_t... kLane>
+JAXQ_INLINE WordPairs interleave(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
+  constexpr int kFromB = kLanes / 2 - kSize;
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...);
+#else
+  return __builtin_shuffle(a, b,
+                           WordPairs{(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...});
+#endif
+}
+
+// Transposes a square matrix of 64-bit elements.
+template <int kSize = 1>
+JAXQ_INLINE void transpose(WordPairs (&rows)[kLanes / 2]) {
+  if constexpr (kSize < kLanes / 2) {
+    constexpr std::make_index_sequence<kLanes / 2> kEachLane{};
+    JAXQ_UNROLL
+    for (int row = 0; row < kLanes / 2; ++row) {
+      if (row & kSize) continue;
+      const WordPairs a = rows[row], b = rows[row + kSize];
+      rows[row] = interleave<kSize, 0>(a, b, kEachLane);
+      rows[row + kSize] = interleave<kSize, 1>(a, b, kEachLane);
+    }
+    transpose<2 * kSize>(rows);
+  }
+}
+
+// Calls body(std::integral_constant<int, count>), for a count from 1 to kMax.
+template <int kMax, class Body>
+JAXQ_INLINE void with_constant(int count, Body&& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMax>{});
+}
+
+// Splits the tokens into passes of at most kMax, and calls body(first token, constant count).
+// The passes are of even size, since one with a single token would leave most units idle.
+template <int kMax, class Body>
+JAXQ_INLINE void for_each_pass(int tokens, Body&& body) {
+  for (int first = 0, passes = ceil_div(tokens, kMax); passes > 0; --passes) {
+    const int count = (tokens - first) / passes;
+    with_constant<kMax>(count, [&](auto constant) { body(first, constant); });
+    first += count;
+  }
+}
+
+}  // namespace jaxq::cpu::JAXQ_ISA

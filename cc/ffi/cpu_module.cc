@@ -1,0 +1,65 @@
+// jaxq._cpu: the CPU handlers, which run jobs on XLA's thread pool.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+
+#include <memory>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "cpu/job.h"
+#include "ffi/module.h"
+#include "ffi/plan_bindings.h"
+#include "ffi/validate.h"
+
+namespace jaxq {
+namespace {
+
+// The calling thread is worker 0. Whoever finishes the last block fulfils the promise.
+void start(const std::shared_ptr<cpu::Job>& job, ffi::ThreadPool& pool, ffi::Promise& promise) {
+  try {
+    for (int worker = 1; worker < job->workers(); ++worker) {
+      pool.Schedule([job, promise, worker]() mutable {
+        if (job->work(worker)) promise.SetAvailable();
+      });
+    }
+  } catch (const std::bad_alloc&) {
+    // Those already scheduled are using the buffers, so the job goes on with fewer workers.
+  }
+  if (job->work(0)) promise.SetAvailable();
+}
+
+template <auto parse>
+ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                   ffi::Result<ffi::AnyBuffer> result, ffi::Dictionary attributes) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  try {
+    const auto problem = parse({operands, *result, attributes});
+    if (problem.has_value()) {
+      start(std::make_shared<cpu::Job>(*problem, pool.num_threads()), pool, promise);
+    } else {
+      promise.SetError(problem.error());
+    }
+  } catch (const std::bad_alloc&) {
+    promise.SetError({ffi::ErrorCode::kResourceExhausted, "jaxq: out of memory"});
+  } catch (const std::invalid_argument& error) {
+    promise.SetError(ffi::Error::InvalidArgument(std::string("jaxq: ") + error.what()));
+  }
+  return future;
+}
+
+XLA_FFI_DEFINE_HANDLER(kMatmul, handle<parse_matmul>, bind_call<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kDequantize, handle<parse_dequantize>, bind_call<ffi::ThreadPool>());
+
+}  // namespace
+}  // namespace jaxq
+
+NB_MODULE(_cpu, module) {
+  jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul}, {"dequantize", jaxq::kDequantize}});
+  jaxq::export_cuda_plan(module);
+  module.def("plan_cpu", [](int64_t m) {
+    const auto [kernel, reason] = jaxq::cpu::describe_matmul(m);
+    return nanobind::make_tuple(kernel, reason);
+  });
+}
