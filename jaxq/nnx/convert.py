@@ -53,14 +53,8 @@ def quantize_model(
     default = Scheme.create(format, group_size, symmetric)
     schemes = parse_rules(rules, default)
     embedding_scheme = parse_rule(embeddings, default, "embeddings")
-    if not isinstance(model, nnx.Module) and not find_sites(model):
-        raise TypeError(
-            f"model must be an nnx.Module, got {type(model).__name__}; for arrays use jaxq.quantize"
-        )
-
-    # The clone has new modules and Variables around the same arrays.
-    model = nnx.clone(model, graph=True)
-    plan = plan_layers(find_sites(model), schemes, default, embedding_scheme)
+    model, sites = _clone(model)
+    plan = plan_layers(sites, schemes, default, embedding_scheme)
     _warn_of_surprises(plan)
     originals = {site: site.weights for site in plan}
     packed: dict[tuple[int, Pack], Packed] = {}
@@ -72,10 +66,28 @@ def quantize_model(
                 packed[key] = pack_kernel(site.weights.get_value(), step.folding, step.scheme, name)
             # In place, so that every reference to the layer sees the change, whatever holds it.
             setattr(site.layer, site.attribute, packed[key])
-            object.__setattr__(site.layer, "__class__", _quantized_class(type(site.layer)))
+            object.__setattr__(site.layer, "__class__", _quantized_class(site.layer.__class__))
     if verbose:
         print_report(model, plan, originals)
     return model
+
+
+def _clone(model: Model) -> tuple[Model, list[Site]]:
+    """New modules and Variables around the same arrays, and the layers among them."""
+    originals = {id(site.layer) for site in find_sites(model)}
+    if not originals and not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an nnx.Module, got {type(model).__name__}; for arrays use jaxq.quantize"
+        )
+    model = nnx.clone(model, graph=True)
+    sites = find_sites(model)
+    for site in sites:
+        if id(site.layer) in originals:
+            raise ValueError(
+                f"layer {site.name!r} is in a static attribute, which Flax does not copy; "
+                "hold it in an nnx.List or nnx.Dict, or wrap the attribute in nnx.data"
+            )
+    return model, sites
 
 
 def _warn_of_surprises(plan: dict[Site, Pack | Keep]) -> None:

@@ -143,5 +143,6 @@ def _single(variable: nnx.Variable[Any]) -> PackedKernel:
 
 
 def _place(y: jax.Array, out_sharding: Any) -> jax.Array:
-    placed: jax.Array = y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
-    return placed
+    if out_sharding is not None:
+        y = jax.sharding.reshard(y, out_sharding)  # type: ignore[no-untyped-call]
+    return y

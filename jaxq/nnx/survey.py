@@ -67,7 +67,9 @@ def find_obstacle(site: Site) -> str | None:
     """Why a packed kernel could change what this float layer computes, if it could."""
     layer, weights = site.layer, site.weights
     for method in ("__call__", "attend"):
-        if hasattr(site.kind, method) and getattr(type(layer), method) != getattr(site.kind, method):
+        if hasattr(site.kind, method) and getattr(type(layer), method) != getattr(
+            site.kind, method
+        ):
             return f"{type(layer).__name__} overrides {method}"
     for hook, default in _HOOKS.items():
         if getattr(layer, hook, None) not in (None, default):
@@ -103,7 +105,7 @@ def _declared_shape(layer: Any) -> tuple[int, ...]:
     if isinstance(layer, nnx.Einsum):
         return tuple(layer.kernel_shape)
     if isinstance(layer, nnx.LinearGeneral):
-        return (*layer.batch_axis.values(), *layer.in_features, *layer.out_features)
+        return (*dict(layer.batch_axis).values(), *layer.in_features, *layer.out_features)
     if isinstance(layer, nnx.Embed):
         return layer.num_embeddings, layer.features
     return layer.in_features, layer.out_features

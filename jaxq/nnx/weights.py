@@ -108,7 +108,7 @@ class Packed(nnx.Variable[PackedKernel]):
 def pack_kernel(kernel: Any, folding: Folding, scheme: Scheme, name: str) -> Packed:
     """Quantizes an array, or gives the abstract result for a ShapeDtypeStruct."""
     if isinstance(kernel, jax.ShapeDtypeStruct):
-        return Packed(_pack.eval_shape(kernel, folding, scheme))
+        return Packed(jax.eval_shape(lambda array: _pack(array, folding, scheme), kernel))
     require(kernel, is_finite_float32, f"{name} holds NaN or Inf, or values too large for float32")
     return Packed(_pack(kernel, folding, scheme))
 
