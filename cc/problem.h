@@ -15,10 +15,10 @@ constexpr int kPerChannel = -1;
 
 // A stack of quantized matrices. A weight is (code - zero) * group scale * channel scale.
 struct Weights {
-  const uint32_t* codes;         // [stack, n_tiles, k_tiles, Format::kTileWords]
+  const uint32_t* codes;         // [stack, k_tiles, n_tiles, Format::kTileWords]
   const float* channel_scales;   // [stack, n]
-  const uint16_t* group_scales;  // float16 [stack, n_tiles, groups, kTileN]; null if per channel
-  const uint16_t* zeros;         // float16 [stack, n_tiles, groups, kTileN]; null if symmetric
+  const uint16_t* group_scales;  // float16 [stack, groups, n_tiles, kTileN]; null if per channel
+  const uint16_t* zeros;         // float16 [stack, groups, n_tiles, kTileN]; null if symmetric
   int64_t stack;
   int32_t n, k;
   int32_t n_tiles, k_tiles, groups;

@@ -26,10 +26,10 @@ class QArray:
     may change between releases: read the contents with `to_codes` or `dequantize`.
     """
 
-    codes: jax.Array  # uint32 [..., N tiles, K tiles, words]
+    codes: jax.Array  # uint32 [..., K tiles, N tiles, words]
     channel_scales: jax.Array  # float32 [..., N]
-    group_scales: jax.Array | None  # float16 [..., N tiles, groups, 16]; None if per channel
-    zeros: jax.Array | None  # float16 [..., N tiles, groups, 16]; None if symmetric
+    group_scales: jax.Array | None  # float16 [..., groups, padded N]; None if per channel
+    zeros: jax.Array | None  # float16 [..., groups, padded N]; None if symmetric
     transform: InputTransform | None
     codec: Format
     group_size: int
@@ -46,7 +46,7 @@ class QArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        *stack_shape, n_tiles, k_tiles, _ = self.codes.shape
+        *stack_shape, k_tiles, n_tiles, _ = self.codes.shape
         k = k_tiles * self.codec.tile_k - self.k_padding
         return (*stack_shape, k, n_tiles * TILE_N - self.n_padding)
 
@@ -109,7 +109,7 @@ def check_qarray(qw: object, name: str = "qw") -> None:
             )
 
     *stack_shape, k, n = qw.shape
-    per_group = (*qw.codes.shape[:-2], count_groups(k, qw.group_size), TILE_N)
+    per_group = (*stack_shape, count_groups(k, qw.group_size), n + qw.n_padding)
     expect("codes", qw.codes, jnp.uint32, (*qw.codes.shape[:-1], qw.codec.tile_words))
     expect("channel_scales", qw.channel_scales, jnp.float32, (*stack_shape, n))
     if qw.group_size != PER_CHANNEL:

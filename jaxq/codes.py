@@ -16,8 +16,6 @@ from jaxq.layout import (
     Format,
     count_groups,
     pad_axis,
-    tile_groups,
-    untile_groups,
 )
 from jaxq.scales import join_scales, split_scales
 
@@ -82,8 +80,8 @@ def dequantize_channels(qw: QArray, channels: jax.Array) -> jax.Array:
     k, n = qw.shape
     flat = jnp.clip(channels.reshape(-1).astype(jnp.int32), 0, n - 1)
 
-    def take(tiled: jax.Array | None) -> jax.Array | None:
-        return None if tiled is None else tiled[flat // TILE_N, :, flat % TILE_N].T
+    def take(per_group: jax.Array | None) -> jax.Array | None:
+        return None if per_group is None else per_group[:, flat]
 
     codes = qw.codec.unpack_channels(qw.codes, flat)[:, :k].T
     scales = join_scales(qw.channel_scales[flat], take(qw.group_scales))
@@ -100,8 +98,8 @@ def pack(
     return QArray(
         codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
         channel_scales=channel_scales,
-        group_scales=None if group_scales is None else tile_groups(group_scales),
-        zeros=None if zeros is None else tile_groups(zeros.astype(jnp.float16)),
+        group_scales=None if group_scales is None else pad_axis(group_scales, -1, TILE_N),
+        zeros=None if zeros is None else pad_axis(zeros.astype(jnp.float16), -1, TILE_N),
         transform=None,
         codec=codec,
         group_size=group_size,
@@ -115,7 +113,7 @@ def _unpack(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     qw = jax.lax.stop_gradient(qw)
     k, n = qw.shape[-2:]
     group_scales, zeros = jax.tree.map(
-        lambda tiled: untile_groups(tiled, n).astype(jnp.float32), (qw.group_scales, qw.zeros)
+        lambda padded: padded[..., :n].astype(jnp.float32), (qw.group_scales, qw.zeros)
     )
     codes = qw.codec.unpack(qw.codes)[..., :k, :n]
     return codes, join_scales(qw.channel_scales, group_scales), zeros

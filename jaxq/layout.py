@@ -29,19 +29,6 @@ def pad_axis(array: jax.Array, axis: int, multiple: int) -> jax.Array:
     return jnp.pad(array, widths)
 
 
-def tile_groups(values: jax.Array) -> jax.Array:
-    """[..., groups, N] -> [..., N tiles, groups, TILE_N]."""
-    values = pad_axis(values, -1, TILE_N)
-    *outer, n = values.shape
-    return values.reshape(*outer, n // TILE_N, TILE_N).swapaxes(-2, -3)
-
-
-def untile_groups(tiled: jax.Array, n: int) -> jax.Array:
-    """The inverse of `tile_groups`."""
-    *stack, tiles, groups, _ = tiled.shape
-    return tiled.swapaxes(-2, -3).reshape(*stack, groups, tiles * TILE_N)[..., :n]
-
-
 @dataclasses.dataclass(frozen=True, repr=False)
 class Format(abc.ABC):
     """How the codes of TILE_N channels by `tile_k` inputs are packed into `tile_words` words."""
@@ -58,7 +45,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def pack(self, codes: jax.Array) -> jax.Array:
-        """Codes [..., K, N], in whole tiles -> uint32 [..., N tiles, K tiles, tile_words]."""
+        """Codes [..., K, N], in whole tiles -> uint32 [..., K tiles, N tiles, tile_words]."""
 
     @abc.abstractmethod
     def unpack(self, words: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ class Strip {
     span_k_ = int(min<int64_t>(int64_t{1} << w.group_shift, Format::kTileK));
     // Past N the last tile stands in. Its results are never stored.
     for (int i = 0; i < 2 * kTiles; ++i) {
-      rows_[i] = region.matrix * w.n_tiles + min(region.first_channel / kTileN + i, w.n_tiles - 1);
+      rows_[i] = min(region.first_channel / kTileN + i, w.n_tiles - 1);
     }
   }
 
@@ -66,13 +66,15 @@ class Strip {
   static constexpr int kPrefetchK = kPanelDepth;
 
   JAXQ_INLINE const uint32_t* tile_at(int row, int k) const {
-    return region_.weights.codes +
-           (rows_[row] * region_.weights.k_tiles + unsigned(k) / Format::kTileK) *
-               Format::kTileWords;
+    // Tiles are stored [K tile][N tile]: neighbouring channels are adjacent, and K is strided.
+    const Weights& w = region_.weights;
+    const int64_t k_tile = region_.matrix * w.k_tiles + unsigned(k) / Format::kTileK;
+    return w.codes + (k_tile * w.n_tiles + rows_[row]) * Format::kTileWords;
   }
 
   JAXQ_INLINE int64_t group_at(int row, int k) const {
-    return (rows_[row] * region_.weights.groups + (k >> region_.weights.group_shift)) * kTileN;
+    const Weights& w = region_.weights;
+    return ((region_.matrix * w.groups + (k >> w.group_shift)) * w.n_tiles + rows_[row]) * kTileN;
   }
 
   JAXQ_INLINE void read_tiles(int k) {
@@ -112,7 +114,7 @@ class Strip {
 
   const Region region_;
   int span_k_;
-  int64_t rows_[2 * kTiles];  // Rows of tiles in the stack: this strip's, then the next one's.
+  int64_t rows_[2 * kTiles];  // Tiles along N: this strip's, then the next one's.
   Codes codes_[kVectors];
   Floats scales_[kVectors], zeros_[kVectors];
 };

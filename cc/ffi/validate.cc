@@ -108,10 +108,10 @@ Weights parse_weights(const Call& call, int64_t k) {
   w.group_shift = group_shift(group_size);
   w.groups = ((k - 1) >> w.group_shift) + 1;
   w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
-                              append(stack, {w.n_tiles, w.k_tiles, info.tile_words}));
+                              append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
   w.channel_scales =
       data_of<float>(operand(call, 1), "channel_scales", ffi::F32, append(stack, {n}));
-  const Shape per_group = append(stack, {w.n_tiles, w.groups, kTileN});
+  const Shape per_group = append(stack, {w.groups, w.n_tiles * kTileN});
   if (group_size != kPerChannel) {
     w.group_scales = data_of<uint16_t>(operand(call, 2), "group_scales", ffi::F16, per_group);
   }

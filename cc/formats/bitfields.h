@@ -9,6 +9,16 @@ namespace jaxq {
 
 constexpr int kTileN = 16;  // Channels in a tile, in every format.
 
+// (bits & mask) ^ flip. Left to itself nvcc spends an instruction on each constant.
+JAXQ_INLINE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
+#ifdef __CUDA_ARCH__
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
+  return bits;
+#else
+  return (bits & mask) ^ flip;
+#endif
+}
+
 // Two codes as 16-bit floats: `minuend - subtrahend` is exact in each half of the word.
 struct BiasedPair {
   uint32_t minuend, subtrahend;
@@ -52,10 +62,10 @@ struct BitFields {
  protected:
   // Drops two codes into the mantissas of `magic`, a pair of floats whose last place is worth 1.
   // Flipping the sign bit turns two's complement into an offset, which the subtraction removes.
-  JAXQ_INLINE static constexpr BiasedPair in_mantissa(uint32_t word, int pair, uint32_t magic) {
+  JAXQ_INLINE static BiasedPair in_mantissa(uint32_t word, int pair, uint32_t magic) {
     constexpr uint32_t kMask = ((1u << kBits) - 1) * 0x00010001u;
     const uint32_t offset = magic | 0x00010001u << (kBits - 1);
-    return {(word >> shift(pair) & kMask) ^ offset, offset};
+    return {mask_and_flip(word >> shift(pair), kMask, offset), offset};
   }
 
   static constexpr uint32_t kBF16Magic = 0x43004300;  // 128

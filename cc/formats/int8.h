@@ -10,12 +10,13 @@ struct Int8 : BitFields<8, 64> {
 
   // bfloat16's mantissa takes only the low seven bits. The sign bit lands in the exponent of the
   // subtrahend instead, and doubles it from 128 to 256.
-  JAXQ_INLINE static constexpr BiasedPair bf16_pair(uint32_t word, int pair) {
+  JAXQ_INLINE static BiasedPair bf16_pair(uint32_t word, int pair) {
     const uint32_t codes = word >> shift(pair);
-    return {(codes & 0x007f007f) | kBF16Magic, (codes & 0x00800080) | kBF16Magic};
+    return {mask_and_flip(codes, 0x007f007f, kBF16Magic),
+            mask_and_flip(codes, 0x00800080, kBF16Magic)};
   }
 
-  JAXQ_INLINE static constexpr BiasedPair f16_pair(uint32_t word, int pair) {
+  JAXQ_INLINE static BiasedPair f16_pair(uint32_t word, int pair) {
     return in_mantissa(word, pair, kF16Magic);
   }
 };

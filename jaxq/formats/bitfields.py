@@ -22,23 +22,22 @@ class BitFields(Format):
         *stack, k, n = codes.shape
         k_tiles, n_tiles = k // self.tile_k, n // TILE_N
         fields = codes.astype(jnp.uint32) & np.uint32(2**self.bits - 1)
-        # [matrix, vector, c, i, t, h, N tile, g, r]
-        fields = fields.reshape(-1, k_tiles * self._vectors, 2, self._pairs, 4, 2, n_tiles, 8, 2)
+        # [matrix and K tile, vector, c, i, t, h, N tile, g, r]
+        fields = fields.reshape(-1, self._vectors, 2, self._pairs, 4, 2, n_tiles, 8, 2)
         shifts = self._shifts.reshape(1, 1, 1, self._pairs, 1, 2, 1, 1, 1)
         words = (fields << shifts).sum(axis=(3, 5), dtype=jnp.uint32)
-        return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, n_tiles, k_tiles, -1)
+        return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, k_tiles, n_tiles, -1)
 
     def unpack(self, words: jax.Array) -> jax.Array:
-        *stack, n_tiles, k_tiles, _ = words.shape
-        vectors = k_tiles * self._vectors
-        by_channel = words.reshape(-1, vectors, 8, 4, 2, 2).transpose(0, 2, 5, 1, 3, 4)
-        codes = self._unpack_rows(by_channel.reshape(-1, vectors, 4, 2))
+        *stack, k_tiles, n_tiles, _ = words.shape
+        words = words.reshape(-1, k_tiles, n_tiles, self._vectors, 8, 4, 2, 2)
+        codes = self._unpack_rows(words.transpose(0, 2, 4, 7, 1, 3, 5, 6))
         return codes.reshape(*stack, n_tiles * TILE_N, -1).swapaxes(-1, -2)
 
     def unpack_channels(self, words: jax.Array, channels: jax.Array) -> jax.Array:
-        words = words.reshape(words.shape[0], -1, 8, 4, 2, 2)
+        words = words.reshape(*words.shape[:2], self._vectors, 8, 4, 2, 2)
         tile, g, r = channels // TILE_N, channels % TILE_N // 2, channels % 2
-        return self._unpack_rows(words[tile, :, g, :, :, r])
+        return self._unpack_rows(words[:, tile, :, g, :, :, r])
 
     @property
     def _vectors(self) -> int:
@@ -56,9 +55,9 @@ class BitFields(Format):
         return (16 * h + 8 * (i % 2) + self.bits * (i // 2)).astype(np.uint32)
 
     def _unpack_rows(self, words: jax.Array) -> jax.Array:
-        """[channel, vector, t, c] -> int8 [channel, K]."""
-        channels, vectors, _, _ = words.shape
-        words = words.swapaxes(-1, -2).reshape(channels, 2 * vectors, 1, 4, 1)
-        to_top = (32 - self.bits - self._shifts).reshape(1, 1, self._pairs, 1, 2)
-        codes = (words << to_top).view(jnp.int32) >> (32 - self.bits)
-        return codes.astype(jnp.int8).reshape(channels, vectors * self.tile_k // self._vectors)
+        """[..., K tile, vector, t, c] -> int8 [..., K]."""
+        *channels, k_tiles, _, _, _ = words.shape
+        words = words.swapaxes(-1, -2)[..., None, :, None]
+        to_top = (32 - self.bits - self._shifts)[:, None, :]
+        codes = (words << jax.lax.broadcast_to_rank(to_top, words.ndim)).view(jnp.int32)
+        return (codes >> (32 - self.bits)).astype(jnp.int8).reshape(*channels, k_tiles * self.tile_k)
