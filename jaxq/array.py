@@ -120,6 +120,12 @@ def check_qarray(qw: object, name: str = "qw") -> None:
         for field, dtype in (("permutation", jnp.int32), ("signs", jnp.int8)):
             if (leaf := getattr(qw.transform, field)) is not None:
                 expect(f"transform.{field}", leaf, dtype, (*stack_shape, k))
+        block = qw.transform.hadamard_block
+        if block < 1 or block.bit_count() != 1 or k % block:
+            raise ValueError(
+                f"{name}.transform.hadamard_block must be a power of two that divides K, {k}; "
+                f"got {block}"
+            )
 
 
 def stack(arrays: Sequence[QArray]) -> QArray:
