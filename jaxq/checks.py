@@ -4,15 +4,21 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 
 def as_array(value: ArrayLike, name: str) -> jax.Array:
     try:
         with jax.ensure_compile_time_eval():  # Keeps constants concrete, for `require`.
-            return jnp.asarray(value)
+            array = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array, got {type(value).__name__}") from error
+    # Without jax_enable_x64, JAX wraps 64-bit integers around.
+    narrowed = isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.itemsize == 8
+    if narrowed and not np.array_equal(value, array):
+        raise ValueError(f"{name} holds integers that do not fit {array.dtype}")
+    return array
 
 
 def as_float_array(value: ArrayLike, name: str) -> jax.Array:
