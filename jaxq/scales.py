@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jaxq.layout import PER_CHANNEL
 
-# A channel's largest group scale lies in [2^14, 2^15), which leaves the most range below it.
+# A channel's largest group scale is raised to 2^14 or more, which leaves the most range below it.
 _PEAK_EXPONENT = 15
+_HALF_MAX = 65504
 # Stored scales times this, times any code less its zero, fit float16. See cc/problem.h.
 HALF_HEADROOM = 2.0**-8
 
@@ -23,8 +24,10 @@ def split_scales(
     reach = jnp.abs(scales)
     if zeros is not None:
         reach *= jnp.maximum(1, jnp.abs(zeros.astype(jnp.float32)) / 128)
-    _, exponent = jnp.frexp(reach.max(axis=-2))
-    exponent = jnp.clip(exponent - _PEAK_EXPONENT, -126, 126)
+    peak = reach.max(axis=-2)
+    exponent = jnp.clip(jnp.frexp(peak)[1] - _PEAK_EXPONENT, -126, 126)
+    # Halving scales that already fit float16 would round its subnormal ones.
+    exponent = jnp.where(peak <= _HALF_MAX, jnp.minimum(exponent, 0), exponent)
     group_scales = scales * _power_of_two(-exponent)[..., None, :]
     return _power_of_two(exponent), round_to_half(group_scales)
 
