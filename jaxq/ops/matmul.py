@@ -67,7 +67,7 @@ def _broadcast_bias(bias: jax.Array, qw: QArray) -> jax.Array:
 
 def _multiply(operands: Operands, options: Options) -> jax.Array:
     """For x [*stack, *tokens, K]."""
-    x, qw = operands.x, jax.lax.stop_gradient(operands.qw)
+    x, qw, _ = operands
     if qw.transform is not None:
         rows = x.reshape(*qw.shape[:-2], -1 if x.size else 0, x.shape[-1])
         x = qw.transform.apply(rows).reshape(x.shape)

@@ -60,6 +60,8 @@ def _jvp(
 ) -> tuple[jax.Array, Any]:
     operands, dots = tree.unflatten(primals), tree.unflatten(tangents)
     y = bind(operands, options)
+    # The weights' tangents are dropped here. After a stop_gradient the weights would be new values,
+    # which a scan copies to keep them for the backward pass.
     terms = []
     if not isinstance(dots.x, ad.Zero):
         terms.append(bind(Operands(dots.x, operands.qw), options))
