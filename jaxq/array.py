@@ -133,9 +133,10 @@ def stack(arrays: Sequence[QArray]) -> QArray:
     arrays = list(arrays)
     if not arrays:
         raise ValueError("arrays is empty; stack needs at least one QArray")
+    structure: object = jax.tree.structure(arrays[0])
     for index, qw in enumerate(arrays):
         check_qarray(qw, f"arrays[{index}]")
-        if qw.shape != arrays[0].shape or jax.tree.structure(qw) != jax.tree.structure(arrays[0]):
+        if qw.shape != arrays[0].shape or structure != jax.tree.structure(qw):
             raise ValueError(
                 f"arrays[{index}] is {qw!r} but arrays[0] is {arrays[0]!r}; a stack needs one "
                 "shape, format, group size and kind of input transform"

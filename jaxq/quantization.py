@@ -41,7 +41,7 @@ def resolve_group_size(codec: Format, group_size: int | None) -> int:
     if group_size is None:
         return codec.default_group_size
     if group_size not in GROUP_SIZES:
-        raise ValueError(f"group_size must be 32, 64, 128, or -1 for per channel; got {group_size!r}")
+        raise ValueError(f"group_size must be 32, 64, 128 or -1 (per channel); got {group_size!r}")
     return int(group_size)
 
 

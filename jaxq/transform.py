@@ -1,6 +1,7 @@
 """Orthogonal maps that some checkpoints apply to a matrix's input."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -48,4 +49,4 @@ def _hadamard(x: jax.Array, block: int) -> jax.Array:
         pairs = y.reshape(*x.shape[:-1], x.shape[-1] >> (level + 1), 2, 1 << level)
         low, high = pairs[..., 0, :], pairs[..., 1, :]
         y = jnp.stack([low + high, low - high], axis=-2)
-    return (y.reshape(x.shape) * block**-0.5).astype(x.dtype)
+    return (y.reshape(x.shape) * math.pow(block, -0.5)).astype(x.dtype)

@@ -52,7 +52,7 @@ class BitFields(Format):
     def _shifts(self) -> np.ndarray:
         """The lowest bit of each field, [i, h]."""
         i, h = np.ogrid[: self._pairs, :2]
-        return (16 * h + 8 * (i % 2) + self.bits * (i // 2)).astype(np.uint32)
+        return np.asarray(16 * h + 8 * (i % 2) + self.bits * (i // 2), np.uint32)
 
     def _unpack_rows(self, words: jax.Array) -> jax.Array:
         """[..., K tile, vector, t, c] -> int8 [..., K]."""
@@ -60,4 +60,5 @@ class BitFields(Format):
         words = words.swapaxes(-1, -2)[..., None, :, None]
         to_top = (32 - self.bits - self._shifts)[:, None, :]
         codes = (words << jax.lax.broadcast_to_rank(to_top, words.ndim)).view(jnp.int32)
-        return (codes >> (32 - self.bits)).astype(jnp.int8).reshape(*channels, k_tiles * self.tile_k)
+        codes >>= 32 - self.bits
+        return codes.astype(jnp.int8).reshape(*channels, k_tiles * self.tile_k)

@@ -1,7 +1,5 @@
 """What the matmul primitive becomes on each platform."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,7 +73,9 @@ def _finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
     return y.astype(options.out_dtype)
 
 
-def _call(operation: str, result: Any, qw: QArray, *operands: jax.Array) -> Any:
+def _call(
+    operation: str, result: jax.ShapeDtypeStruct, qw: QArray, *operands: jax.Array
+) -> jax.Array:
     """Calls a handler. Each takes the weights first, with empty arrays for absent leaves."""
     return jax.ffi.ffi_call(native.target(operation), result)(
         qw.codes,

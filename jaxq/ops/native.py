@@ -30,7 +30,7 @@ def module(platform: str) -> ModuleType:
 
 def cuda_devices() -> list[jax.Device]:
     try:
-        return jax.local_devices(backend="cuda")
+        return list(jax.local_devices(backend="cuda"))
     except RuntimeError:  # A program can be exported for CUDA from a machine without it.
         return []
 
