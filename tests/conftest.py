@@ -1,0 +1,24 @@
+import os
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+# XLA reads these when its back ends start. They let many test processes share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+pytest.register_assert_rewrite("oracle")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so each test has data of its own, the same on every run."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

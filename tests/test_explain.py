@@ -1,0 +1,54 @@
+"""`explain`, and the choice of CUDA kernel behind it."""
+
+import itertools
+
+import jax
+import pytest
+
+import jaxq
+from jaxq.ops import native
+from oracle import BF16, FORMATS, abstract_qarray
+
+
+def tokens(*batch):
+    return jax.ShapeDtypeStruct((*batch, 256), BF16)
+
+
+@pytest.mark.parametrize("m", [1, 16, 17, 64, 4096])
+def test_names_the_kernel_that_runs(m):
+    qw = abstract_qarray((256, 64))
+    explanation = jaxq.explain(tokens(m), qw)
+    program = jax.jit(jaxq.matmul).lower(tokens(m), qw).as_text()
+    assert explanation.startswith("dequantize + dot") == ("jaxq_dequantize" in program)
+    platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    assert f" on {platform}, for M={m} and QArray(int4[256, 64], groups of 128): " in explanation
+    assert "plain JAX" not in explanation
+
+
+@pytest.mark.parametrize(
+    ("batch", "stack", "m"),
+    [((), (), 1), ((2, 3), (), 6), ((3, 5), (3,), 5), ((2, 3, 5), (3,), 10)],
+)
+def test_counts_the_tokens_of_each_matrix(batch, stack, m):
+    assert f"M={m} " in jaxq.explain(tokens(*batch), abstract_qarray((*stack, 256, 64)))
+
+
+def test_checks_its_arguments():
+    with pytest.raises(ValueError, match="x has shape"):
+        jaxq.explain(tokens(1), abstract_qarray((100, 64)))
+    with pytest.raises(TypeError, match="qw must be a QArray"):
+        jaxq.explain(tokens(1), tokens(256))
+
+
+@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
+def test_cuda_decodes_up_to_16_tokens(architecture):
+    plan_cuda = native.module("cpu").plan_cuda
+    sizes = [1, 100, 4096, 73448, 2**30]
+    for format, n, k in itertools.product(FORMATS, sizes, sizes):
+        kernels = [plan_cuda(format, m, n, k, architecture)[0] for m in (1, 8, 9, 16, 17, 2**31)]
+        assert kernels == ["decode"] * 4 + ["dequantize + dot"] * 2, (format, n, k)
+
+
+def test_cuda_plan_of_an_unknown_format():
+    with pytest.raises(ValueError, match="unknown format int3"):
+        native.module("cpu").plan_cuda("int3", 1, 64, 64, 90)
