@@ -76,14 +76,14 @@ def test_dequantize_writes_every_element(rng, shape):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"codes": np.zeros((3, 1, 128), np.uint32)}, r"codes has shape \[3, 1, 128\]"),
-        ({"codes": np.zeros((3, 2, 128), np.int32)}, "codes has the wrong dtype"),
+        ({"codes": np.zeros((1, 3, 128), np.uint32)}, r"codes has shape \[1, 3, 128\]"),
+        ({"codes": np.zeros((2, 3, 128), np.int32)}, "codes has the wrong dtype"),
         ({"channel_scales": np.zeros(40, F16)}, "channel_scales has the wrong dtype"),
         ({"channel_scales": np.zeros((), F32)}, "channel_scales must have shape"),
         ({"channel_scales": np.zeros(0, F32)}, "K and N must be"),
         ({"channel_scales": np.zeros((3, 40), F32)}, "x must have shape"),
         ({"group_scales": np.zeros(0, F16)}, "group_scales has shape"),
-        ({"zeros": np.zeros((3, 1, 16), F16)}, "zeros has shape"),
+        ({"zeros": np.zeros((4, 40), F16)}, "zeros has shape"),
         ({"x": np.zeros((2, 200), F32)}, "codes has shape"),
         ({"x": np.zeros((2, 100), np.int32)}, "x must be"),
         ({"x": np.zeros((), F32)}, "x must have shape"),
