@@ -80,7 +80,7 @@ def call_handler(operation, result, qw, *operands):
     ("group_size", "with_zeros"), [(32, True), (64, False), (128, False), (-1, False), (-1, True)]
 )
 def test_every_encoding(format, group_size, with_zeros):
-    k, n = 2048 + 65, 83  # Past both kernels' depth, and ending inside a tile and a group.
+    k, n = 512 + 65, 83  # Several times the kernels' depth, and ending inside a tile and a group.
     qw, w = random_weights((2, k, n), format, group_size, with_zeros)
     for m in (1, 11, 29):
         x = random_inputs(2, m, k)

@@ -58,7 +58,8 @@ Description describe_matmul(int64_t m) {
   const std::string isa = std::string(" (") + active_isa().name + ")";
   const std::string limit = std::to_string(kMaxStreamingTokens);
   if (streams(m)) {
-    return {"streaming" + isa, "up to M=" + limit + ", weights are decoded in registers"};
+    return {"streaming" + isa,
+            "up to M=" + limit + ", weights are decoded as they stream in from memory"};
   }
   return {"panel GEMM" + isa,
           "above M=" + limit + ", weights are decoded into the cache and shared by many tokens"};
@@ -80,8 +81,7 @@ Job::Job(const Matmul& matmul, int64_t threads) {
 
   const Kernels& kernels = *active_isa().kernels;
   const auto kernel = streams(matmul.m) ? kernels.streaming_matmul : kernels.panel_matmul;
-  const int depth = streams(matmul.m) ? kStreamingDepth : kPanelDepth;
-  const size_t x_floats = grid_.tokens * row_stride(depth);
+  const size_t x_floats = grid_.tokens * kRowStride;
   const size_t worker_floats = x_floats + grid_.tokens * grid_.channels;
 
   const size_t bytes = sizeof(float) * worker_floats * workers_;

@@ -16,16 +16,16 @@ void visit_encoding(const Weights& weights, Visitor&& visitor) {
   });
 }
 
-// Copies `count` inputs of the block's tokens as float32, then zeros up to `padded_count`.
-void gather_inputs(const Matmul& matmul, const Block& block, int begin, int count, int padded_count,
-                   int stride, float* rows) {
+// Copies kDepth inputs of each of the block's tokens, as float32. Past K they are zeros.
+void gather_inputs(const Matmul& matmul, const Block& block, int begin, float* rows) {
+  const int count = matmul.weights.k - begin;
   const void* x = matmul.x;
   const DType dtype = matmul.x_dtype;
   for (int token = 0; token < block.tokens; ++token) {
     const int64_t row = block.matrix * matmul.m + block.first_token + token;
     const int64_t first = row * matmul.weights.k + begin;
-    for (int i = 0; i < padded_count; i += kLanes) {
-      store(rows + token * stride + i, load_up_to(x, dtype, first + i, count - i));
+    for (int i = 0; i < kDepth; i += kLanes) {
+      store(rows + token * kRowStride + i, load_up_to(x, dtype, first + i, count - i));
     }
   }
 }
@@ -55,17 +55,14 @@ void matmul_block(const Matmul& matmul, const Block& block, const Scratch& scrat
   const Weights& w = matmul.weights;
   visit_encoding(w, [&](auto encoding) {
     using Kernel = KernelFor<decltype(encoding)>;
-    constexpr int kTileK = decltype(encoding)::Format::kTileK;
-    static_assert(Kernel::kDepth % kTileK == 0, "a region is made of whole tiles");
 
     const int channels = ceil_div(block.channels, Kernel::kChannels) * Kernel::kChannels;
     std::memset(scratch.sums, 0, sizeof(float) * block.tokens * channels);
-    for (int begin = 0; begin < w.k; begin += Kernel::kDepth) {
-      const int depth = min(Kernel::kDepth, w.k - begin);
-      gather_inputs(matmul, block, begin, depth, ceil_div(depth, kTileK) * kTileK,
-                    row_stride(Kernel::kDepth), scratch.x);
+    for (int begin = 0; begin < w.k; begin += kDepth) {
+      gather_inputs(matmul, block, begin, scratch.x);
       for (int i = 0; i < channels; i += Kernel::kChannels) {
-        const Region region{w, block.matrix, block.first_channel + i, begin, begin + depth};
+        const Region region =
+            region_at(w, block, {block.first_channel + i, begin}, Kernel::kChannels);
         Kernel::accumulate(region, scratch.x, block.tokens, scratch.sums + i * block.tokens);
       }
     }
@@ -78,10 +75,10 @@ void dequantize_block(const Dequantize& dequantize, const Block& block) {
   const Weights& w = dequantize.weights;
   const int end_channel = block.first_channel + block.channels;
   alignas(64) Panel panel;
-  for (int first = block.first_channel; first < end_channel; first += kChannels) {
-    for (int begin = 0; begin < w.k; begin += kPanelDepth) {
-      const int depth = min(kPanelDepth, w.k - begin);
-      const Region region{w, block.matrix, first, begin, begin + depth};
+  for (int begin = 0; begin < w.k; begin += kDepth) {
+    for (int first = block.first_channel; first < end_channel; first += kChannels) {
+      const Region region = region_at(w, block, {first, begin}, kChannels);
+      const int depth = region.depth();
       visit_encoding(w, [&](auto encoding) { decode_panel<decltype(encoding)>(region, panel); });
       for (int i = 0; i < min(kChannels, end_channel - first); ++i) {
         const int64_t row = block.matrix * w.n + first + i;

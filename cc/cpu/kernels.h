@@ -20,16 +20,15 @@ constexpr int kChannelStep = 4 * kTileN;
 // Up to this M the streaming kernel runs, and above it the panel kernel.
 constexpr int kMaxStreamingTokens = 16;
 
-// The inputs that a kernel takes at a time.
-constexpr int kStreamingDepth = 2048;
-constexpr int kPanelDepth = 256;
+// The inputs that a kernel takes at a time. A panel this deep, or 16 tokens, fit the L1 cache.
+constexpr int kDepth = 256;
 
 // An extra cache line keeps the rows of Scratch::x out of each other's cache sets.
-JAXQ_INLINE constexpr int row_stride(int depth) { return depth + 16; }
+constexpr int kRowStride = kDepth + 16;
 
 // A thread's working memory, aligned to cache lines.
 struct Scratch {
-  float* x;     // tokens * row_stride(depth)
+  float* x;     // tokens * kRowStride
   float* sums;  // tokens * channels, with channels rounded up to kChannelStep
 };
 

@@ -19,6 +19,8 @@
 
 // Arrays of vectors stay in registers only if the loops over them are unrolled.
 #define JAXQ_UNROLL _Pragma("GCC unroll 16")
+// Gives a microkernel the registers to itself.
+#define JAXQ_NOINLINE __attribute__((noinline))
 
 namespace jaxq::cpu::JAXQ_ISA {
 
@@ -55,6 +57,14 @@ JAXQ_INLINE void store(void* to, Vector vector) {
   std::memcpy(to, &vector, sizeof vector);
 }
 
+// Hides where a pointer came from, so that constant offsets from it stay constants. Otherwise GCC
+// hoists each of them out of the loop, into more registers than there are.
+template <class T>
+JAXQ_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 JAXQ_INLINE Floats broadcast(float value) { return value - Floats{}; }
 
 // a * b + c, with one rounding where the hardware offers it.
@@ -68,6 +78,21 @@ JAXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// sums[row][column] += scalars[row * stride] * vectors[column]
+template <int kRows, int kColumns>
+JAXQ_INLINE void add_outer_product(const float* scalars, int stride,
+                                   const Floats (&vectors)[kColumns],
+                                   Floats (&sums)[kRows][kColumns]) {
+  JAXQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const Floats scalar = broadcast(scalars[row * stride]);
+    JAXQ_UNROLL
+    for (int column = 0; column < kColumns; ++column) {
+      sums[row][column] = multiply_add(scalar, vectors[column], sums[row][column]);
+    }
+  }
 }
 
 // Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.

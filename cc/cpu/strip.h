@@ -14,16 +14,37 @@ struct Encoding {
   static constexpr bool kZeros = kHasZeros;
 };
 
-// Inputs [begin, end) of a matrix's channels from first_channel on.
+// Where a region starts. `k` is a multiple of kDepth.
+struct Corner {
+  int channel, k;
+};
+
+// A strip of one matrix's channels, by kDepth inputs or what is left of K.
 struct Region {
   const Weights& weights;
   int64_t matrix;
-  int first_channel;
-  int begin, end;  // `begin` is at the edge of a tile.
+  Corner corner;
+  Corner next;  // Of the region to prefetch.
+
+  JAXQ_INLINE int depth() const { return min(kDepth, weights.k - corner.k); }
 };
 
-// kVectors vectors of channels, and one span of their inputs at a time. A span is the inputs that
-// share a tile and a group. The last one may reach past K, into the tile's padding.
+// A block's regions are taken in the order of memory: across its channels, then down K.
+JAXQ_INLINE Region region_at(const Weights& w, const Block& block, Corner corner, int channels) {
+  Corner next{corner.channel + channels, corner.k};
+  if (next.channel >= block.first_channel + block.channels) {
+    next = {block.first_channel, corner.k + kDepth};
+  }
+  return {w, block.matrix, corner, next};
+}
+
+// The inputs that share a tile and a group. The last span may reach past K, into the padding.
+struct Span {
+  int tile_offset;  // The tile's first input, counted from the region's.
+  int first_run, end_run;
+};
+
+// A region that is kVectors vectors wide, one span at a time.
 template <class Encoding, int kVectors>
 class Strip {
  public:
@@ -32,24 +53,20 @@ class Strip {
   static constexpr int kChannels = kVectors * kLanes;
   static_assert(kChannels % kTileN == 0, "a strip is made of whole tiles");
   static_assert(kChannelStep % kChannels == 0, "a block is made of whole strips");
+  static_assert(kDepth % Format::kTileK == 0, "a region is made of whole tiles");
 
-  JAXQ_INLINE explicit Strip(const Region& region) : region_(region) {
-    const Weights& w = region.weights;
-    span_k_ = int(min<int64_t>(int64_t{1} << w.group_shift, Format::kTileK));
-    // Past N the last tile stands in. Its results are never stored.
-    for (int i = 0; i < 2 * kTiles; ++i) {
-      rows_[i] = min(region.first_channel / kTileN + i, w.n_tiles - 1);
-    }
-  }
+  JAXQ_INLINE explicit Strip(const Region& region) : w_(region.weights), region_(region) {}
 
-  // Calls body(first input of the tile, first run, end run) for each span, in order.
+  // Calls body(span) for each span, in order.
   template <class Body>
   JAXQ_INLINE void for_each_span(Body&& body) {
-    for (int k = region_.begin; k < region_.end; k += span_k_) {
-      const int in_tile = unsigned(k) % Format::kTileK;
-      if (in_tile == 0) read_tiles(k);
-      read_group(k);
-      body(k - in_tile, in_tile / Codes::kRunK, (in_tile + span_k_) / Codes::kRunK);
+    const int span_k = int(min<int64_t>(int64_t{1} << w_.group_shift, Format::kTileK));
+    for (int offset = 0, depth = region_.depth(); offset < depth; offset += span_k) {
+      const int in_tile = unsigned(offset) % Format::kTileK;
+      if (in_tile == 0) read_tiles(region_.corner.k + offset);
+      read_group(region_.corner.k + offset);
+      look_ahead(min(region_.next.k + offset, w_.k - 1));
+      body(Span{offset - in_tile, in_tile / Codes::kRunK, (in_tile + span_k) / Codes::kRunK});
     }
   }
 
@@ -61,60 +78,64 @@ class Strip {
 
   JAXQ_INLINE Floats scale(int vector) const { return scales_[vector]; }
 
- private:
-  static constexpr int kTiles = kChannels / kTileN;
-  static constexpr int kPrefetchK = kPanelDepth;
-
-  JAXQ_INLINE const uint32_t* tile_at(int row, int k) const {
-    // Tiles are stored [K tile][N tile]: neighbouring channels are adjacent, and K is strided.
-    const Weights& w = region_.weights;
-    const int64_t k_tile = region_.matrix * w.k_tiles + unsigned(k) / Format::kTileK;
-    return w.codes + (k_tile * w.n_tiles + rows_[row]) * Format::kTileWords;
+  // Fetches a run's share of the next region. Whole tiles at once would stall on the memory queue.
+  template <int kCount = kVectors>
+  JAXQ_INLINE void prefetch(int run, int first_vector = 0) const {
+    constexpr int kRunWords = Format::kTileWords * Codes::kRunK / Format::kTileK;
+    JAXQ_UNROLL
+    for (int channel = 0; channel < kCount * kLanes; channel += kTileN) {
+      __builtin_prefetch(upcoming_[(first_vector * kLanes + channel) / kTileN] + run * kRunWords);
+    }
   }
 
-  JAXQ_INLINE int64_t group_at(int row, int k) const {
-    const Weights& w = region_.weights;
-    return ((region_.matrix * w.groups + (k >> w.group_shift)) * w.n_tiles + rows_[row]) * kTileN;
+ private:
+  static constexpr int kTiles = kChannels / kTileN;
+
+  // The i-th tile across from a corner. Past N the last one stands in; its sums are never stored.
+  JAXQ_INLINE int n_tile(Corner corner, int i) const {
+    return min(int(unsigned(corner.channel) / kTileN) + i, w_.n_tiles - 1);
+  }
+
+  JAXQ_INLINE const uint32_t* tile_at(int n_tile, int k) const {
+    const int64_t k_tile = region_.matrix * w_.k_tiles + unsigned(k) / Format::kTileK;
+    return w_.codes + (k_tile * w_.n_tiles + n_tile) * Format::kTileWords;
+  }
+
+  JAXQ_INLINE int64_t group_at(int n_tile, int k) const {
+    return ((region_.matrix * w_.groups + (k >> w_.group_shift)) * w_.n_tiles + n_tile) * kTileN;
   }
 
   JAXQ_INLINE void read_tiles(int k) {
-    prefetch(k + kPrefetchK);
     JAXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      codes_[v].read(tile_at(v * kLanes / kTileN, k), v * kLanes % kTileN);
+      codes_[v].read(tile_at(n_tile(region_.corner, v * kLanes / kTileN), k), v * kLanes % kTileN);
     }
   }
 
   JAXQ_INLINE void read_group(int k) {
-    const Weights& w = region_.weights;
     JAXQ_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = group_at(v * kLanes / kTileN, k) + v * kLanes % kTileN;
-      scales_[v] = w.group_scales ? from_f16(load<Shorts>(w.group_scales + at)) : broadcast(1);
-      if constexpr (Encoding::kZeros) zeros_[v] = from_f16(load<Shorts>(w.zeros + at));
+      const int64_t at =
+          group_at(n_tile(region_.corner, v * kLanes / kTileN), k) + v * kLanes % kTileN;
+      scales_[v] = w_.group_scales ? from_f16(load<Shorts>(w_.group_scales + at)) : broadcast(1);
+      if constexpr (Encoding::kZeros) zeros_[v] = from_f16(load<Shorts>(w_.zeros + at));
     }
   }
 
-  // The region's end is followed by the next strip's beginning, which hardware cannot foresee.
-  JAXQ_INLINE void prefetch(int k) const {
-    const Weights& w = region_.weights;
-    const bool next_strip = k >= region_.end;
-    if (next_strip) k = min(k - region_.end + region_.begin, region_.end - 1);
+  // Finds the next region's tiles at input k, and prefetches their scales.
+  JAXQ_INLINE void look_ahead(int k) {
     JAXQ_UNROLL
     for (int i = 0; i < kTiles; ++i) {
-      const int row = next_strip ? kTiles + i : i;
-      JAXQ_UNROLL
-      for (int word = 0; word < Format::kTileWords; word += 16) {
-        __builtin_prefetch(tile_at(row, k) + word);
-      }
-      if (w.group_scales) __builtin_prefetch(w.group_scales + group_at(row, k));
-      if constexpr (Encoding::kZeros) __builtin_prefetch(w.zeros + group_at(row, k));
+      const int tile = n_tile(region_.next, i);
+      upcoming_[i] = tile_at(tile, k);
+      if (w_.group_scales) __builtin_prefetch(w_.group_scales + group_at(tile, k));
+      if constexpr (Encoding::kZeros) __builtin_prefetch(w_.zeros + group_at(tile, k));
     }
   }
 
+  const Weights w_;
   const Region region_;
-  int span_k_;
-  int64_t rows_[2 * kTiles];  // Tiles along N: this strip's, then the next one's.
+  const uint32_t* upcoming_[kTiles];
   Codes codes_[kVectors];
   Floats scales_[kVectors], zeros_[kVectors];
 };
