@@ -13,6 +13,11 @@ from jaxq.layout import Format
 
 Grid = tuple[jax.Array, jax.Array | None]  # Scales, and zeros if there are any.
 
+# A row's mean square is mostly noise in a matrix of fewer channels than this.
+_NOISY_CHANNELS = 32
+# Keeps a dead input, whose row is nearly zero, from outweighing the rest of its group.
+_ENERGY_FLOOR = 1 / 16
+
 
 def nearest_codes(
     groups: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: Format
@@ -29,15 +34,16 @@ def search_symmetric(groups: jax.Array, codec: Format) -> jax.Array:
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = jnp.where(high > -low, high, low)
     unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
+    importance = _importance(unit)
 
     def refit(peak_code: jax.Array) -> Grid:
         codes = nearest_codes(unit, jnp.full_like(peak, 1 / peak_code), None, codec)
-        weighted = jnp.square(unit) * codes
+        weighted = importance * codes
         return _divide((weighted * unit).sum(axis=1), (weighted * codes).sum(axis=1)), None
 
     max_abs = jnp.full_like(peak, 1 / codec.max_code), None
     peak_codes = codec.min_code + np.linspace(-1, 1, 17, dtype=np.float32)
-    scales, _ = _best_grid(unit, codec, max_abs, refit, peak_codes)
+    scales, _ = _best_grid(unit, importance, codec, max_abs, refit, peak_codes)
     return scales * peak
 
 
@@ -45,6 +51,7 @@ def search_asymmetric(groups: jax.Array, codec: Format) -> tuple[jax.Array, jax.
     """Scales and fractional zeros, starting from a range that includes 0."""
     peak = jnp.abs(groups).max(axis=1)
     unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
+    importance = _importance(unit)
     low, high = jnp.minimum(unit.min(axis=1), 0), jnp.maximum(unit.max(axis=1), 0)
     full_steps = codec.max_code - codec.min_code
 
@@ -56,31 +63,45 @@ def search_asymmetric(groups: jax.Array, codec: Format) -> tuple[jax.Array, jax.
         scales, zeros = spanning(steps)
         codes = nearest_codes(unit, scales, zeros, codec)
         offsets = codes - zeros[:, None]
-        scales = _divide((offsets * unit).sum(axis=1), jnp.square(offsets).sum(axis=1))
-        drift = (offsets - _divide(unit, scales[:, None])).mean(axis=1)
-        return scales, zeros + drift
+        weighted = importance * offsets
+        scales = _divide((weighted * unit).sum(axis=1), (weighted * offsets).sum(axis=1))
+        drift = importance * (offsets - _divide(unit, scales[:, None]))
+        return scales, zeros + _divide(drift.sum(axis=1), importance.sum(axis=1))
 
     steps = full_steps + np.linspace(-0.5, 1.5, 17, dtype=np.float32)
-    scales, zeros = _best_grid(unit, codec, spanning(full_steps), refit, steps)
+    scales, zeros = _best_grid(unit, importance, codec, spanning(full_steps), refit, steps)
     assert zeros is not None
     return scales * peak, zeros
 
 
+def _importance(unit: jax.Array) -> jax.Array:
+    """A guess, without data, at how much each weight's squared error costs the model.
+
+    Large weights matter more. So do rows that are small in every channel: in the trained model
+    of docs/accuracy.md, favouring them lowers the error of its predictions.
+    """
+    # A channel that holds NaN must not spoil the others.
+    energy = jnp.square(jnp.where(jnp.isfinite(unit), unit, 0)).mean(axis=2, keepdims=True)
+    relative = _divide(energy, energy.mean(axis=1, keepdims=True))
+    return jnp.abs(unit) / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / unit.shape[2])
+
+
 def _best_grid(
     unit: jax.Array,
+    importance: jax.Array,
     codec: Format,
     baseline: Grid,
     propose: Callable[[jax.Array], Grid],
     candidates: np.ndarray,
 ) -> Grid:
-    """The grid of least error weighted by w^2, among those no worse than `baseline` unweighted."""
+    """The grid of least weighted error, among those no worse than `baseline` unweighted."""
 
     def errors(grid: Grid) -> tuple[jax.Array, jax.Array]:
         scales, zeros = grid
         codes = nearest_codes(unit, scales, zeros, codec)
         offsets = codes if zeros is None else codes - zeros[:, None]
         squared = jnp.square(offsets * scales[:, None] - unit)
-        return (squared * jnp.square(unit)).sum(axis=1), squared.sum(axis=1)
+        return (squared * importance).sum(axis=1), squared.sum(axis=1)
 
     least, limit = errors(baseline)
 
@@ -90,7 +111,9 @@ def _best_grid(
         grid = propose(candidate)
         weighted, plain = errors(grid)
         wins = (weighted < best[0]) & (plain <= limit)
-        return jax.tree.map(lambda new, old: jnp.where(wins, new, old), (weighted, grid), best), None
+        return jax.tree.map(
+            lambda new, old: jnp.where(wins, new, old), (weighted, grid), best
+        ), None
 
     (_, grid), _ = jax.lax.scan(keep_better, (least, baseline), candidates)
     return grid
