@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from safetensors import SafetensorError, safe_open
+
 from llama import AttentionFn, Llama, build_llama
 from llama_config import Config, parse_config
-from safetensors import SafetensorError, safe_open
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

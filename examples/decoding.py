@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+
 from llama import Cache, Llama, empty_cache
 
 

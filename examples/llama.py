@@ -14,6 +14,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
+
 from llama_config import Config
 
 AttentionFn = Callable[..., Array]  # called as jax.nn.dot_product_attention is

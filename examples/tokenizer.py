@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
-from checkpoint import read_json
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from checkpoint import read_json
 
 
 class Tokenizer:

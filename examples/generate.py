@@ -1,0 +1,58 @@
+"""Generates text with a pretrained Llama, quantized in one line."""
+
+import argparse
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+
+import jaxq.nnx
+from checkpoint import DEFAULT_MODEL, find_folder, load_model
+from decoding import Sampling, decode, prefill
+from tokenizer import Tokenizer
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
+    parser.add_argument("--format", choices=["int4", "int8", "none"], default="int4")
+    parser.add_argument("--group-size", type=int, choices=[32, 64, 128, -1], default=32)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--raw", action="store_true", help="skip the chat template")
+    return parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
+    folder = find_folder(args.model)
+    tokenizer = Tokenizer(folder)
+    sampling = Sampling(args.max_new_tokens, args.temperature, tokenizer.stop_tokens)
+    encode = tokenizer.encode if args.raw else tokenizer.encode_chat
+    prompt = jnp.array([encode(args.prompt)], jnp.int32)
+
+    model = load_model(folder, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
+    if args.format != "none":
+        model = jaxq.nnx.quantize_model(model, args.format, group_size=args.group_size)
+
+    key = jax.random.key(args.seed)
+    generation = jax.block_until_ready(prefill(model, prompt, sampling, key))
+    compiled_decode = decode.lower(model, generation, sampling, key).compile()
+    began = time.perf_counter()
+    generation = jax.block_until_ready(compiled_decode(model, generation, key))
+    seconds = time.perf_counter() - began
+
+    length = int(generation.length)
+    print(tokenizer.decode(generation.tokens[0, :length].tolist()))
+    speed = (length - 1) / seconds  # the first token came from the prefill
+    device = jax.devices()[0].device_kind
+    print(f"\n{length} tokens, {speed:.1f} tokens/s on {device}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    try:
+        main(parse_arguments())
+    except ValueError as error:
+        sys.exit(f"error: {error}")
