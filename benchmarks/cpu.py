@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from block_spec import BLOCK
 
 import jaxq
 
-BLOCK = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))
+
 FORMATS = ("int4", "int8")
 
 rng = np.random.default_rng(0)

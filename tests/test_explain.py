@@ -40,15 +40,33 @@ def test_checks_its_arguments():
         jaxq.explain(tokens(1), tokens(256))
 
 
-@pytest.mark.parametrize("architecture", [80, 86, 89, 90, 100, 120])
-def test_cuda_decodes_up_to_16_tokens(architecture):
-    plan_cuda = native.module("cpu").plan_cuda
+DEVICES = {
+    "A100": (80, 108, 163 * 1024),
+    "RTX 4090": (89, 128, 99 * 1024),
+    "H100": (90, 132, 227 * 1024),
+    "RTX 5090": (90, 170, 99 * 1024),
+}
+
+
+def plan_cuda(**changes):
+    usual = {"format": "int4", "x_dtype": "bfloat16", "stack": 1, "m": 1, "n": 4096, "k": 4096}
+    usual |= {"group_size": 128, "has_zeros": False, "device": DEVICES["H100"]}
+    return native.module("cpu").plan_cuda(**usual | changes)
+
+
+@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(device):
     sizes = [1, 100, 4096, 73448, 2**30]
     for format, n, k in itertools.product(FORMATS, sizes, sizes):
-        kernels = [plan_cuda(format, m, n, k, architecture)[0] for m in (1, 8, 9, 16, 17, 2**31)]
-        assert kernels == ["decode"] * 4 + ["dequantize + dot"] * 2, (format, n, k)
+        plans = {
+            plan_cuda(format=format, m=m, n=n, k=k, stack=stack, device=device)
+            for m, stack in itertools.product((1, 8, 9, 16), (1, 1000))
+        }
+        assert [kernel for kernel, _ in plans] == ["decode"], (format, n, k)
+        assert "slices" in plans.pop()[1]
+        assert plan_cuda(format=format, m=17, n=n, k=k, device=device)[0] != "decode"
 
 
 def test_cuda_plan_of_an_unknown_format():
     with pytest.raises(ValueError, match="unknown format int3"):
-        native.module("cpu").plan_cuda("int3", 1, 64, 64, 90)
+        plan_cuda(format="int3")

@@ -117,9 +117,11 @@ def test_fallback_is_right_and_warns_once(rng, load_errors, scheme):
 
 def test_gpu_that_cannot_load_the_kernels(load_errors, monkeypatch):
     device = SimpleNamespace(local_hardware_id=0, device_kind="Tesla T4", compute_capability="7.5")
-    module = SimpleNamespace(
-        probe=lambda device: "no kernel image", ARCHITECTURES="sm_80", CUDA_VERSION="13.0"
-    )
+
+    def refuse(ordinal):
+        raise RuntimeError("no kernel image")
+
+    module = SimpleNamespace(describe_device=refuse, ARCHITECTURES="sm_80", CUDA_VERSION="13.0")
     load_errors["cuda"] = None
     monkeypatch.setattr(native, "cuda_devices", lambda: [device])
     monkeypatch.setattr(native, "module", lambda platform: module)

@@ -3,36 +3,38 @@
 
 #include <string>
 
+#include "cuda/decode/geometry.h"
 #include "problem.h"
 
 namespace jaxq::cuda {
 
-constexpr int kMaxDecodeTokens = 16;
+struct Device {
+  int architecture;  // That the running code was compiled for: compute capability times ten.
+  int multiprocessors;
+  int shared_bytes;  // The most that one block can have.
+};
 
 // All that the choice may depend on.
-struct PlanKey {
+struct Workload {
   FormatId format;
-  int64_t m;
+  DType x_dtype;
+  int64_t stack, m;
   int n, k;
-  int architecture;  // Compute capability times ten.
+  int group_size;
+  bool has_zeros;
 };
+
+Workload workload_of(const Matmul& matmul);
 
 enum class Kernel { kDecode, kDequantize };
 
-// A row is one tile of channels over all of K. Its tiles are dealt in turn to `slices` warps,
-// which are spread over the blocks of a cluster.
-struct DecodeGeometry {
-  int slices;  // Fixes the order of summation, so it never depends on M.
-  int cluster;
-  int rows;  // Per cluster.
-};
-
 struct Plan {
   Kernel kernel;
-  DecodeGeometry decode;
+  decode::Footprint footprint;
+  decode::Geometry decode;
 };
 
-Plan plan_matmul(const PlanKey& key);
+Plan plan_matmul(const Workload& work, const Device& device);
 
 const char* kernel_name(Kernel kernel);
 

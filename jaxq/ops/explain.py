@@ -17,7 +17,7 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray) -> str:
     out = jax.eval_shape(matmul, x, qw)
     tokens = out.size // (qw.channel_scales.size or 1)
     platform = _platform(x, qw.codes)
-    plan = plan_matmul(platform, tokens, qw)
+    plan = plan_matmul(platform, tokens, out.dtype, qw)
     return f"{plan.kernel} on {platform}, for M={tokens} and {qw!r}: {plan.reason}"
 
 

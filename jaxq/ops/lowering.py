@@ -21,7 +21,7 @@ def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Arr
     if platform == "other" or not native.usable(platform):
         dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
         return _finish(_dot(platform, x, dequantize(qw, dtype).mT, options), operands, options)
-    plan = plan_matmul(platform, count_tokens(x.shape, qw), qw)
+    plan = plan_matmul(platform, count_tokens(x.shape, qw), x.dtype, qw)
     if options.transposed or plan.kernel == DEQUANTIZE:
         return _dequantize_and_dot(platform, operands, options)
     return _fused_matmul(operands, options)

@@ -36,6 +36,14 @@ def cuda_devices() -> list[jax.Device]:
 
 
 @functools.cache
+def cuda_device() -> tuple[int, int, int]:
+    """The architecture, multiprocessors and shared memory to plan for; with no GPU, an H100's."""
+    if devices := cuda_devices():
+        return tuple(module("cuda").describe_device(devices[0].local_hardware_id))
+    return 90, 132, 227 * 1024
+
+
+@functools.cache
 def obstacle(platform: str) -> str | None:
     """Why the kernels cannot run on `platform` and what to do about it, or None if they can."""
     if platform not in _MODULES:
@@ -44,7 +52,9 @@ def obstacle(platform: str) -> str | None:
         return _LOAD_ERRORS[platform]
     cuda = module("cuda")
     for device in cuda_devices():
-        if error := cuda.probe(device.local_hardware_id):
+        try:
+            cuda.describe_device(device.local_hardware_id)
+        except RuntimeError as error:
             return (
                 f"they do not load on {device.device_kind} (compute capability "
                 f"{device.compute_capability}): {error}. They were built for "

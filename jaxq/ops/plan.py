@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from jaxq.array import QArray
 from jaxq.ops import native
 
@@ -21,19 +23,26 @@ def count_tokens(x_shape: tuple[int, ...], qw: QArray) -> int:
     return math.prod(x_shape[qw.ndim - 2 : -1])
 
 
-def plan_matmul(platform: str, tokens: int, qw: QArray) -> Plan:
+def plan_matmul(platform: str, tokens: int, x_dtype: np.dtype, qw: QArray) -> Plan:
     if reason := native.obstacle(platform):
         return Plan(PLAIN_JAX, f"jaxq cannot use its kernels: {reason}")
     if not isinstance(tokens, int):
         tokens = 2**31  # A symbolic size takes a path that serves any size.
-    k, n = qw.shape[-2:]
     cpu = native.module("cpu")
     if platform == "cpu":
         return Plan(*cpu.plan_cpu(tokens))
-    return Plan(*cpu.plan_cuda(qw.format, tokens, n, k, _architecture()))
-
-
-def _architecture() -> int:
-    """The local GPUs' compute capability times ten; without any, the H100's."""
-    devices = native.cuda_devices()
-    return round(10 * float(devices[0].compute_capability)) if devices else 90
+    *stack, k, n = qw.shape
+    matrices = math.prod(stack)
+    return Plan(
+        *cpu.plan_cuda(
+            format=qw.format,
+            x_dtype=x_dtype.name,
+            stack=matrices if isinstance(matrices, int) else 1,
+            m=tokens,
+            n=n,
+            k=k,
+            group_size=qw.group_size,
+            has_zeros=qw.zeros is not None,
+            device=native.cuda_device(),
+        )
+    )

@@ -1,0 +1,14 @@
+add_library(jaxq_cuda STATIC device.cu dequantize.cu)
+set(targets jaxq_cuda)
+
+# One object per format, so that they compile in parallel.
+foreach(format Int8 Int4)
+  add_library(jaxq_cuda_${format} OBJECT decode/launch.cu)
+  target_compile_definitions(jaxq_cuda_${format} PRIVATE JAXQ_FORMAT=${format})
+  target_link_libraries(jaxq_cuda PRIVATE jaxq_cuda_${format})
+  list(APPEND targets jaxq_cuda_${format})
+endforeach()
+
+foreach(target IN LISTS targets)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+endforeach()

@@ -1,0 +1,55 @@
+// What all the warps of one block of the decode kernel agree on.
+#pragma once
+
+#include "cuda/decode/geometry.h"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ring.cuh"
+
+namespace jaxq::cuda::decode {
+
+struct Params {
+  Matmul matmul;
+  Geometry geometry;
+  Layout layout;
+};
+
+// The grid's x covers the rows of one matrix, and its y the matrices of the stack.
+struct Block {
+  const Matmul& matmul;
+  const Weights& weights;
+  const Geometry& geometry;
+  const Layout& layout;
+  char* shared;
+  int tokens;
+  int rank;  // In the cluster.
+  int first_row, rows;
+  int steps;
+
+  __device__ Block(const Params& params, char* shared_memory)
+      : matmul(params.matmul),
+        weights(matmul.weights),
+        geometry(params.geometry),
+        layout(params.layout),
+        shared(shared_memory),
+        tokens(matmul.m),
+        rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
+        first_row((blockIdx.x >> geometry.log_cluster) * geometry.rows),
+        rows(min(geometry.rows, weights.n_tiles - first_row)),
+        steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}
+
+  __device__ int64_t matrix() const { return blockIdx.y; }
+
+  // A stage holds consecutive inputs: this many, from first_input(step) on.
+  __device__ int stage_inputs() const { return kStepK << geometry.log_local_slices(); }
+  __device__ int first_input(int step) const {
+    return ((step << geometry.log_cluster) + rank) * stage_inputs();
+  }
+
+  __device__ uint32_t address(int offset) const { return ptx::shared_address(shared) + offset; }
+  __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
+  __device__ int stage(const Ring& at) const {
+    return Layout::kStages + at.slot * layout.stage_bytes;
+  }
+};
+
+}  // namespace jaxq::cuda::decode

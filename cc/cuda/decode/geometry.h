@@ -1,0 +1,66 @@
+// How the decode kernel divides its work and its shared memory.
+#pragma once
+
+#include "problem.h"
+
+namespace jaxq::cuda::decode {
+
+constexpr int kMaxTokens = 16;
+constexpr int kMaxWarps = 32;
+constexpr int kMaxDepth = 15;
+constexpr int kStepK = 128;  // The inputs that a warp multiplies at a time.
+
+// A row is one tile of channels over all of K. Its steps are dealt in turn to `slices` warps,
+// which are spread evenly over the blocks of a cluster. A stage holds one step for each warp.
+struct Geometry {
+  int log_slices;  // Fixes the order of summation, so it must not depend on M.
+  int log_cluster;
+  int rows;     // That a cluster works on.
+  int depth;    // Stages in the ring.
+  int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
+
+  JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }
+  JAXQ_INLINE int consumers() const { return rows << log_local_slices(); }
+  JAXQ_INLINE int warps() const { return 1 + loaders + consumers(); }
+};
+
+// What the sizes in shared memory depend on, besides the geometry.
+struct Footprint {
+  int tokens;
+  int step_code_bytes;  // For one row.
+  int spans;            // Scales that a channel needs in a step.
+  bool has_zeros;
+  int input_bytes;  // Of one activation, over all its planes.
+};
+
+// Byte offsets. Shared memory holds the barriers, the stages, and then the partial sums.
+struct Layout {
+  static constexpr int kSumBarrier = 0, kRingBarriers = 16, kStages = 16 * (1 + kMaxDepth);
+  static constexpr int kScaleBytes = 2 * kTileN;  // Of a row.
+
+  // In a stage, after the codes [K tile][row][tile]:
+  int scales;  // [span][row][channel]
+  int zeros;   // Likewise.
+  int x;       // [token][plane][input]
+  int x_pitch;
+  int stage_bytes;
+
+  int partials;  // [row that this block finishes][slice][token][channel]
+  int bytes;
+
+  Layout() = default;
+  Layout(const Geometry& g, const Footprint& f) {
+    const int scale_bytes = g.consumers() * f.spans * kScaleBytes;
+    scales = g.consumers() * f.step_code_bytes;
+    zeros = scales + scale_bytes;
+    x = zeros + (f.has_zeros ? scale_bytes : 0);
+    // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
+    x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
+    stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
+    partials = kStages + g.depth * stage_bytes;
+    const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
+    bytes = partials + (finished_rows << g.log_slices) * f.tokens * kTileN * sizeof(float);
+  }
+};
+
+}  // namespace jaxq::cuda::decode

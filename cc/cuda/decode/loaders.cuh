@@ -1,0 +1,181 @@
+// The warps that fill the decode kernel's ring. A stage is full when two of them have arrived:
+// the one that loads all the codes, and the one whose turn it is to load the rest.
+#pragma once
+
+#include "cuda/decode/block.cuh"
+#include "cuda/inputs.cuh"
+
+namespace jaxq::cuda::decode {
+
+constexpr int kHandOverArrivals = 32 + 1;
+constexpr int kFillsPerStage = (kHasClusters ? 1 : kHandOverArrivals) + kHandOverArrivals;
+
+// Ends a warp's share of a stage. The copies may still be in flight.
+__device__ __forceinline__ void hand_over(const Ring& ring, uint32_t bulk_bytes) {
+  ptx::arrive_after_copies(ring.full());
+  __syncwarp();
+  if (!ptx::elect_one()) return;
+  if constexpr (kHasClusters) {
+    ptx::arrive_expecting(ring.full(), bulk_bytes);
+  } else {
+    ptx::arrive(ring.full());
+  }
+}
+
+// One warp requests all the codes, so that they arrive in the order of their use. Tiles past the
+// matrix are left stale: any bits decode to finite numbers, and those meet only zeros.
+template <class Format>
+class CodeLoader {
+  static constexpr int kTileBytes = 4 * Format::kTileWords;
+
+ public:
+  __device__ explicit CodeLoader(const Block& block)
+      : block_(block),
+        ring_(block.ring()),
+        stride_(int64_t{block.weights.n_tiles} * kTileBytes),
+        codes_(reinterpret_cast<const char*>(block.weights.codes) +
+               block.matrix() * block.weights.k_tiles * stride_ +
+               int64_t{block.first_row} * kTileBytes) {}
+
+  // A stage's codes are one contiguous run per K tile.
+  __device__ void load(int step) {
+    const int first = unsigned(block_.first_input(step)) / Format::kTileK;
+    const int in_stage = unsigned(block_.stage_inputs()) / Format::kTileK;
+    const int runs = max(0, min(in_stage, block_.weights.k_tiles - first));
+    const int run_bytes = block_.rows * kTileBytes, run_pitch = block_.geometry.rows * kTileBytes;
+    const char* source = codes_ + first * stride_;
+    const uint32_t target = block_.address(block_.stage(ring_));
+    if (step > ring_.slot) ring_.wait_empty();
+
+    if constexpr (kHasClusters) {
+      if (ptx::elect_one()) {
+#pragma unroll 2
+        for (int run = 0; run < runs; ++run, source += stride_) {
+          ptx::copy_bulk(target + run * run_pitch, source, run_bytes, ring_.full(),
+                         ptx::Reuse::kOnce);
+        }
+        ptx::arrive_expecting(ring_.full(), runs * run_bytes);
+      }
+    } else {
+      for (int run = 0; run < runs; ++run, source += stride_) {
+        for (int at = threadIdx.x * 16; at < run_bytes; at += 512) {
+          ptx::copy_async(target + run * run_pitch + at, source + at);
+        }
+      }
+      hand_over(ring_, 0);
+    }
+    ring_.advance();
+  }
+
+ private:
+  const Block& block_;
+  Ring ring_;
+  const int64_t stride_;
+  const char* const codes_;
+};
+
+// Copies the scales or zeros of each span of a stage. A group may cover several spans.
+template <int kSpanK>
+__device__ __forceinline__ void copy_per_group(const Block& block, const uint16_t* values,
+                                               int first_input, uint32_t target) {
+  const Weights& w = block.weights;
+  const int lane = threadIdx.x % 32, log_slices = block.geometry.log_local_slices();
+  const int log_spans = log_slices + (kSpanK == kStepK ? 0 : 2);
+  const int span = lane & ((1 << log_spans) - 1), k = first_input + span * kSpanK;
+  const int64_t group = block.matrix() * w.groups + (min(k, w.k - 1) >> w.group_shift);
+  const uint16_t* source = values + (group * w.n_tiles + block.first_row) * kTileN;
+  target += span * block.geometry.rows * Layout::kScaleBytes;
+#pragma unroll 1
+  for (int vector = lane >> log_spans; vector < 2 * block.rows; vector += 32 >> log_spans) {
+    ptx::copy_async(target + 16 * vector, source + 8 * vector);
+  }
+}
+
+// Copies 16-bit activations as they are. Returns the bytes left to the copy engine.
+__device__ __forceinline__ uint32_t copy_inputs(const Block& block, const Inputs& x,
+                                                int first_input, uint32_t target, uint32_t full) {
+  const int k = block.weights.k, bytes = 2 * block.stage_inputs(), pitch = block.layout.x_pitch;
+  const char* source = x.address(block.matrix() * block.tokens, first_input);
+  if constexpr (kHasClusters) {
+    // Shorter rows would crowd the codes out of the copy engine.
+    if (bytes >= 512 && first_input + block.stage_inputs() <= k) {
+      if (ptx::elect_one()) {
+#pragma unroll 4
+        for (int token = 0; token < block.tokens; ++token, source += 2 * int64_t{k}) {
+          ptx::copy_bulk(target + token * pitch, source, bytes, full, ptx::Reuse::kNormal);
+        }
+      }
+      return block.tokens * bytes;
+    }
+  }
+#pragma unroll 1
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512) {
+    const bool inside = first_input + at / 2 < k;
+#pragma unroll 2
+    for (int token = 0; token < block.tokens; ++token) {
+      ptx::copy_async(target + token * pitch + at, source + 2 * int64_t{k} * token + at, inside);
+    }
+  }
+  return 0;
+}
+
+// Brings activations through registers, to convert them or because they are misaligned.
+template <class Operand>
+__device__ __forceinline__ void convert_inputs(const Block& block, const Inputs& x, int first_input,
+                                               char* target) {
+  constexpr int kBatch = 2;
+  const int log_vectors = 4 + block.geometry.log_local_slices();  // Of 8 inputs, per token.
+  const int lane = threadIdx.x % 32;
+  auto token_of = [&](int vector) { return vector >> log_vectors; };
+  auto input_of = [&](int vector) { return 8 * (vector & ((1 << log_vectors) - 1)); };
+
+#pragma unroll 1
+  for (int first = 0; token_of(first) < block.tokens; first += 32 * kBatch) {
+    Inputs::Raw raw[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int vector = first + 32 * i + lane, token = min(token_of(vector), block.tokens - 1);
+      raw[i] = x.fetch(block.matrix() * block.tokens + token, first_input + input_of(vector));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int vector = first + 32 * i + lane, token = token_of(vector);
+      if (token >= block.tokens) break;
+      float values[8];
+      x.unpack(values, raw[i]);
+      Operand::store(target + token * block.layout.x_pitch + input_of(vector) * Operand::kBytes,
+                     block.stage_inputs() * Operand::kBytes, values);
+    }
+  }
+}
+
+// Loads everything but the codes, for every loaders-th stage from `turn` on.
+template <class Operand, int kSpanK>
+__device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn) {
+  const Weights& w = block.weights;
+  const Layout& layout = block.layout;
+  const Inputs x(block.matmul.x, block.matmul.x_dtype, w.k);
+  const int turns = block.geometry.loaders;
+
+  Ring ring = block.ring();
+  ring.slot = turn;
+#pragma unroll 1
+  for (int step = turn; step < block.steps; step += turns, ring.advance(turns)) {
+    const int k = block.first_input(step), stage = block.stage(ring);
+    if (step >= ring.depth) ring.wait_empty();
+    if (w.group_scales) {
+      copy_per_group<kSpanK>(block, w.group_scales, k, block.address(stage + layout.scales));
+    }
+    if (w.zeros) copy_per_group<kSpanK>(block, w.zeros, k, block.address(stage + layout.zeros));
+    uint32_t bulk_bytes = 0;
+    if (Operand::kVerbatim && x.aligned()) {
+      bulk_bytes = copy_inputs(block, x, k, block.address(stage + layout.x), ring.full());
+    } else {
+      convert_inputs<Operand>(block, x, k, block.shared + stage + layout.x);
+    }
+    hand_over(ring, bulk_bytes);
+  }
+  ptx::wait_all_copies();
+}
+
+}  // namespace jaxq::cuda::decode

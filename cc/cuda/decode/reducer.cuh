@@ -1,0 +1,116 @@
+// Adds up the decode kernel's slices of K, and writes the result.
+//
+// Every warp sends its sums for row r to block r % cluster, whose warps for that row finish it.
+#pragma once
+
+#include "cuda/decode/block.cuh"
+#include "cuda/numeric.cuh"
+
+namespace jaxq::cuda::decode {
+
+constexpr int kLineBytes = kTileN * sizeof(float);  // One token's sums from one warp.
+
+// For one thread of the block, before the cluster's first barrier.
+__device__ __forceinline__ void expect_partials(const Block& block) {
+  const Geometry& g = block.geometry;
+  const int rows = (g.rows + (1 << g.log_cluster) - 1 - block.rank) >> g.log_cluster;
+  const uint32_t barrier = block.address(Layout::kSumBarrier);
+  ptx::init_barrier(barrier, 1);
+  ptx::arrive_expecting(barrier, (rows << g.log_slices) * block.tokens * kLineBytes);
+}
+
+// Memory idles while a kernel ends, so the constructor does all that can be done beforehand.
+template <int kTokenTiles>
+class Reducer {
+ public:
+  __device__ Reducer(const Block& block, int row, int local_slice) : block_(block) {
+    const Geometry& g = block.geometry;
+    const Matmul& matmul = block.matmul;
+    const int lane = threadIdx.x % 32, owner = row & ((1 << g.log_cluster) - 1);
+    const int slice = (block.rank << g.log_local_slices()) + local_slice;
+    const int channel = (block.first_row + row) * kTileN + lane % kTileN;
+    const int slice_bytes = block.tokens * kLineBytes;
+    const uint32_t partials =
+        block.address(block.layout.partials) + (row >> g.log_cluster << g.log_slices) * slice_bytes;
+
+    owns_ = owner == block.rank;
+    target_ = partials + slice * slice_bytes + lane % 4 * 2 * kLineBytes + lane / 4 * 8;
+    if constexpr (kHasClusters) {
+      ptx::cluster_wait();
+      target_ = ptx::in_block(target_, owner);
+      target_barrier_ = ptx::in_block(block.address(Layout::kSumBarrier), owner);
+    }
+
+    // The row's half-warps take turns at its tokens.
+    const bool writes = owns_ && channel < block.weights.n;
+    first_token_ = writes ? 2 * local_slice + lane / kTileN : kMaxTokens;
+    source_ = partials + first_token_ * kLineBytes + lane % kTileN * sizeof(float);
+    out_index_ = (block.matrix() * block.tokens + first_token_) * block.weights.n + channel;
+    if (writes) {
+      const int64_t in_stack = block.matrix() * block.weights.n + channel;
+      scale_ = block.weights.channel_scales[in_stack];
+      if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, in_stack);
+    }
+    // Stops the compiler from sinking that arithmetic to where it is used.
+    asm volatile("" : "+r"(target_), "+r"(target_barrier_), "+r"(source_), "+l"(out_index_));
+  }
+
+  // `sums` are mma results: channels 2g + {0, 1} by tokens 2t + {0, 1}, for lane 4g + t.
+  __device__ void finish(const float (&sums)[kTokenTiles][4]) const {
+    const Geometry& g = block_.geometry;
+    const Matmul& matmul = block_.matmul;
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+      const int line = i / 2 * 8 + i % 2;
+      if (line + threadIdx.x % 4 * 2 >= block_.tokens) continue;
+      const auto pair = bit_cast<uint2>(float2{sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]});
+      if constexpr (kHasClusters) {
+        ptx::send(target_ + line * kLineBytes, pair, target_barrier_);
+      } else {
+        ptx::store_words(target_ + line * kLineBytes, pair);
+      }
+    }
+
+    const float bias = to_float(bias_bits_, matmul.bias_dtype);
+    if constexpr (kHasClusters) {
+      if (owns_) ptx::wait_barrier(block_.address(Layout::kSumBarrier), 0);
+    } else {
+      ptx::sync_warps(1, g.consumers());
+    }
+
+    // Several tokens at once, to overlap their latencies.
+    constexpr int kBatch = 2 * kTokenTiles;
+    const int stride = 2 << g.log_local_slices(), tokens = block_.tokens - first_token_;
+#pragma unroll 1
+    for (int first = 0; first < tokens; first += kBatch * stride) {
+      float totals[kBatch] = {};
+#pragma unroll 2
+      for (int slice = 0; slice < 1 << g.log_slices; ++slice) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int line = slice * block_.tokens + min(first + i * stride, tokens - 1);
+          totals[i] += __uint_as_float(ptx::load_word(source_ + line * kLineBytes));
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int token = first + i * stride;
+        if (token >= tokens) break;
+        store_float(matmul.out, matmul.out_dtype, out_index_ + int64_t{token} * block_.weights.n,
+                    scale_and_bias(totals[i], scale_, bias));
+      }
+    }
+  }
+
+ private:
+  const Block& block_;
+  bool owns_;
+  uint32_t target_, target_barrier_ = 0;  // Where this lane's first sums go.
+  int first_token_;
+  uint32_t source_;  // Slice 0's sum for this lane's first output.
+  int64_t out_index_;
+  float scale_ = 0;
+  uint32_t bias_bits_ = 0;
+};
+
+}  // namespace jaxq::cuda::decode

@@ -1,0 +1,41 @@
+#include <map>
+#include <mutex>
+
+#include "cuda/launch.h"
+
+namespace jaxq::cuda {
+namespace {
+
+__global__ void probe() {}
+
+cudaError_t query(int ordinal, Device& device) {
+  // The code that the driver picks may be for an older architecture than the card's.
+  cudaFuncAttributes attributes;
+  if (auto error = cudaFuncGetAttributes(&attributes, probe)) return error;
+  device.architecture = attributes.ptxVersion;
+  if (auto error =
+          cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)) {
+    return error;
+  }
+  return cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,
+                                ordinal);
+}
+
+}  // namespace
+
+cudaError_t current_device(Device& device) {
+  static std::mutex mutex;
+  static std::map<int, Device> known;
+  int ordinal;
+  if (auto error = cudaGetDevice(&ordinal)) return error;
+  const std::lock_guard lock(mutex);
+  if (auto found = known.find(ordinal); found != known.end()) {
+    device = found->second;
+    return cudaSuccess;
+  }
+  if (auto error = query(ordinal, device)) return error;
+  known[ordinal] = device;
+  return cudaSuccess;
+}
+
+}  // namespace jaxq::cuda

@@ -1,0 +1,62 @@
+// Cooperation within a warp, a block and a cluster.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxq::cuda {
+
+#ifdef __CUDA_ARCH__
+constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+constexpr int kArchitecture = 0;
+#endif
+
+// Clusters, the bulk copy engine, and barriers that count bytes.
+constexpr bool kHasClusters = kArchitecture >= 90;
+
+namespace ptx {
+
+// The shuffle tells the compiler that the result is the same in all lanes.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+// True in one lane of a converged warp.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected = threadIdx.x % 32 == 0;
+  if constexpr (kHasClusters) {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(elected));
+  }
+  return elected;
+}
+
+// A barrier for some of a block's warps. __syncthreads has id 0.
+__device__ __forceinline__ void sync_warps(int id, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
+}
+
+// sm_90. Orders no memory: with cluster_wait, it shows that the other blocks have come this far.
+__device__ __forceinline__ void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void cluster_wait() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// sm_90: the same place in the shared memory of block `rank` of the cluster.
+__device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// sm_90: stores to a block of the cluster, and counts the bytes on a barrier there.
+__device__ __forceinline__ void send(uint32_t target, uint2 words, uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+      :
+      : "r"(target), "r"(words.x), "r"(words.y), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace ptx
+}  // namespace jaxq::cuda

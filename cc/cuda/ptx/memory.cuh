@@ -1,0 +1,62 @@
+// Shared-memory loads and asynchronous copies. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxq::cuda::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+__device__ __forceinline__ uint32_t load_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
+__device__ __forceinline__ void store_words(uint32_t address, uint2 words) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words.x), "r"(words.y)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_vector(uint32_t* words, uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Four matrices of 8 rows by 16 bytes. Lane 8i + j gives the address of row j of matrix i.
+__device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
+// Copies 16 bytes to shared memory or, if not `valid`, reads nothing and writes zeros.
+__device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_all_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// How long L2 should keep what a bulk copy reads. The values are those that createpolicy makes.
+enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kOnce = 0x12f0000000000000 };
+
+// sm_90: the copy engine moves a multiple of 16 bytes, and counts them on `barrier`.
+__device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, uint32_t bytes,
+                                          uint32_t barrier, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(uint64_t(reuse))
+      : "memory");
+}
+
+}  // namespace jaxq::cuda::ptx

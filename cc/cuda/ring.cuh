@@ -1,0 +1,34 @@
+// The barriers of a ring of stages in shared memory, which loaders fill and consumers empty.
+#pragma once
+
+#include "cuda/ptx/mbarrier.cuh"
+
+namespace jaxq::cuda {
+
+// One warp's position in the ring.
+struct Ring {
+  uint32_t barriers;  // A full and an empty barrier for each stage.
+  int depth;
+  int slot = 0;
+  uint32_t lap = 0;  // Modulo 2.
+
+  __device__ uint32_t full() const { return barriers + 16 * slot; }
+  __device__ uint32_t empty() const { return full() + 8; }
+
+  __device__ void wait_full() const { ptx::wait_barrier(full(), lap); }
+  __device__ void wait_empty() const { ptx::wait_barrier(empty(), lap ^ 1); }
+
+  // A warp has finished reading the stage.
+  __device__ void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ptx::arrive(empty());
+  }
+
+  // `stages` is at most the depth.
+  __device__ void advance(int stages = 1) {
+    slot += stages;
+    if (slot >= depth) slot -= depth, lap ^= 1;
+  }
+};
+
+}  // namespace jaxq::cuda
