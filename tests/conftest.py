@@ -8,6 +8,8 @@ import pytest
 # XLA reads these when its back ends start. They let many test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+# For pytest-xdist's workers, whose NumPy threads would otherwise fight over the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 pytest.register_assert_rewrite("oracle")
