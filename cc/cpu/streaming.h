@@ -40,7 +40,7 @@ class StreamingKernel {
  private:
   // The tokens whose chains fit the registers, without and with the decoder beside them.
   static constexpr int kMaxPassTokens = 6;
-  static constexpr int kMaxFusedTokens = kRegisters == 16 ? 5 : 6;
+  static constexpr int kMaxFusedTokens = 5;
 
   // Stands in for a strip, with its current span decoded ahead.
   struct DecodedSpan {
