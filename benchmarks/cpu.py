@@ -14,7 +14,6 @@ from block_spec import BLOCK
 
 import jaxq
 
-
 FORMATS = ("int4", "int8")
 
 rng = np.random.default_rng(0)
