@@ -39,7 +39,7 @@ def test_every_decode_variant(rng, format):
 
 @pytest.mark.sanitizer
 def test_long_wide_and_stacked_matrices(rng):
-    shapes = [(4160, 40), (8200, 17), (72, 9001), (3, 1024, 48)]
+    shapes = [(4700, 2100), (8200, 17), (1100, 12300), (3, 1024, 48)]
     matrices = [random_weights(rng, *pair) for pair in zip(shapes, FEW_SCHEMES, strict=True)]
     check_calls(
         [
