@@ -105,7 +105,8 @@ class Layer(nnx.Module):
     ) -> tuple[Array, Array | None]:
         batch, tokens, _ = x.shape
         heads = self.qkv(x).reshape(batch, tokens, -1, self.config.head_dim)
-        queries_and_keys, values = jnp.split(heads, [-self.config.kv_heads], axis=2)
+        first_value = self.config.heads + self.config.kv_heads
+        queries_and_keys, values = jnp.split(heads, [first_value], axis=2)
         queries, keys = jnp.split(rotate(queries_and_keys, positions), [self.config.heads], axis=2)
 
         start = positions.start
