@@ -115,7 +115,7 @@ def _best_grid(
             lambda new, old: jnp.where(wins, new, old), (weighted, grid), best
         ), None
 
-    (_, grid), _ = jax.lax.scan(keep_better, (least, baseline), candidates)
+    (_, grid), _ = jax.lax.scan(keep_better, (least, baseline), jnp.asarray(candidates))
     return grid
 
 
