@@ -25,7 +25,6 @@ DEFAULT_CASES = (
     "floor:int4",
     "humming:int8",
     "jaxq:int8",
-    "floor:int8",
 )
 
 Table = dict[str, dict[int, float]]
@@ -50,19 +49,25 @@ def serve(case: Case, tokens: list[int], parent: Connection) -> None:
         parent.send(timers[m]())
 
 
-def measure(cases: list[Case], tokens: list[int], rounds: int) -> Table:
-    """Cases compile side by side, each in a process, and then take turns on an idle GPU."""
+def start(cases: list[Case], tokens: list[int]) -> dict[str, Connection]:
+    """Cases compile side by side, each in a process of its own."""
     context = multiprocessing.get_context("spawn")
-    workers: dict[str, Connection] = {}
+    workers = {}
     for case in cases:
         workers[str(case)], child = context.Pipe()
         context.Process(target=serve, args=(case, tokens, child), daemon=True).start()
         child.close()
-    for name, worker in list(workers.items()):
-        if problem := worker.recv():
-            print(f"{name} {problem}", file=sys.stderr)
-            del workers[name]
+    return workers
 
+
+def is_ready(name: str, worker: Connection) -> bool:
+    problem = worker.recv()
+    print(name, problem or "is ready", file=sys.stderr)
+    return not problem
+
+
+def measure(workers: dict[str, Connection], tokens: list[int], rounds: int) -> Table:
+    """The cases take turns, on an otherwise idle GPU."""
     table: Table = {name: {} for name in workers}
     for m in tokens:
         samples: dict[str, list[float]] = {name: [] for name in workers}
@@ -93,7 +98,9 @@ def main() -> None:
     args = parser.parse_args()
 
     cases = args.cases or [Case.parse(text) for text in DEFAULT_CASES]
-    table = measure(cases, args.tokens, args.rounds)
+    workers = start(cases, args.tokens)
+    ready = {name: worker for name, worker in workers.items() if is_ready(name, worker)}
+    table = measure(ready, args.tokens, args.rounds)
     print_table(table, args.tokens)
     if args.json:
         args.json.write_text(json.dumps(table, indent=1))

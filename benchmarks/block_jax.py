@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from block_spec import BLOCK, PASSES, Case, count_blocks
 
 FLOOR_ROWS = 2048
+CALLS = 4
 
 Layer = Callable[[jax.Array, Any], jax.Array]
 
@@ -53,7 +54,7 @@ def run_passes(layer: Layer, x: jax.Array, weights: list[Any]) -> jax.Array:
             y = jax.lax.optimization_barrier(layer(y, w))
         return y
 
-    return jax.lax.fori_loop(0, PASSES, one_pass, x)
+    return jax.lax.fori_loop(0, PASSES, one_pass, x).sum(dtype=jnp.float32)
 
 
 def prepare(case: Case, tokens: list[int]) -> dict[int, Callable[[], float]]:
@@ -76,14 +77,18 @@ def prepare(case: Case, tokens: list[int]) -> dict[int, Callable[[], float]]:
         if layer is read_only:
             x = jnp.zeros(FLOOR_ROWS, jnp.uint32)
         run = jax.jit(functools.partial(run_passes, layer)).lower(x, chain).compile()
-        if not jnp.isfinite(run(x, chain)).all():
+        if not jnp.isfinite(run(x, chain)):
             raise FloatingPointError(f"the result at M={m} is not finite")
 
         def timer() -> float:
-            run(x, chain).block_until_ready()
-            start = time.perf_counter()
-            run(x, chain).block_until_ready()
-            return 1e6 * (time.perf_counter() - start) / (PASSES * count_blocks(m))
+            # The next call is always queued, so Python's time to dispatch it is not counted.
+            running, ends = run(x, chain), []
+            for _ in range(CALLS + 1):
+                running, finished = run(x, chain), running
+                finished.block_until_ready()
+                ends.append(time.perf_counter())
+            running.block_until_ready()
+            return 1e6 * (ends[-1] - ends[0]) / (CALLS * PASSES * count_blocks(m))
 
         return timer
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq.layout import LAYOUT_VERSION, PER_CHANNEL, TILE_N, Format, count_groups
 from jaxq.transform import InputTransform
 
-_CHILDREN = ("codes", "channel_scales", "group_scales", "zeros", "transform")
-_STATIC = ("codec", "group_size", "k_padding", "n_padding")
 
-
-@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QArray:
     """A quantized matrix [K, N], or a stack [..., K, N] of them.
@@ -75,16 +72,18 @@ class QArray:
         zeros = "" if self.zeros is None else ", with zeros"
         return f"QArray({self.format}{shape}, {groups}{zeros})"
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [
-            (jax.tree_util.DictKey(f"{name}_v{LAYOUT_VERSION}"), getattr(self, name))
-            for name in _CHILDREN
-        ]
-        return children, tuple(getattr(self, name) for name in _STATIC)
 
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, ...], children: Iterable[Any]) -> "QArray":
-        return cls(*children, *static)
+_CHILDREN = ("codes", "channel_scales", "group_scales", "zeros", "transform")
+_KEYS = tuple(jax.tree_util.DictKey(f"{name}_v{LAYOUT_VERSION}") for name in _CHILDREN)
+_children = operator.attrgetter(*_CHILDREN)
+_static = operator.attrgetter("codec", "group_size", "k_padding", "n_padding")
+
+jax.tree_util.register_pytree_with_keys(
+    QArray,
+    lambda qw: (list(zip(_KEYS, _children(qw), strict=True)), _static(qw)),
+    lambda static, children: QArray(*children, *static),
+    lambda qw: (_children(qw), _static(qw)),  # Runs for each layer on every call of a jit.
+)
 
 
 def check_qarray(qw: object, name: str = "qw") -> None:

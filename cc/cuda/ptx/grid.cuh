@@ -34,6 +34,16 @@ __device__ __forceinline__ void sync_warps(int id, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
+// Until this returns, the previous kernel may still be writing any of our operands, or reading
+// the memory that our results will take.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 // sm_90. Orders no memory: with cluster_wait, it shows that the other blocks have come this far.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
