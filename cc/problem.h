@@ -3,13 +3,20 @@
 
 #include <cstdint>
 
+#include "activations.h"
 #include "formats/formats.h"
 
 namespace jaxq {
 
-enum class DType : int32_t { kBF16, kF16, kF32 };
+enum class DType : int32_t { kBF16, kF16, kF32, kS8, kS16 };
 
-JAXQ_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+JAXQ_INLINE constexpr int size_of(DType dtype) {
+  return dtype == DType::kF32 ? 4 : dtype == DType::kS8 ? 1 : 2;
+}
+
+JAXQ_INLINE constexpr bool is_integer(DType dtype) {
+  return dtype == DType::kS8 || dtype == DType::kS16;
+}
 
 constexpr int kPerChannel = -1;
 
@@ -27,6 +34,9 @@ struct Weights {
 };
 
 // out = x @ weights + bias, for each matrix of the stack.
+//
+// Float x is first quantized to `activations`, with a scale per token and group of the weights.
+// Integer x is taken as it is, and `activations` is then its own type.
 struct Matmul {
   Weights weights;
   const void* x;     // [stack, m, k]
@@ -34,6 +44,9 @@ struct Matmul {
   void* out;         // [stack, m, n]
   int64_t m;
   DType x_dtype, bias_dtype, out_dtype;
+  Activations activations;
+  bool one_x_scale;      // Whether all tokens share x_scale[0].
+  const float* x_scale;  // [stack, m], or null. Only for integer x.
 };
 
 // out = the float weights, transposed. float16 cannot hold weights of every magnitude, so for

@@ -62,10 +62,10 @@ __device__ __forceinline__ float scale_and_bias(float sum, float scale, float bi
 // Two of a word's codes, exactly, as 16-bit floats.
 template <class Format, class T>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int pair) {
-  const BiasedPair biased =
+  const AffinePair affine =
       std::is_same_v<T, half> ? Format::f16_pair(word, pair) : Format::bf16_pair(word, pair);
-  return bit_cast<uint32_t>(
-      __hsub2(bit_cast<Pair<T>>(biased.minuend), bit_cast<Pair<T>>(biased.subtrahend)));
+  return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<T>>(affine.bits), bit_cast<Pair<T>>(affine.factor),
+                                    bit_cast<Pair<T>>(affine.addend)));
 }
 
 // The mma A operand for inputs [16 * step, 16 * step + 16) of a tile, from a lane's words.

@@ -66,6 +66,12 @@ ffi::AnyBuffer operand(const Call& call, size_t index) {
   return *buffer;
 }
 
+ffi::AnyBuffer result(const Call& call) {
+  auto buffer = call.results.get<ffi::AnyBuffer>(0);
+  require(buffer.has_value(), "the call has no result");
+  return **buffer;
+}
+
 template <class T>
 T attribute(const Call& call, const char* name) {
   auto value = call.attributes.get<T>(name);
@@ -121,6 +127,29 @@ Weights parse_weights(const Call& call, int64_t k) {
   return w;
 }
 
+// `rows` is the shape of x without its last axis.
+void parse_activations(const Call& call, Matmul& matmul, const Shape& rows) {
+  const ffi::AnyBuffer x = operand(call, 4), x_scale = operand(call, 6);
+  const auto activations = find_activations(attribute<std::string_view>(call, "activations"));
+  require(activations.has_value(), "activations is unknown to this build");
+  require(takes(matmul.weights.format, *activations), "activations does not suit the format");
+  matmul.activations = *activations;
+  if (x.element_type() == ffi::S8) {
+    require(*activations == Activations::kInt8, "an int8 x needs int8 activations");
+    matmul.x_dtype = DType::kS8;
+  } else if (x.element_type() == ffi::S16) {
+    require(*activations == Activations::kInt16, "an int16 x needs int16 activations");
+    matmul.x_dtype = DType::kS16;
+  } else {
+    matmul.x_dtype = float_dtype(x, "x");
+  }
+  if (x_scale.element_count() == 0) return;
+  require(is_integer(matmul.x_dtype), "x_scale needs an integer x");
+  matmul.one_x_scale = x_scale.dimensions().size() == 0;
+  matmul.x_scale =
+      data_of<float>(x_scale, "x_scale", ffi::F32, matmul.one_x_scale ? Shape{} : rows);
+}
+
 Matmul matmul_of(const Call& call) {
   const ffi::AnyBuffer x = operand(call, 4), bias = operand(call, 5);
   const Shape stack = stack_shape(call);
@@ -134,10 +163,10 @@ Matmul matmul_of(const Call& call) {
   matmul.m = 1;
   for (size_t axis = stack.size(); axis < rows.size(); ++axis) matmul.m *= rows[axis];
   matmul.x = x.untyped_data();
-  matmul.x_dtype = float_dtype(x, "x");
-  require_shape(call.result, "the result", append(rows, {matmul.weights.n}));
-  matmul.out = call.result.untyped_data();
-  matmul.out_dtype = float_dtype(call.result, "the result");
+  parse_activations(call, matmul, rows);
+  require_shape(result(call), "the result", append(rows, {matmul.weights.n}));
+  matmul.out = result(call).untyped_data();
+  matmul.out_dtype = float_dtype(result(call), "the result");
   if (bias.element_count() > 0) {
     require_shape(bias, "bias", append(stack, {matmul.weights.n}));
     matmul.bias = bias.untyped_data();
@@ -147,10 +176,10 @@ Matmul matmul_of(const Call& call) {
 }
 
 Dequantize dequantize_of(const Call& call) {
-  require(call.result.dimensions().size() >= 2, "the result must have shape [..., N, K]");
-  const Weights weights = parse_weights(call, call.result.dimensions().back());
-  require_shape(call.result, "the result", append(stack_shape(call), {weights.n, weights.k}));
-  return {weights, call.result.untyped_data(), float_dtype(call.result, "the result")};
+  require(result(call).dimensions().size() >= 2, "the result must have shape [..., N, K]");
+  const Weights weights = parse_weights(call, result(call).dimensions().back());
+  require_shape(result(call), "the result", append(stack_shape(call), {weights.n, weights.k}));
+  return {weights, result(call).untyped_data(), float_dtype(result(call), "the result")};
 }
 
 // No exception may cross into XLA.

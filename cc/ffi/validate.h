@@ -14,11 +14,12 @@ namespace ffi = xla::ffi;
 // attributes give the format and group size. An empty buffer stands for an absent operand.
 struct Call {
   ffi::RemainingArgs operands;
-  ffi::AnyBuffer result;
+  ffi::RemainingRets results;
   ffi::Dictionary attributes;
 };
 
-// After the weights come x and the bias.
+// After the weights come x, the bias and x_scale. The attribute "activations" names the type that
+// a float x is quantized to, or is "float".
 ffi::ErrorOr<Matmul> parse_matmul(const Call& call);
 
 // After the weights comes an operand that only orders the call, and is not read.
@@ -27,7 +28,7 @@ ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call);
 // The binding that all handlers share. `Context` is the back end's stream or thread pool.
 template <class Context>
 auto bind_call() {
-  return ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().template Ret<ffi::AnyBuffer>().Attrs();
+  return ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().Attrs();
 }
 
 }  // namespace jaxq

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "activations.h"
 #include "portable.h"
 
 namespace jaxq {
@@ -19,9 +20,22 @@ JAXQ_INLINE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) 
 #endif
 }
 
-// Two codes as 16-bit floats: `minuend - subtrahend` is exact in each half of the word.
-struct BiasedPair {
-  uint32_t minuend, subtrahend;
+// Byte i of the result is the byte of (high, low) that nibble i of `selector`, 0 to 7, names.
+JAXQ_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+#ifdef __CUDA_ARCH__
+  return __byte_perm(low, high, selector);
+#else
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  }
+  return result;
+#endif
+}
+
+// Two codes as 16-bit floats: `bits * factor + addend` is exact in each half of the word.
+struct AffinePair {
+  uint32_t bits, factor, addend;
 };
 
 // A tile's words are [vector][g: 8][t: 4][c: 2][r: 2], so lane 4g + t of a warp reads its mma
@@ -59,15 +73,19 @@ struct BitFields {
     return field(tile[word_index(channel, k)], k % kChunkK / 8, k % 2);
   }
 
+  // The number that a field stands for.
+  JAXQ_INLINE static float value(int field) { return float(field); }
+
  protected:
   // Drops two codes into the mantissas of `magic`, a pair of floats whose last place is worth 1.
-  // Flipping the sign bit turns two's complement into an offset, which the subtraction removes.
-  JAXQ_INLINE static BiasedPair in_mantissa(uint32_t word, int pair, uint32_t magic) {
+  // Flipping the sign bit turns two's complement into an offset, which the addend removes.
+  JAXQ_INLINE static AffinePair in_mantissa(uint32_t word, int pair, uint32_t magic, uint32_t one) {
     constexpr uint32_t kMask = ((1u << kBits) - 1) * 0x00010001u;
     const uint32_t offset = magic | 0x00010001u << (kBits - 1);
-    return {mask_and_flip(word >> shift(pair), kMask, offset), offset};
+    return {mask_and_flip(word >> shift(pair), kMask, offset), one, offset | kSigns};
   }
 
+  static constexpr uint32_t kSigns = 0x80008000, kBF16One = 0x3f803f80, kF16One = 0x3c003c00;
   static constexpr uint32_t kBF16Magic = 0x43004300;  // 128
   static constexpr uint32_t kF16Magic = 0x64006400;   // 1024
 };

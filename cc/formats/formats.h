@@ -5,12 +5,13 @@
 #include <string_view>
 #include <tuple>
 
+#include "formats/fp8.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
 
 namespace jaxq {
 
-using Formats = std::tuple<Int8, Int4>;
+using Formats = std::tuple<Int8, Int4, Fp8>;
 
 using FormatId = int32_t;  // An index into Formats.
 constexpr FormatId kFormatCount = std::tuple_size_v<Formats>;
@@ -22,6 +23,19 @@ auto visit_format(FormatId id, Visitor&& visitor) {
     if (id != kId) return visit_format<kId + 1>(id, visitor);
   }
   return visitor(Tag<std::tuple_element_t<kId, Formats>>{});
+}
+
+// Whether Format's weights can be multiplied by activations of this type.
+template <class Format>
+constexpr bool takes(Activations activations) {
+  for (Activations partner : Format::kPartners) {
+    if (partner == activations) return true;
+  }
+  return activations == Activations::kFloat;
+}
+
+inline bool takes(FormatId id, Activations activations) {
+  return visit_format(id, [=](auto tag) { return takes<typename decltype(tag)::Type>(activations); });
 }
 
 // What host code needs to know of a format.
