@@ -81,7 +81,7 @@ _static = operator.attrgetter("codec", "group_size", "k_padding", "n_padding")
 jax.tree_util.register_pytree_with_keys(
     QArray,
     lambda qw: (list(zip(_KEYS, _children(qw), strict=True)), _static(qw)),
-    lambda static, children: QArray(*children, *static),
+    lambda static, children: QArray(*(*children, *static)),
     lambda qw: (_children(qw), _static(qw)),  # Runs for each layer on every call of a jit.
 )
 
