@@ -1,10 +1,12 @@
 """The CPU kernels of each instruction set, against float64 NumPy.
 
 A process chooses its instruction set once. So the tests here run on the best one, and
-`test_other_instruction_sets` runs them again in a subprocess for each of the others.
+`test_other_instruction_sets` runs them again in a subprocess for each of the others. They pack
+in NumPy and call the handlers directly, which leaves XLA almost nothing to compile.
 """
 
 import concurrent.futures
+import dataclasses
 import os
 import re
 import subprocess
@@ -15,14 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxq
 from jaxq.ops import native
 
 ISAS = ["baseline", "avx2", "avx512"]
-BITS = {"int4": 4, "int8": 8}
 HALVES = [jnp.bfloat16, jnp.float16]
-
-matmul = jax.jit(jaxq.matmul, static_argnames="out_dtype")
+E4M3 = jnp.float8_e4m3fn
+LARGEST_CODE = {"int8": 127, "int16": 32767, "int4": 7, "fp8": 448}
+PARTNERS = {"int8": ["int8", "int16"], "int4": ["int8", "int4", "fp8"], "fp8": ["fp8"]}
+PAIRS = [(format, partner) for format in PARTNERS for partner in PARTNERS[format]]
+ABSENT = np.zeros(0, np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -36,123 +39,275 @@ def active_isa():
     return re.search(r"\((\w+)\)", kernel)[1]
 
 
+def pad(array, *multiples):
+    """Pads the last axes with zeros."""
+    multiples = (1,) * (array.ndim - len(multiples)) + multiples
+    return np.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])
+
+
+def pack(codes, bits):
+    """The tiles of cc/formats/bitfields.h."""
+    fields = pad(codes.view(np.uint8), 64, 16).astype(np.uint32) % 2**bits
+    *stack, k, n = fields.shape
+    pairs = 16 // bits
+    # [matrix and K tile, vector, c, pair, t, half, N tile, g, r]
+    fields = fields.reshape(-1, 4 // pairs, 2, pairs, 4, 2, n // 16, 8, 2)
+    pair, half = np.ogrid[:pairs, :2]
+    shifts = np.uint32(16 * half + 8 * (pair % 2) + bits * (pair // 2))
+    words = (fields.transpose(0, 6, 1, 7, 4, 2, 8, 3, 5) << shifts).sum((-2, -1), np.uint32)
+    return words.reshape(*stack, k // 64, n // 16, -1)
+
+
+@dataclasses.dataclass
+class Weights:
+    format: str
+    codes: np.ndarray  # int8 or e4m3 [..., K, N]
+    channel_scales: np.ndarray | float = 1.0
+    group_size: int = -1
+    group_scales: np.ndarray | None = None  # float16 [..., groups, N], as are the zeros
+    zeros: np.ndarray | None = None
+
+    def __post_init__(self):
+        *stack, _, n = self.codes.shape
+        self.channel_scales = np.full((*stack, n), self.channel_scales, np.float32)
+        self.operands = [pack(self.codes, 4 if self.format == "int4" else 8), self.channel_scales]
+        self.operands += [
+            ABSENT if a is None else pad(a, 16) for a in (self.group_scales, self.zeros)
+        ]
+
+    @property
+    def matrix(self):
+        w = self.codes.astype(np.float64)
+        group = np.arange(w.shape[-2]) // self.group_depth
+        if self.zeros is not None:
+            w -= self.zeros[..., group, :]
+        if self.group_scales is not None:
+            w *= self.group_scales[..., group, :]
+        return w * self.channel_scales[..., None, :]
+
+    @property
+    def group_depth(self):
+        return self.codes.shape[-2] if self.group_size == -1 else self.group_size
+
+    def call(self, operation, result, *operands, **attributes):
+        attributes |= {"format": self.format, "group_size": np.int64(self.group_size)}
+        call = jax.ffi.ffi_call(native.target(operation), result)
+        return np.asarray(call(*self.operands, *operands, **attributes))
+
+
+def matmul(x, w, activations="float", bias=ABSENT, x_scale=ABSENT, out_dtype=np.float32):
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], w.codes.shape[-1]), out_dtype)
+    return w.call("matmul", result, x, bias, x_scale, activations=activations)
+
+
+def dequantize(w, dtype=np.float32):
+    return w.call("dequantize", jax.ShapeDtypeStruct(w.codes.mT.shape, dtype), ABSENT).mT
+
+
 def random_weights(shape, format="int4", group_size=32, with_zeros=False):
-    """A QArray and the float64 matrix that it stands for."""
     rng = np.random.default_rng(0)
     *stack, k, n = shape
-    limit = 2 ** (BITS[format] - 1)
-    group_size = k if group_size == -1 else group_size
-    per_group = (*stack, -(-k // group_size), n)
-    codes = rng.integers(-limit, limit, shape, dtype=np.int8)
-    scales = (rng.uniform(0.5, 2, per_group) / limit).astype(np.float16).astype(np.float32)
+    if format == "fp8":
+        codes = rng.choice(every_e4m3(), shape)
+    else:
+        codes = rng.integers(~LARGEST_CODE[format], LARGEST_CODE[format] + 1, shape, np.int8)
+    per_group = (*stack, 1 if group_size == -1 else -(-k // group_size), n)
+    scales = None if group_size == -1 else rng.uniform(0.5, 2, per_group).astype(np.float16)
     zeros = rng.uniform(-3, 3, per_group).astype(np.float16) if with_zeros else None
+    channel_scales = rng.uniform(0.5, 2, (*stack, n)) / LARGEST_CODE[format]
+    return Weights(format, codes, channel_scales, group_size, scales, zeros)
 
-    def per_input(values):
-        return np.repeat(values.astype(np.float64), group_size, axis=-2)[..., :k, :]
 
-    w = (codes - (per_input(zeros) if with_zeros else 0)) * per_input(scales)
-    return jaxq.from_codes(codes, scales, format, zeros=zeros), w
+def every_e4m3():
+    return np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF]).view(E4M3)
 
 
 def random_inputs(*shape, dtype=np.float32):
-    return np.random.default_rng(1).standard_normal(shape).astype(dtype)
+    rng = np.random.default_rng(1)
+    if np.issubdtype(dtype, np.integer):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, dtype)
+    return rng.standard_normal(shape).astype(dtype)
 
 
-def assert_product(y, x, w):
-    x = x.astype(np.float64)
-    error = np.asarray(y, np.float64) - x @ w
+def to_codes(x, activations):
+    """Codes and their scale, in float64, for one group along the last axis."""
+    x, largest = x.astype(np.float32), np.float32(LARGEST_CODE[activations])
+    peak = np.maximum(np.abs(x).max(-1, keepdims=True), np.float32(2**-110))
+    scaled = x * (largest / peak)
+    codes = scaled.astype(E4M3) if activations == "fp8" else np.rint(scaled)
+    return codes.astype(np.float64), np.float64(peak / largest)
+
+
+def assert_product(y, x, w, activations="float"):
+    if activations != "float":
+        groups = np.split(x, range(w.group_depth, x.shape[-1], w.group_depth), -1)
+        x = np.concatenate([np.multiply(*to_codes(group, activations)) for group in groups], -1)
+    x, w = x.astype(np.float64), w.matrix
+    error = y - x @ w
     assert np.all(np.abs(error) <= 1e-5 * (np.abs(x) @ np.abs(w)))
     if error.size >= 256:
         assert np.linalg.norm(error) <= 1e-5 * np.linalg.norm(x @ w)
 
 
-def call_handler(operation, result, qw, *operands):
-    """Calls a handler without the checks and shortcuts of `jaxq.matmul`."""
-    absent = np.zeros(0, np.float16)
-    optional = [absent if leaf is None else leaf for leaf in (qw.group_scales, qw.zeros)]
-    call = jax.ffi.ffi_call(native.target(operation), result)
-    attributes = {"format": qw.format, "group_size": np.int64(qw.group_size)}
-    return np.asarray(call(qw.codes, qw.channel_scales, *optional, *operands, **attributes))
-
-
-@pytest.mark.parametrize("format", BITS)
 @pytest.mark.parametrize(
-    ("group_size", "with_zeros"), [(32, True), (64, False), (128, False), (-1, False), (-1, True)]
+    ("format", "group_size", "with_zeros"),
+    [(format, size, False) for format in PARTNERS for size in (64, 128, -1)]
+    + [("int4", 32, True), ("int4", -1, True), ("int8", 32, True), ("int8", -1, True)]
+    + [("fp8", 32, False)],
 )
 def test_every_encoding(format, group_size, with_zeros):
     k, n = 512 + 65, 83  # Several times the kernels' depth, and ending inside a tile and a group.
-    qw, w = random_weights((2, k, n), format, group_size, with_zeros)
-    for m in (1, 11, 29):
-        x = random_inputs(2, m, k)
-        assert_product(matmul(x, qw), x, w)
-    transposed = call_handler("dequantize", jax.ShapeDtypeStruct((2, n, k), np.float32), qw, x)
-    np.testing.assert_allclose(transposed.swapaxes(1, 2), w, rtol=2**-22)
+    w = random_weights((2, k, n), format, group_size, with_zeros)
+    for activations in ["float", *PARTNERS[format]]:
+        for m in (1, 11, 29):
+            x = random_inputs(2, m, k)
+            assert_product(matmul(x, w, activations), x, w, activations)
+    np.testing.assert_allclose(dequantize(w), w.matrix, rtol=2**-22)
 
 
+def test_every_fp8_weight_is_decoded_exactly():
+    w = Weights("fp8", every_e4m3()[None])
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+    np.testing.assert_array_equal(matmul(np.ones((1, 1), np.float32), w), w.matrix)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
 @pytest.mark.parametrize(("k", "n"), [(1, 1), (31, 17), (100, 1100), (131072, 16)])
-def test_awkward_shapes(k, n):
-    qw, w = random_weights((k, n), with_zeros=True)
+def test_awkward_shapes(k, n, activations):
+    w = random_weights((k, n), with_zeros=True)
     for m in (16, 17):
         x = random_inputs(m, k)
-        assert_product(matmul(x, qw), x, w)
+        assert_product(matmul(x, w, activations), x, w, activations)
 
 
-def test_several_blocks_of_tokens():
-    qw, w = random_weights((300, 130))
+@pytest.mark.parametrize("activations", ["float", "int8", "fp8"])
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_several_blocks_of_tokens(group_size, activations):
+    w = random_weights((300, 130), group_size=group_size)
     x = random_inputs(601, 300)
-    assert_product(matmul(x, qw), x, w)
+    assert_product(matmul(x, w, activations), x, w, activations)
 
 
-@pytest.mark.parametrize("m", [1, 17])
-def test_a_long_sum_of_equal_terms_does_not_drift(m):
-    codes = np.full((131072, 16), 7, np.int8)
-    qw = jaxq.from_codes(codes, np.ones((4096, 16), np.float32), "int4")
+@pytest.mark.parametrize(("m", "activations"), [(1, "float"), (17, "float"), (1, "int8")])
+def test_a_long_sum_of_equal_terms_does_not_drift(m, activations):
+    codes, scales = np.full((131072, 16), 7, np.int8), np.ones((4096, 16), np.float16)
+    w = Weights("int4", codes, group_size=32, group_scales=scales)
     x = np.full((m, 131072), 0.1, np.float32)
-    assert_product(matmul(x, qw), x, codes.astype(np.float64))
+    assert_product(matmul(x, w, activations), x, w, activations)
 
 
 @pytest.mark.parametrize("m", [1, 17])
 def test_an_outlier_that_meets_a_zero_weight_leaves_no_trace(m):
-    codes = np.random.default_rng(0).integers(-8, 8, (64, 16))
+    codes = np.random.default_rng(0).integers(-8, 8, (64, 16), np.int8)
     codes[5] = 3
-    qw = jaxq.from_codes(codes, np.ones(16), "int4", zeros=np.full(16, 3.0))
+    w = Weights("int4", codes, zeros=np.full((1, 16), 3, np.float16))
     x = random_inputs(m, 64)
     x[:, 5] = 1e12
-    assert_product(matmul(x, qw), x, codes - 3.0)
+    assert_product(matmul(x, w), x, w)
 
 
-def test_a_tokens_bits_do_not_depend_on_its_batch():
-    qw, _ = random_weights((2500, 200), with_zeros=True)  # Threaded only at the larger M.
+@pytest.mark.parametrize("activations", LARGEST_CODE)
+def test_every_activation_code_and_tie_rounds_as_in_numpy(activations):
+    largest = LARGEST_CODE[activations]
+    codes = np.unique(every_e4m3().astype(np.float32))
+    if activations != "fp8":
+        codes = np.arange(-largest, largest + 1, dtype=np.float32)
+    ties = (codes[1:] + codes[:-1]) / 2
+    near_ties = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    x = pad(np.concatenate([codes, ties, *near_ties]), 15).reshape(-1, 15)
+    x = np.insert(x, 0, largest, axis=1)
+    x = np.concatenate([x, x * np.float32(0.37)])  # Ties again, but only once rounded to float32.
+    w = Weights("int8" if activations == "int16" else "int4", np.eye(16, dtype=np.int8))
+    expected = np.float32(np.multiply(*to_codes(x, activations)))
+    np.testing.assert_array_equal(matmul(x, w, activations), expected)
+
+
+@pytest.mark.parametrize(("format", "activations"), PAIRS)
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_awkward_activations(format, activations, group_size):
+    w = random_weights((300, 21), format, group_size, with_zeros=format != "fp8")
+    x = random_inputs(8, 300)
+    x[0] = 0
+    x[1, 32:64] = 0
+    x[2, 290] = 1e5
+    x[3] *= 1e-25
+    x[4] *= 1e25
+    x[5:, 270] = np.nan, np.inf, -np.inf
+    y = matmul(x, w, activations)
+    np.testing.assert_array_equal(y[0], 0)
+    assert_product(y[:5], x[:5], w, activations)
+    assert not np.isfinite(y[5:]).any()
+
+
+@pytest.mark.parametrize("activations", ["int8", "fp8"])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_16_bit_inputs_are_quantized_in_float32(dtype, activations):
+    w = random_weights((4, 21))
+    x = np.array([[0, 0, 0.1, 0.1], [6e-8, 0, 0, -2e-7], [6e4, 1, -300, 2e4]], dtype)
+    assert_product(matmul(x, w, activations), x, w, activations)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(np.int8, 131072), (np.int16, 4096), (np.int16, 131072)])
+def test_integer_sums_are_exact(dtype, k):
+    codes, x = random_inputs(k, 5, dtype=np.int8), random_inputs(4, k, dtype=dtype)
+    codes[:, 0], codes[:, 1] = -128, 127
+    x[0], x[1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x[2] = np.repeat([x[1, 0], -x[1, 0]], k // 2)  # A huge sum that cancels to a small one.
+    x[2, 0] -= 1
+    expected = (x.astype(np.int64) @ codes.astype(np.int64)).astype(np.float32)
+    np.testing.assert_array_equal(matmul(x, Weights("int8", codes), x.dtype.name), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+@pytest.mark.parametrize("scale_shape", [(), (2, 19)])
+def test_integer_x_is_scaled_in_the_documented_order(dtype, scale_shape):
+    w = random_weights((2, 301, 21), "int8", -1)
+    x, bias = random_inputs(2, 19, 301, dtype=dtype), random_inputs(2, 21)
+    x_scale = random_inputs(*scale_shape)
+    sums = (x.astype(np.int64) @ w.codes.astype(np.int64)).astype(np.float32)
+    expected = sums * w.channel_scales[:, None] * x_scale[..., None] + bias[:, None]
+    np.testing.assert_array_equal(matmul(x, w, x.dtype.name, bias, x_scale), expected)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int4", np.int8), ("int8", np.int16)])
+def test_integer_x_meets_groups_and_zeros(format, dtype):
+    w = random_weights((301, 21), format, with_zeros=True)
+    x = random_inputs(19, 301, dtype=dtype)
+    assert_product(matmul(x, w, x.dtype.name, x_scale=np.float32(0.25)), x / 4, w)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8", "fp8"])
+def test_a_tokens_bits_do_not_depend_on_its_batch(activations):
+    w = random_weights((2500, 200), with_zeros=True)  # Threaded only at the larger M.
     x = random_inputs(16, 2500)
-    together = np.asarray(matmul(x, qw))
+    together = matmul(x, w, activations)
     for m in (1, 2, 3, 4, 5, 6, 7, 13):
-        np.testing.assert_array_equal(matmul(x[-m:], qw), together[-m:])
+        np.testing.assert_array_equal(matmul(x[-m:], w, activations), together[-m:])
 
 
 @pytest.mark.parametrize("m", [3, 19])
 @pytest.mark.parametrize("dtype", [np.float32, *HALVES])
 def test_nan_stays_in_its_token(m, dtype):
-    qw, w = random_weights((37, 21), with_zeros=True)
+    w = random_weights((37, 21), with_zeros=True)
     x = random_inputs(m, 37, dtype=dtype)
     x[1] = np.nan
-    y = np.asarray(matmul(x, qw, out_dtype=np.float32))
+    y = matmul(x, w)
     assert np.isnan(y[1]).all()
     assert_product(np.delete(y, 1, axis=0), np.delete(x, 1, axis=0), w)
 
 
 def test_a_fused_bias_gives_the_bits_of_a_separate_one():
-    qw, _ = random_weights((100, 45), "int8", -1)
+    w = random_weights((100, 45), "int8", -1)
     x, bias = random_inputs(5, 100), random_inputs(45)
-    np.testing.assert_array_equal(matmul(x, qw, bias), np.asarray(matmul(x, qw)) + bias)
+    np.testing.assert_array_equal(matmul(x, w, bias=bias), matmul(x, w) + bias)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
 @np.errstate(all="ignore")
 def test_every_16_bit_value_and_tie_converts_as_in_numpy(dtype):
     def through_bias(bias, out_dtype):
-        qw = jaxq.from_codes(np.zeros((1, bias.size), np.int8), np.ones(bias.size), "int4")
-        result = jax.ShapeDtypeStruct((1, bias.size), out_dtype)
-        y = call_handler("matmul", result, qw, np.zeros((1, 1), np.float32), bias)
+        w = Weights("int4", np.zeros((1, bias.size), np.int8))
+        y = matmul(np.zeros((1, 1), np.float32), w, bias=bias, out_dtype=out_dtype)
         return y[0].astype(np.float32)
 
     narrow = np.arange(2**16, dtype=np.uint16).view(dtype)
@@ -171,25 +326,22 @@ def test_every_16_bit_value_and_tie_converts_as_in_numpy(dtype):
     np.testing.assert_array_equal(through_bias(values, dtype), expected)
 
 
-def test_no_tokens():
-    qw, _ = random_weights((37, 21))
-    result = jax.ShapeDtypeStruct((0, 21), np.float32)
-    y = call_handler("matmul", result, qw, random_inputs(0, 37), random_inputs(0))
-    assert y.shape == (0, 21)
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_no_tokens(activations):
+    assert matmul(random_inputs(0, 37), random_weights((37, 21)), activations).shape == (0, 21)
 
 
 def test_dequantize_refuses_16_bit_results():
-    qw, _ = random_weights((37, 21))
     with pytest.raises(Exception, match="must be float32"):
-        call_handler("dequantize", jax.ShapeDtypeStruct((21, 37), np.float16), qw, np.zeros(1))
+        dequantize(random_weights((37, 21)), np.float16)
 
 
 def test_concurrent_calls():
-    qw, _ = random_weights((1024, 1024))
+    w = random_weights((1024, 1024))
     inputs = jax.device_put(list(random_inputs(32, 4, 1024)), jax.devices("cpu")[0])
-    expected = [np.asarray(matmul(x, qw)) for x in inputs]
+    expected = [matmul(x, w) for x in inputs]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        results = list(pool.map(lambda x: np.asarray(matmul(x, qw)), inputs))
+        results = list(pool.map(lambda x: matmul(x, w), inputs))
     np.testing.assert_array_equal(results, expected)
 
 

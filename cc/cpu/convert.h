@@ -1,4 +1,4 @@
-// Loads and stores of bfloat16, float16 and float32 arrays, as float32 vectors.
+// Loads and stores arrays of any DType as float32 vectors. Integers are only loaded.
 // Narrowing rounds to nearest even and keeps NaN. Nothing depends on flush-to-zero modes.
 #pragma once
 
@@ -57,9 +57,29 @@ JAXQ_INLINE Shorts to_f16(Floats values) {
 #endif
 }
 
+// Rounds to the nearest e4m3 value. No magnitude may round to more than 448.
+JAXQ_INLINE Floats round_to_e4m3(Floats values) {
+  const Floats binade = max(Floats(Words(values) & 0x7f800000), broadcast(0x1p-6f));
+  const Floats rounder = binade * 0x1.8p20f;  // Its last place is worth an eighth of the binade.
+  return (values + rounder) - rounder;
+}
+
+// Rounds to the nearest int16. Unlike a cast, it is defined for NaN, though meaningless.
+JAXQ_INLINE Ints round_to_int16(Floats values) {
+  return Ints(Words(values + 0x1.8p23f) << 16) >> 16;
+}
+
+template <class Narrow>
+JAXQ_INLINE Floats from_integers(Narrow values) {
+  return __builtin_convertvector(__builtin_convertvector(values, Ints), Floats);
+}
+
 JAXQ_INLINE Floats load_floats(const void* from, DType dtype) {
   if (dtype == DType::kF32) return load<Floats>(from);
-  return dtype == DType::kBF16 ? from_bf16(load<Shorts>(from)) : from_f16(load<Shorts>(from));
+  if (dtype == DType::kBF16) return from_bf16(load<Shorts>(from));
+  if (dtype == DType::kF16) return from_f16(load<Shorts>(from));
+  if (dtype == DType::kS16) return from_integers(load<SignedShorts>(from));
+  return from_integers(__builtin_convertvector(load<Bytes>(from), SignedShorts));
 }
 
 JAXQ_INLINE void store_floats(void* to, DType dtype, Floats values) {

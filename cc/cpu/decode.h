@@ -1,21 +1,21 @@
-// Turns a tile's packed codes into float vectors whose lanes are channels.
+// Turns a tile's packed codes into vectors whose lanes are channels.
 // This is all that the CPU kernels know about formats.
 #pragma once
 
-#include "cpu/simd.h"
-#include "formats/bitfields.h"
+#include "cpu/convert.h"
+#include "formats/formats.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-// The codes of kLanes channels in one tile. They come in runs: inputs that are decoded together,
-// in an order that suits the format. No run crosses a multiple of 32 inputs, the smallest group,
-// and the runs of earlier groups come first.
+// A decoder holds the codes of kLanes channels in one tile. They come in runs: inputs that are
+// decoded together, in an order that suits the format. No run crosses a multiple of 32 inputs, the
+// smallest group, and the runs of earlier groups come first.
 //
-// This is for BitFields formats, where a run is a word. Other formats specialise it.
+// In a BitFields format a run is a word.
 template <class Format>
-class TileCodes {
- public:
+struct WordRuns {
   static constexpr int kRunK = 2 * Format::kPairs;
+  static constexpr int kRuns = Format::kTileK / kRunK;
 
   // Code `i` of a run belongs to input first_input(run) + input_offset(i) of the tile.
   JAXQ_INLINE static constexpr int first_input(unsigned run) {
@@ -25,9 +25,11 @@ class TileCodes {
     return i % Format::kPairs * 8 + i / Format::kPairs;
   }
 
-  // Takes the tile's words from [vector][g][t][c][r] to [vector][c][t][g][r], where channel
-  // 2g + r is innermost. That costs two or three shuffles for a vector of words.
-  JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
+ protected:
+  // Calls keep(run, words) for each run. Takes the tile from [vector][g][t][c][r] to
+  // [vector][c][t][g][r], where channel 2g + r is innermost, for two or three shuffles a vector.
+  template <class Keep>
+  JAXQ_INLINE static void read_runs(const uint32_t* tile, int first_channel, Keep&& keep) {
     constexpr int kSide = kLanes / 2;
     const uint32_t* words = tile + Format::word_index(first_channel, 0);
     JAXQ_UNROLL
@@ -41,11 +43,21 @@ class TileCodes {
       JAXQ_UNROLL
       for (int i = 0; i < kSide; ++i) {
         const int vector = (column + i) / 8, t = (column + i) % 8 / 2, c = i % 2;
-        Words* halves = halves_[vector * 8 + c * 4 + t];
-        halves[0] = (Words(square[i]) | kOnes) ^ kSignBits;
-        halves[1] = (Words(square[i]) >> 16) ^ (kOnes | kSignBits);
+        keep(vector * 8 + c * 4 + t, Words(square[i]));
       }
     }
+  }
+};
+
+// Codes as floats. This is for two's complement bit fields, and other formats specialise it.
+template <class Format>
+class TileCodes : public WordRuns<Format> {
+ public:
+  JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
+    this->read_runs(tile, first_channel, [this](int run, Words words) {
+      halves_[run][0] = (words | kOnes) ^ kSignBits;
+      halves_[run][1] = (words >> 16) ^ (kOnes | kSignBits);
+    });
   }
 
   // Format::field as a float, in two instructions rather than three. One mask keeps the field and
@@ -65,7 +77,53 @@ class TileCodes {
   static constexpr uint32_t kOnes = 0xffff0000;
 
   // Each half of each word, below sixteen ones for code() to cut an exponent from.
-  Words halves_[Format::kTileK / kRunK][2];
+  Words halves_[WordRuns<Format>::kRuns][2];
+};
+
+// e4m3 goes by way of float16, whose subnormals survive on a thread that flushes float32's.
+template <>
+class TileCodes<Fp8> : public WordRuns<Fp8> {
+ public:
+  JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
+    read_runs(tile, first_channel, [this](int run, Words words) {
+      const ShortPairs halves = unzip(ShortPairs(words), std::make_index_sequence<kLanes>{});
+      store(f16_[run][0], high_bytes_as_f16(ShortPairs(Words(halves) << 8)));
+      store(f16_[run][1], high_bytes_as_f16(halves));
+    });
+  }
+
+  JAXQ_INLINE Floats code(int run, int i) const {
+    return from_f16(f16_[run][i % 2][i / 2]) * 0x1p8f;  // The exponent biases differ by 8.
+  }
+
+ private:
+  // The shift copies the sign into the exponent's extra bit, and the mask clears it again.
+  JAXQ_INLINE static Words high_bytes_as_f16(ShortPairs bytes) {
+    return Words(bytes >> 1) & 0xbf80bf80;
+  }
+
+  Shorts f16_[kRuns][Fp8::kPairs][2];
+};
+
+template <class Format>
+constexpr bool kHasIntegerCodes = takes<Format>(Activations::kInt8);
+
+// Codes as int16, for two neighbouring inputs in each lane.
+template <class Format>
+class TilePairs : public WordRuns<Format> {
+ public:
+  JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
+    this->read_runs(tile, first_channel, [this](int run, Words words) { words_[run] = words; });
+  }
+
+  // Code `i` of a run and the next input's, for `i` below kRunK / 2.
+  JAXQ_INLINE ShortPairs pair(int run, int i) const {
+    constexpr int kSpare = 16 - Format::kBits;
+    return ShortPairs(words_[run] << (kSpare - Format::shift(i))) >> kSpare;
+  }
+
+ private:
+  Words words_[WordRuns<Format>::kRuns];
 };
 
 }  // namespace jaxq::cpu::JAXQ_ISA

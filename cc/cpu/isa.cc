@@ -21,7 +21,8 @@ const Kernels* avx2_kernels() {
 }
 
 const Kernels* avx512_kernels() {
-  return avx2_kernels() && __builtin_cpu_supports("avx512f") ? &avx512::kKernels : nullptr;
+  const bool supported = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+  return supported && avx2_kernels() ? &avx512::kKernels : nullptr;
 }
 #else
 const Kernels* avx2_kernels() { return nullptr; }

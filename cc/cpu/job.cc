@@ -9,8 +9,6 @@ namespace jaxq::cpu {
 namespace {
 
 // A block decodes its weights and converts its inputs for itself, so large blocks repeat less.
-// At these sizes a panel's inputs still fit the L2 cache.
-constexpr int kMaxBlockTokens = 264;
 constexpr int kMaxBlockChannels = 512;
 constexpr int kMinBlockTokens = 48;
 
@@ -24,6 +22,12 @@ constexpr int kDecodeCost = 2;  // Of a weight, in multiply-adds.
 constexpr int kCacheLine = 64;
 
 bool streams(int64_t m) { return m <= kMaxStreamingTokens; }
+
+MatmulKernel choose_kernel(const Matmul& matmul) {
+  const Kernels& kernels = *active_isa().kernels;
+  if (is_integer(matmul.activations)) return kernels.integer;
+  return streams(matmul.m) ? kernels.streaming : kernels.panel;
+}
 
 int count_workers(const Weights& w, int64_t m, int64_t threads) {
   const double work = double(w.stack) * w.n * w.k * (double(m) + kDecodeCost);
@@ -54,9 +58,12 @@ int useful_workers(int workers, const Grid& grid) {
 
 }  // namespace
 
-Description describe_matmul(int64_t m) {
+Description describe_matmul(int64_t m, Activations activations) {
   const std::string isa = std::string(" (") + active_isa().name + ")";
   const std::string limit = std::to_string(kMaxStreamingTokens);
+  if (is_integer(activations)) {
+    return {"integer GEMM" + isa, "integer activations meet the codes in exact integer sums"};
+  }
   if (streams(m)) {
     return {"streaming" + isa,
             "up to M=" + limit + ", weights are decoded as they stream in from memory"};
@@ -79,20 +86,19 @@ Job::Job(const Matmul& matmul, int64_t threads) {
   grid_ = make_grid(matmul.weights, matmul.m, workers);
   workers_ = useful_workers(workers, grid_);
 
-  const Kernels& kernels = *active_isa().kernels;
-  const auto kernel = streams(matmul.m) ? kernels.streaming_matmul : kernels.panel_matmul;
-  const size_t x_floats = grid_.tokens * kRowStride;
-  const size_t worker_floats = x_floats + grid_.tokens * grid_.channels;
+  const MatmulKernel kernel = choose_kernel(matmul);
+  const size_t x_bytes = sizeof(float) * grid_.tokens * kRowStride;
+  const size_t worker_bytes = x_bytes + kernel.sum_bytes * grid_.tokens * grid_.channels;
 
-  const size_t bytes = sizeof(float) * worker_floats * workers_;
+  const size_t bytes = worker_bytes * workers_;
   size_t space = bytes + kCacheLine;
   memory_.reset(new char[space]);
   void* start = memory_.get();
-  float* floats = static_cast<float*>(std::align(kCacheLine, bytes, start, space));
+  char* aligned = static_cast<char*>(std::align(kCacheLine, bytes, start, space));
 
   run_ = [=](const Block& block, int worker) {
-    float* own = floats + worker * worker_floats;
-    kernel(matmul, block, {own, own + x_floats});
+    char* own = aligned + worker * worker_bytes;
+    kernel.run(matmul, block, {own, own + x_bytes});
   };
 }
 

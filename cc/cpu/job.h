@@ -16,7 +16,7 @@ struct Description {
   std::string kernel, reason;
 };
 
-Description describe_matmul(int64_t m);
+Description describe_matmul(int64_t m, Activations activations);
 
 // How the [stack, m, n] outputs are cut into blocks of at most `tokens` by `channels`.
 struct Grid {

@@ -1,6 +1,8 @@
 // Runs a kernel over one block. Compiled once per instruction set, which JAXQ_ISA names.
 #include "cpu/kernels.h"
 
+#include "cpu/inputs.h"
+#include "cpu/integer.h"
 #include "cpu/panel.h"
 #include "cpu/streaming.h"
 
@@ -16,23 +18,18 @@ void visit_encoding(const Weights& weights, Visitor&& visitor) {
   });
 }
 
-// Copies kDepth inputs of each of the block's tokens, as float32. Past K they are zeros.
-void gather_inputs(const Matmul& matmul, const Block& block, int begin, float* rows) {
-  const int count = matmul.weights.k - begin;
-  const void* x = matmul.x;
-  const DType dtype = matmul.x_dtype;
-  for (int token = 0; token < block.tokens; ++token) {
-    const int64_t row = block.matrix * matmul.m + block.first_token + token;
-    const int64_t first = row * matmul.weights.k + begin;
-    for (int i = 0; i < kDepth; i += kLanes) {
-      store(rows + token * kRowStride + i, load_up_to(x, dtype, first + i, count - i));
-    }
-  }
+JAXQ_INLINE Floats load_sums(const float* sums) { return load<Floats>(sums); }
+
+JAXQ_INLINE Floats load_sums(const double* sums) {
+  Floats rounded;
+  for (int lane = 0; lane < kLanes; ++lane) rounded[lane] = float(sums[lane]);
+  return rounded;
 }
 
 // Scales sums[strip][token][strip_channels], adds the bias and stores the result.
-void write_outputs(const Matmul& matmul, const Block& block, int strip_channels,
-                   const float* sums) {
+template <class Sum>
+void write_outputs(const Matmul& matmul, const Block& block, const Inputs& inputs,
+                   int strip_channels, const Sum* sums) {
   const Weights& w = matmul.weights;
   for (int i = 0; i < block.channels; i += kLanes) {
     const int channel = block.first_channel + i, count = block.channels - i;
@@ -41,32 +38,48 @@ void write_outputs(const Matmul& matmul, const Block& block, int strip_channels,
     // Adding -0 changes nothing, not even the sign of a zero.
     const Floats bias =
         matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, in_stack, count) : -Floats{};
-    const float* column = sums + (i - i % strip_channels) * block.tokens + i % strip_channels;
+    const Sum* column = sums + (i - i % strip_channels) * block.tokens + i % strip_channels;
     for (int token = 0; token < block.tokens; ++token) {
       const int64_t row = block.matrix * matmul.m + block.first_token + token;
-      const Floats y = load<Floats>(column + token * strip_channels) * scale + bias;
+      const Floats sum = load_sums(column + token * strip_channels);
+      const Floats y = sum * scale * inputs.token_scale(token) + bias;
       store_up_to(matmul.out, matmul.out_dtype, row * w.n + channel, count, y);
     }
   }
 }
 
-template <template <class> class KernelFor>
-void matmul_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+template <class Kernel>
+void multiply_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
   const Weights& w = matmul.weights;
-  visit_encoding(w, [&](auto encoding) {
-    using Kernel = KernelFor<decltype(encoding)>;
+  const Inputs inputs(matmul, block);
+  auto* x = static_cast<typename Kernel::Input*>(scratch.x);
+  auto* sums = static_cast<typename Kernel::Sum*>(scratch.sums);
 
-    const int channels = ceil_div(block.channels, Kernel::kChannels) * Kernel::kChannels;
-    std::memset(scratch.sums, 0, sizeof(float) * block.tokens * channels);
-    for (int begin = 0; begin < w.k; begin += kDepth) {
-      gather_inputs(matmul, block, begin, scratch.x);
-      for (int i = 0; i < channels; i += Kernel::kChannels) {
-        const Region region =
-            region_at(w, block, {block.first_channel + i, begin}, Kernel::kChannels);
-        Kernel::accumulate(region, scratch.x, block.tokens, scratch.sums + i * block.tokens);
-      }
+  const int channels = ceil_div(block.channels, Kernel::kChannels) * Kernel::kChannels;
+  std::memset(sums, 0, sizeof *sums * block.tokens * channels);
+  for (int begin = 0; begin < w.k; begin += kDepth) {
+    inputs.gather(begin, x);
+    for (int i = 0; i < channels; i += Kernel::kChannels) {
+      const Region region =
+          region_at(w, block, {block.first_channel + i, begin}, Kernel::kChannels);
+      Kernel::accumulate(region, x, block.tokens, sums + i * block.tokens);
     }
-    write_outputs(matmul, block, Kernel::kChannels, scratch.sums);
+  }
+  write_outputs(matmul, block, inputs, Kernel::kChannels, sums);
+}
+
+template <template <class> class KernelFor>
+void float_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+  visit_encoding(matmul.weights, [&](auto encoding) {
+    multiply_block<KernelFor<decltype(encoding)>>(matmul, block, scratch);
+  });
+}
+
+void integer_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+  visit_encoding(matmul.weights, [&](auto encoding) {
+    if constexpr (kHasIntegerCodes<typename decltype(encoding)::Format>) {
+      multiply_block<IntegerKernel<decltype(encoding)>>(matmul, block, scratch);
+    }
   });
 }
 
@@ -92,7 +105,9 @@ void dequantize_block(const Dequantize& dequantize, const Block& block) {
 
 }  // namespace
 
-const Kernels kKernels = {matmul_block<StreamingKernel>, matmul_block<PanelKernel>,
+const Kernels kKernels = {{float_block<StreamingKernel>, sizeof(float)},
+                          {float_block<PanelKernel>, sizeof(float)},
+                          {integer_block, sizeof(double)},
                           dequantize_block};
 
 }  // namespace jaxq::cpu::JAXQ_ISA

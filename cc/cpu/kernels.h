@@ -14,10 +14,12 @@ struct Block {
   int32_t tokens, channels;
 };
 
+constexpr int kMaxBlockTokens = 264;  // Their inputs to a panel still fit the L2 cache.
+
 // Every kernel's strip of channels divides this.
 constexpr int kChannelStep = 4 * kTileN;
 
-// Up to this M the streaming kernel runs, and above it the panel kernel.
+// For float activations, the streaming kernel runs up to this M, and the panel kernel above it.
 constexpr int kMaxStreamingTokens = 16;
 
 // The inputs that a kernel takes at a time. A panel this deep, or 16 tokens, fit the L1 cache.
@@ -26,15 +28,23 @@ constexpr int kDepth = 256;
 // An extra cache line keeps the rows of Scratch::x out of each other's cache sets.
 constexpr int kRowStride = kDepth + 16;
 
+JAXQ_INLINE constexpr bool is_integer(Activations type) {
+  return type != Activations::kFloat && type != Activations::kFp8;
+}
+
 // A thread's working memory, aligned to cache lines.
 struct Scratch {
-  float* x;     // tokens * kRowStride
-  float* sums;  // tokens * channels, with channels rounded up to kChannelStep
+  void* x;     // For each token, the room of kRowStride floats.
+  void* sums;  // tokens * channels, with channels rounded up to kChannelStep.
+};
+
+struct MatmulKernel {
+  void (*run)(const Matmul&, const Block&, const Scratch&);
+  int sum_bytes;  // Of one of Scratch::sums.
 };
 
 struct Kernels {
-  void (*streaming_matmul)(const Matmul&, const Block&, const Scratch&);
-  void (*panel_matmul)(const Matmul&, const Block&, const Scratch&);
+  MatmulKernel streaming, panel, integer;
   void (*dequantize)(const Dequantize&, const Block&);
 };
 

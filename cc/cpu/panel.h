@@ -56,6 +56,8 @@ class PanelKernel {
   static constexpr int kMaxTokens = kRegisters * 3 / 4 / kPanelVectors;
 
  public:
+  using Input = float;
+  using Sum = float;
   static constexpr int kChannels = kPanelVectors * kLanes;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region

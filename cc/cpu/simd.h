@@ -39,11 +39,22 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
+using ShortPairs = int16_t __attribute__((vector_size(4 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+// Two registers wide, so it never passes through a call.
+using Doubles = double __attribute__((vector_size(8 * kLanes), aligned(8)));
 
 template <class T>
 JAXQ_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
+}
+
+// Of two numbers, or lane by lane.
+template <class T>
+JAXQ_INLINE constexpr T max(T a, T b) {
+  return a < b ? b : a;
 }
 
 template <class Vector>
@@ -81,6 +92,22 @@ JAXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// a[2i] * b[2i] + a[2i + 1] * b[2i + 1] in lane i.
+JAXQ_INLINE Ints dot_pairs(ShortPairs a, ShortPairs b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  const Ints low = (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16);
+  return low + (Ints(a) >> 16) * (Ints(b) >> 16);
+#endif
+}
+
 // sums[row][column] += scalars[row * stride] * vectors[column]
 template <int kRows, int kColumns>
 JAXQ_INLINE void add_outer_product(const float* scalars, int stride,
@@ -96,16 +123,27 @@ JAXQ_INLINE void add_outer_product(const float* scalars, int stride,
   }
 }
 
+// Lane i of the result is lane kFrom[i] of a and b laid end to end.
+template <size_t... kFrom, class Vector>
+JAXQ_INLINE Vector shuffle(Vector a, Vector b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kFrom...);
+#else
+  return __builtin_shuffle(a, b, Vector{kFrom...});
+#endif
+}
+
 // Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.
 template <int kSize, int kOdd, size_t... kLane>
 JAXQ_INLINE WordPairs interleave(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
   constexpr int kFromB = kLanes / 2 - kSize;
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, (kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...);
-#else
-  return __builtin_shuffle(a, b,
-                           WordPairs{(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...});
-#endif
+  return shuffle<(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...>(a, b);
+}
+
+// The first of every pair, and then the second of every pair.
+template <size_t... kLane>
+JAXQ_INLINE ShortPairs unzip(ShortPairs pairs, std::index_sequence<kLane...>) {
+  return shuffle<2 * kLane..., (2 * kLane + 1)...>(pairs, pairs);
 }
 
 // Transposes a square matrix of 64-bit elements.

@@ -17,6 +17,8 @@ class StreamingKernel {
   using Totals = Floats[kVectors];
 
  public:
+  using Input = float;
+  using Sum = float;
   static constexpr int kChannels = Channels::kChannels;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region

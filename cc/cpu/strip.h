@@ -45,11 +45,11 @@ struct Span {
 };
 
 // A region that is kVectors vectors wide, one span at a time.
-template <class Encoding, int kVectors>
+template <class Encoding, int kVectors, template <class> class Decoder = TileCodes>
 class Strip {
  public:
   using Format = typename Encoding::Format;
-  using Codes = TileCodes<Format>;
+  using Codes = Decoder<Format>;
   static constexpr int kChannels = kVectors * kLanes;
   static_assert(kChannels % kTileN == 0, "a strip is made of whole tiles");
   static_assert(kChannelStep % kChannels == 0, "a block is made of whole strips");
@@ -76,7 +76,9 @@ class Strip {
     return Encoding::kZeros ? code - zeros_[vector] : code;
   }
 
+  JAXQ_INLINE const Codes& codes(int vector) const { return codes_[vector]; }
   JAXQ_INLINE Floats scale(int vector) const { return scales_[vector]; }
+  JAXQ_INLINE Floats zero(int vector) const { return Encoding::kZeros ? zeros_[vector] : Floats{}; }
 
   // Fetches a run's share of the next region. Whole tiles at once would stall on the memory queue.
   template <int kCount = kVectors>

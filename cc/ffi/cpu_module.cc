@@ -30,12 +30,12 @@ void start(const std::shared_ptr<cpu::Job>& job, ffi::ThreadPool& pool, ffi::Pro
 }
 
 template <auto parse>
-ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                   ffi::Result<ffi::AnyBuffer> result, ffi::Dictionary attributes) {
+ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
   ffi::Promise promise;
   ffi::Future future(promise);
   try {
-    const auto problem = parse({operands, *result, attributes});
+    const auto problem = parse({operands, results, attributes});
     if (problem.has_value()) {
       start(std::make_shared<cpu::Job>(*problem, pool.num_threads()), pool, promise);
     } else {
@@ -49,6 +49,13 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   return future;
 }
 
+nanobind::tuple plan(int64_t m, const std::string& name) {
+  const auto activations = find_activations(name);
+  if (!activations) throw std::invalid_argument("unknown activations " + name);
+  const auto [kernel, reason] = cpu::describe_matmul(m, *activations);
+  return nanobind::make_tuple(kernel, reason);
+}
+
 XLA_FFI_DEFINE_HANDLER(kMatmul, handle<parse_matmul>, bind_call<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kDequantize, handle<parse_dequantize>, bind_call<ffi::ThreadPool>());
 
@@ -58,8 +65,5 @@ XLA_FFI_DEFINE_HANDLER(kDequantize, handle<parse_dequantize>, bind_call<ffi::Thr
 NB_MODULE(_cpu, module) {
   jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul}, {"dequantize", jaxq::kDequantize}});
   jaxq::export_cuda_plan(module);
-  module.def("plan_cpu", [](int64_t m) {
-    const auto [kernel, reason] = jaxq::cpu::describe_matmul(m);
-    return nanobind::make_tuple(kernel, reason);
-  });
+  module.def("plan_cpu", jaxq::plan, nanobind::arg("m"), nanobind::arg("activations") = "float");
 }

@@ -1,0 +1,136 @@
+// Hands a block's tokens to the kernels, kDepth inputs at a time, quantized if the call asks.
+#pragma once
+
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+constexpr int kMaxGroups = kDepth / 32;  // In kDepth inputs.
+
+// How many of kDepth inputs share a scale.
+JAXQ_INLINE int group_depth(const Weights& w) {
+  return w.group_scales ? 1 << w.group_shift : kDepth;
+}
+
+// kDepth integer activations of one token.
+struct CodeRow {
+  int16_t codes[kDepth];
+  float scales[kMaxGroups];
+  float code_sums[kMaxGroups];  // At most 2^23, so exact.
+};
+static_assert(sizeof(CodeRow) <= sizeof(float) * kRowStride, "a row must fit Scratch::x");
+
+// Each block quantizes for itself. That repeats a little work, but no thread waits for another
+// and no copy of x is kept.
+class Inputs {
+ public:
+  Inputs(const Matmul& matmul, const Block& block)
+      : matmul_(matmul),
+        first_row_(block.matrix * matmul.m + block.first_token),
+        tokens_(block.tokens),
+        quantizes_(matmul.activations != Activations::kFloat && !is_integer(matmul.x_dtype)) {
+    for (int token = 0; token < tokens_; ++token) per_token_[token] = scaling_of_token(token);
+  }
+
+  // What remains to be applied to the token's sums over all of K.
+  float token_scale(int token) const { return per_token_[token].scale; }
+
+  // Fills rows[token][kRowStride] from input `begin` on. Past K come zeros.
+  JAXQ_NOINLINE void gather(int begin, float* rows) const {
+    for (int token = 0; token < tokens_; ++token) {
+      float* row = rows + token * kRowStride;
+      read(token, begin, row);
+      if (quantizes_) round_to_fp8(token, row);
+    }
+  }
+
+  JAXQ_NOINLINE void gather(int begin, CodeRow* rows) const {
+    for (int token = 0; token < tokens_; ++token) {
+      float values[kDepth];
+      read(token, begin, values);
+      round_to_integers(token, values, rows[token]);
+    }
+  }
+
+ private:
+  struct Scaling {
+    float multiplier, scale;
+  };
+
+  void read(int token, int begin, float* values) const {
+    const int64_t first = (first_row_ + token) * matmul_.weights.k + begin;
+    const int count = matmul_.weights.k - begin;
+    const void* x = matmul_.x;
+    const DType dtype = matmul_.x_dtype;
+    for (int i = 0; i < kDepth; i += kLanes) {
+      store(values + i, load_up_to(x, dtype, first + i, count - i));
+    }
+  }
+
+  // Magnitudes are compared by their bits, which puts NaN above all others.
+  JAXQ_INLINE static Ints raise_peaks(Ints peaks, const float* values, int count) {
+    for (int i = 0; i < count; i += kLanes) peaks = max(peaks, load<Ints>(values + i) & 0x7fffffff);
+    return peaks;
+  }
+
+  JAXQ_INLINE Scaling scaling_for(Ints peaks) const {
+    int32_t peak = 0;
+    for (int lane = 0; lane < kLanes; ++lane) peak = max(peak, peaks[lane]);
+    const ActivationScale scaling(matmul_.activations, load<float>(&peak));
+    return {scaling.multiplier, scaling.scale};
+  }
+
+  Scaling scaling_of_token(int token) const {
+    if (matmul_.x_scale) return {1, matmul_.x_scale[matmul_.one_x_scale ? 0 : first_row_ + token]};
+    if (!quantizes_ || matmul_.weights.group_scales) return {1, 1};
+    Ints peaks{};
+    for (int begin = 0; begin < matmul_.weights.k; begin += kDepth) {
+      float values[kDepth];
+      read(token, begin, values);
+      peaks = raise_peaks(peaks, values, kDepth);
+    }
+    return scaling_for(peaks);
+  }
+
+  JAXQ_INLINE Scaling scaling_of_group(int token, const float* values, int count) const {
+    if (!quantizes_ || !matmul_.weights.group_scales) return {per_token_[token].multiplier, 1};
+    return scaling_for(raise_peaks(Ints{}, values, count));
+  }
+
+  // No CPU multiplies e4m3, so the float kernels take the values that the codes stand for.
+  void round_to_fp8(int token, float* values) const {
+    const int depth = group_depth(matmul_.weights);
+    for (int first = 0; first < kDepth; first += depth) {
+      const auto [multiplier, scale] = scaling_of_group(token, values + first, depth);
+      for (int i = first; i < first + depth; i += kLanes) {
+        store(values + i, round_to_e4m3(load<Floats>(values + i) * multiplier) * scale);
+      }
+    }
+  }
+
+  void round_to_integers(int token, const float* values, CodeRow& row) const {
+    const int depth = group_depth(matmul_.weights);
+    for (int first = 0, group = 0; first < kDepth; first += depth, ++group) {
+      const auto [multiplier, scale] = scaling_of_group(token, values + first, depth);
+      Ints sums{};
+      for (int i = first; i < first + depth; i += kLanes) {
+        const Ints codes = round_to_int16(load<Floats>(values + i) * multiplier);
+        store(row.codes + i, __builtin_convertvector(codes, SignedShorts));
+        sums += codes;
+      }
+      int32_t sum = 0;
+      for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+      row.scales[group] = scale;
+      row.code_sums[group] = float(sum);
+    }
+  }
+
+  const Matmul& matmul_;
+  const int64_t first_row_;
+  const int tokens_;
+  const bool quantizes_;
+  Scaling per_token_[kMaxBlockTokens];
+};
+
+}  // namespace jaxq::cpu::JAXQ_ISA

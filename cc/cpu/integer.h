@@ -1,0 +1,138 @@
+// The kernel for integer activations: a panel of codes is widened to int16 in the L1 cache, and
+// the block's tokens meet it in multiply-adds of pairs.
+//
+// Sums of products are exact: in int32 within a panel, and in float64 from one panel to the next.
+// Groups are scaled one by one in the order of K, so a token's bits never depend on its batch.
+#pragma once
+
+#include "cpu/inputs.h"
+#include "cpu/panel.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+static_assert(int64_t{kDepth} * 32768 * 128 <= INT32_MAX, "a panel's sums must fit int32");
+
+struct CodePanel {
+  ShortPairs pairs[kDepth / 2][kPanelVectors];
+  Floats scales[kMaxGroups][kPanelVectors], zeros[kMaxGroups][kPanelVectors];
+};
+
+template <class Encoding>
+void decode_panel(const Region& region, CodePanel& panel) {
+  using Codes = TilePairs<typename Encoding::Format>;
+  Strip<Encoding, kPanelVectors, TilePairs> strip(region);
+  const int group_shift = region.weights.group_shift;
+  strip.for_each_span([&](Span span) {
+    const int group = (span.tile_offset + span.first_run * Codes::kRunK) >> group_shift;
+    JAXQ_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      panel.scales[group][v] = strip.scale(v);
+      panel.zeros[group][v] = strip.zero(v);
+    }
+    for (int run = span.first_run; run < span.end_run; ++run) {
+      strip.prefetch(run);
+      auto* rows = panel.pairs + unsigned(span.tile_offset + Codes::first_input(run)) / 2;
+      JAXQ_UNROLL
+      for (int i = 0; i < Codes::kRunK / 2; ++i) {
+        JAXQ_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v) {
+          rows[Codes::input_offset(i) / 2][v] = strip.codes(v).pair(run, i);
+        }
+      }
+    }
+  });
+}
+
+// dots[kTokens] += x[kTokens][begin:end] @ panel[begin:end]
+template <int kTokens>
+JAXQ_INLINE void add_dots(const CodePanel& panel, const CodeRow* x, int begin, int end,
+                          Ints (&dots)[kTokens][kPanelVectors]) {
+#pragma GCC unroll 4
+  for (int pair = begin / 2; pair < (end + 1) / 2; ++pair) {
+    JAXQ_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      const auto codes = ShortPairs(load<int32_t>(x[token].codes + 2 * pair) + Ints{});
+      JAXQ_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        dots[token][v] += dot_pairs(codes, panel.pairs[pair][v]);
+      }
+    }
+  }
+}
+
+// sums[kTokens][the panel's channels] += x[kTokens] @ (codes - zeros)
+template <int kTokens>
+JAXQ_NOINLINE void multiply_per_channel(const CodePanel& panel, int depth, const CodeRow* x,
+                                        double* sums) {
+  Ints dots[kTokens][kPanelVectors] = {};
+  add_dots(panel, x, 0, depth, dots);
+  JAXQ_UNROLL
+  for (int token = 0; token < kTokens; ++token) {
+    const double code_sum = x[token].code_sums[0];
+    JAXQ_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      double* sum = sums + (token * kPanelVectors + v) * kLanes;
+      const Doubles offset = __builtin_convertvector(panel.zeros[0][v], Doubles) * code_sum;
+      *reinterpret_cast<Doubles*>(sum) += __builtin_convertvector(dots[token][v], Doubles) - offset;
+    }
+  }
+}
+
+// The same, with each group of `group_depth` inputs times its two scales.
+template <int kTokens>
+JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int group_depth,
+                                      const CodeRow* x, double* sums) {
+  Floats totals[kTokens][kPanelVectors] = {};
+  for (int begin = 0, group = 0; begin < depth; begin += group_depth, ++group) {
+    Ints dots[kTokens][kPanelVectors] = {};
+    add_dots(panel, x, begin, min(begin + group_depth, depth), dots);
+    JAXQ_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      JAXQ_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats dot =
+            multiply_add(-panel.zeros[group][v], broadcast(x[token].code_sums[group]),
+                         __builtin_convertvector(dots[token][v], Floats));
+        totals[token][v] = multiply_add(dot * panel.scales[group][v],
+                                        broadcast(x[token].scales[group]), totals[token][v]);
+      }
+    }
+  }
+  JAXQ_UNROLL
+  for (int token = 0; token < kTokens; ++token) {
+    JAXQ_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      double* sum = sums + (token * kPanelVectors + v) * kLanes;
+      *reinterpret_cast<Doubles*>(sum) += __builtin_convertvector(totals[token][v], Doubles);
+    }
+  }
+}
+
+template <class Encoding>
+class IntegerKernel {
+  // The other registers hold a row of the panel, a pair of activations and a product.
+  static constexpr int kMaxTokens = min(8, (kRegisters - kPanelVectors - 2) / kPanelVectors);
+
+ public:
+  using Input = CodeRow;
+  using Sum = double;
+  static constexpr int kChannels = kPanelVectors * kLanes;
+
+  // sums[tokens][kChannels] += x[tokens] @ region
+  static void accumulate(const Region& region, const CodeRow* x, int tokens, double* sums) {
+    alignas(64) CodePanel panel;
+    decode_panel<Encoding>(region, panel);
+    const Weights& w = region.weights;
+    for_each_pass<kMaxTokens>(tokens, [&](int first, auto count) {
+      constexpr int kTokens = decltype(count)::value;
+      double* own = sums + first * kChannels;
+      if (w.group_scales) {
+        multiply_by_groups<kTokens>(panel, region.depth(), group_depth(w), x + first, own);
+      } else {
+        multiply_per_channel<kTokens>(panel, region.depth(), x + first, own);
+      }
+    });
+  }
+};
+
+}  // namespace jaxq::cpu::JAXQ_ISA
