@@ -19,7 +19,8 @@ file(TO_CMAKE_PATH "${jaxlib_dir}" jaxlib_dir)
 include_directories(cc)
 include_directories(SYSTEM "${jaxlib_dir}/include")
 
-add_library(jaxq_shared OBJECT cc/ffi/validate.cc cc/cuda/plan.cc)
+add_library(jaxq_shared OBJECT cc/ffi/validate.cc
+  cc/cuda/plan.cc cc/cuda/decode/plan.cc cc/cuda/gemm/wgmma_plan.cc)
 
 # The Python module jaxq._<backend>, around the kernels in cc/<backend>.
 function(add_backend backend)

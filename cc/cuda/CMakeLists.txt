@@ -1,9 +1,9 @@
-add_library(jaxq_cuda STATIC device.cu dequantize.cu)
+add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu gemm/stage.cu)
 set(targets jaxq_cuda)
 
-# One object per format, so that they compile in parallel.
-foreach(format Int8 Int4)
-  add_library(jaxq_cuda_${format} OBJECT decode/launch.cu)
+# One object per kernel and format, so that they compile in parallel.
+foreach(format Int8 Int4 Fp8)
+  add_library(jaxq_cuda_${format} OBJECT decode/launch.cu gemm/wgmma.cu gemm/mma.cu gemm/dp4a.cu)
   target_compile_definitions(jaxq_cuda_${format} PRIVATE JAXQ_FORMAT=${format})
   target_link_libraries(jaxq_cuda PRIVATE jaxq_cuda_${format})
   list(APPEND targets jaxq_cuda_${format})

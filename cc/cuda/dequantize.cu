@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) dequantize_kernel(const Weights w, T
       alignas(16) T values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        values[i] = T((Format::code(words, in_tile, first + i) - zero) * scale);
+        values[i] = T((Format::value(Format::code(words, in_tile, first + i)) - zero) * scale);
       }
 
       T* target = out + (matrix * w.n + channel) * w.k + k;

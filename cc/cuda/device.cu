@@ -6,6 +6,11 @@
 namespace jaxq::cuda {
 namespace {
 
+// Its bound on threads tells the host whether the loaded code is that for sm_90a.
+constexpr int kWgmmaMark = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__launch_bounds__(kWgmmaMark)
+#endif
 __global__ void probe() {}
 
 cudaError_t query(int ordinal, Device& device) {
@@ -13,6 +18,7 @@ cudaError_t query(int ordinal, Device& device) {
   cudaFuncAttributes attributes;
   if (auto error = cudaFuncGetAttributes(&attributes, probe)) return error;
   device.architecture = attributes.ptxVersion;
+  device.has_wgmma = attributes.maxThreadsPerBlock == kWgmmaMark;
   if (auto error =
           cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)) {
     return error;

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "cuda/gemm/problem.h"
 #include "cuda/plan.h"
 
 namespace jaxq::cuda {
@@ -10,11 +11,24 @@ namespace jaxq::cuda {
 // Describes the current device. Fails if the kernels cannot be loaded on it.
 cudaError_t current_device(Device& device);
 
-// Each format's instance is compiled in a file of its own.
-template <class Format>
-cudaError_t launch_decode(const Matmul& matmul, const Plan& plan, const Device& device,
-                          cudaStream_t stream);
+// Runs a plan. `workspace` has the size that the plan asks for, and may hold anything.
+cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspace,
+                          const Device& device, cudaStream_t stream);
 
 cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream);
+
+// The parts of launch_matmul. Each format's instance of a template is compiled on its own.
+
+// Encodes x into the workspace, and points `problem.staged` there.
+cudaError_t stage_inputs(gemm::Problem& problem, Encoding encoding, void* workspace,
+                         const Device& device, cudaStream_t stream);
+template <class Format>
+cudaError_t launch_decode(const Matmul&, const Plan&, const Device&, cudaStream_t);
+template <class Format>
+cudaError_t launch_wgmma(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
+template <class Format>
+cudaError_t launch_mma(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
+template <class Format>
+cudaError_t launch_dp4a(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -1,17 +1,13 @@
-// Conversions between float types, and from codes to tensor-core operands.
+// Conversions between float types.
 #pragma once
-
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <cstring>
 #include <type_traits>
 
+#include "cuda/ptx/mma.cuh"
 #include "problem.h"
 
 namespace jaxq::cuda {
-
-using bf16 = __nv_bfloat16;
 
 template <class T>
 using Pair = std::conditional_t<std::is_same_v<T, half>, half2, __nv_bfloat162>;
@@ -55,27 +51,9 @@ __device__ __forceinline__ void store_float(void* array, DType dtype, int64_t in
 }
 
 // The last step of every matmul. Not fused, so that a bias added afterwards gives the same bits.
-__device__ __forceinline__ float scale_and_bias(float sum, float scale, float bias) {
-  return __fadd_rn(__fmul_rn(sum, scale), bias);
-}
-
-// Two of a word's codes, exactly, as 16-bit floats.
-template <class Format, class T>
-__device__ __forceinline__ uint32_t decode_pair(uint32_t word, int pair) {
-  const AffinePair affine =
-      std::is_same_v<T, half> ? Format::f16_pair(word, pair) : Format::bf16_pair(word, pair);
-  return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<T>>(affine.bits), bit_cast<Pair<T>>(affine.factor),
-                                    bit_cast<Pair<T>>(affine.addend)));
-}
-
-// The mma A operand for inputs [16 * step, 16 * step + 16) of a tile, from a lane's words.
-template <class Format, class T>
-__device__ __forceinline__ void decode_fragment(uint32_t (&a)[4], const uint32_t* words, int step) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int pair = 2 * step + i / 2;
-    a[i] = decode_pair<Format, T>(words[pair / Format::kPairs * 2 + i % 2], pair % Format::kPairs);
-  }
+__device__ __forceinline__ float scale_and_bias(float sum, float channel_scale, float token_scale,
+                                                float bias) {
+  return __fadd_rn(__fmul_rn(__fmul_rn(sum, channel_scale), token_scale), bias);
 }
 
 }  // namespace jaxq::cuda

@@ -1,102 +1,137 @@
 #include "cuda/plan.h"
 
-#include <algorithm>
+#include <stdexcept>
+
+#include "cuda/gemm/problem.h"
 
 namespace jaxq::cuda {
 namespace {
 
-// Warps that keep a large GPU's memory busy: at the least, and comfortably.
-constexpr int kFewestWarps = 1024, kWantedWarps = 1536;
-// More slices in one block would only make its stages, and so the kernel's tail, longer.
-constexpr int kMaxLogLocalSlices = 2;
-constexpr int kMaxLogCluster = 3;
-constexpr int kMaxLoaders = 3;
-// Codes in flight per multiprocessor. More arrive out of order, and are then used late.
-constexpr int kBytesInFlight = 64 * 1024;
+constexpr const char* kKernelNames[] = {"auto", "decode", "wgmma", "mma", "dp4a", "dequantize"};
 
-// Depends on K, N and the architecture alone, since it fixes the order of summation.
-void choose_slices(decode::Geometry& g, int n_tiles, int k, int architecture) {
-  const int steps = ceil_div(k, decode::kStepK);
-  auto wants_more = [&](int warps, int steps_each) {
-    return (int64_t{n_tiles} << g.log_slices) < warps && (2 * steps_each << g.log_slices) <= steps;
-  };
-  // Two blocks that share K each read half of x, which matters at 16 tokens.
-  g.log_slices = g.log_cluster = architecture >= 90 ? 1 : 0;
-  while (g.log_local_slices() < kMaxLogLocalSlices &&
-         (wants_more(kFewestWarps, 1) || wants_more(kWantedWarps, 8))) {
-    ++g.log_slices;
+// Why `kernel` cannot do the work, or null.
+const char* obstacle(Kernel kernel, const Workload& work, const Device& device) {
+  if (kernel == Kernel::kWgmma) {
+    if (!device.has_wgmma) return "it needs a Hopper GPU, and a build for sm_90a";
+    if (work.activations == Activations::kInt16) return "it does not take int16 activations";
   }
-  // Large clusters are hard to place, so they are for matrices too narrow to fill the GPU.
-  while (architecture >= 90 && g.log_cluster < kMaxLogCluster && wants_more(kFewestWarps / 2, 1)) {
-    ++g.log_slices, ++g.log_cluster;
+  if ((kernel == Kernel::kDecode || kernel == Kernel::kMma) && device.architecture < 80) {
+    return "it needs sm_80 or later";
+  }
+  return nullptr;
+}
+
+std::pair<Kernel, const char*> choose_kernel(const Workload& work, const Device& device) {
+  const bool few_tokens = work.m <= decode::kMaxTokens;
+  if (device.architecture < 80) {
+    if (few_tokens || work.activations != Activations::kFloat) {
+      return {Kernel::kDp4a, "the tensor-core kernels need sm_80 or later"};
+    }
+    return {Kernel::kDequantize, "before sm_80, XLA's dot serves many float tokens"};
+  }
+  if (few_tokens) return {Kernel::kDecode, "up to 16 tokens are bound by reading the weights"};
+  if (!obstacle(Kernel::kWgmma, work, device)) {
+    return {Kernel::kWgmma, "more than 16 tokens take the fused GEMM for Hopper"};
+  }
+  // The mma kernel cannot split K, so a few tokens would leave most of the GPU idle.
+  const int64_t mma_blocks = work.stack * ceil_div(work.m, 64) * ceil_div(work.n, 128);
+  if (work.m <= 4 * decode::kMaxTokens && 2 * mma_blocks <= device.multiprocessors) {
+    return {Kernel::kDecode, "a GEMM of this size would not fill the GPU"};
+  }
+  return {Kernel::kMma, "more than 16 tokens take the fused GEMM"};
+}
+
+Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const Device& device) {
+  const bool mma = kernel == Kernel::kMma;
+  switch (work.activations) {
+    case Activations::kFloat:
+      if (work.x_dtype == DType::kF32) {
+        return kernel == Kernel::kDecode ? Encoding::kSplitFloat : Encoding::kScaledF16;
+      }
+      return work.x_dtype == DType::kF16 ? Encoding::kF16 : Encoding::kBF16;
+    case Activations::kInt16:
+      return Encoding::kInt16;
+    case Activations::kFp8:
+      return kernel == Kernel::kWgmma || (mma && device.architecture >= 89) ? Encoding::kE4m3
+                                                                            : Encoding::kE4m3InBF16;
+    case Activations::kInt4:
+      // From sm_90 on the 4-bit mma is emulated, which is good only for testing it.
+      if (mma && !work.small_groups() && (device.architecture < 90 || forced)) return Encoding::kInt4;
+      [[fallthrough]];
+    default:
+      return Encoding::kInt8;
   }
 }
 
-decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& footprint,
-                                 const Device& device) {
-  decode::Geometry g{};
-  const int n_tiles = ceil_div(work.n, kTileN);
-  choose_slices(g, n_tiles, work.k, device.architecture);
-
-  // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
-  const int64_t clusters = std::max(1, device.multiprocessors >> g.log_cluster);
-  const int64_t rows_per_sm = ceil_div(work.stack * n_tiles, clusters);
-  const int max_rows = (decode::kMaxWarps - 1 - kMaxLoaders) >> g.log_local_slices();
-  g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
-
-  const int step_bytes = g.consumers() * footprint.step_code_bytes;
-  const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  const int least_depth = work.m <= 2 ? 2 : work.m <= 8 ? 3 : 4;
-  const int deepest = std::min(steps, std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
-
-  // While x is small, several blocks on a multiprocessor do better: they drift out of step.
-  const bool converts = work.x_dtype == DType::kF32;
-  for (int parts = 4; parts > 1 && work.m <= 2 && !converts; --parts) {
-    if (g.rows % parts == 0 && g.consumers() >= 4 * parts) {
-      g.rows /= parts;
-      break;
-    }
+Span choose_span(Kernel kernel, const Workload& work) {
+  const bool is_gemm = kernel == Kernel::kWgmma || kernel == Kernel::kMma;
+  if (is_gemm && work.activations == Activations::kFloat) return Span::kAll;
+  if (work.small_groups()) return Span::kSmall;
+  if (work.group_size != kPerChannel || work.has_zeros || work.activations == Activations::kFloat) {
+    return Span::kScaled;
   }
-
-  for (;; g.rows = ceil_div(g.rows, 2)) {
-    const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
-    for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
-      g.loaders = converts ? std::min(g.depth, kMaxLoaders) : g.depth > 2 ? 2 : 1;
-      if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
-    }
-    if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.
-  }
+  if (work.activations == Activations::kFp8) return Span::kPlain;
+  // A GEMM sums in 32 bits, and its products reach 128 * 128, or 128 * 255 for int16's low byte.
+  const int largest_product = work.activations == Activations::kInt16 ? 128 * 255 : 128 * 128;
+  return is_gemm && work.k > INT32_MAX / largest_product ? Span::kScaled : Span::kAll;
 }
 
-decode::Footprint footprint_of(const Workload& work) {
-  const FormatInfo format = format_info(work.format);
-  const bool small_groups = work.group_size != kPerChannel && work.group_size < decode::kStepK;
-  return {int(std::max<int64_t>(work.m, 1)), 4 * format.tile_words * decode::kStepK / format.tile_k,
-          small_groups ? decode::kStepK / 32 : 1, work.has_zeros, size_of(work.x_dtype)};
+bool needs_staging(Kernel kernel, const Workload& work) {
+  if (kernel == Kernel::kDecode) return false;
+  if (work.activations != Activations::kFloat) return true;
+  return kernel != Kernel::kDp4a && (work.x_dtype == DType::kF32 || work.k % 8 != 0);
 }
 
 }  // namespace
 
+std::optional<Kernel> find_kernel(std::string_view name) {
+  for (size_t i = 0; i < std::size(kKernelNames); ++i) {
+    if (name == kKernelNames[i]) return Kernel(i);
+  }
+  return std::nullopt;
+}
+
+const char* kernel_name(Kernel kernel) { return kKernelNames[int(kernel)]; }
+
 Workload workload_of(const Matmul& matmul) {
   const Weights& w = matmul.weights;
   const int group_size = w.group_scales ? 1 << w.group_shift : kPerChannel;
-  return {w.format, matmul.x_dtype, w.stack, matmul.m, w.n, w.k, group_size, w.zeros != nullptr};
+  return {w.format, matmul.x_dtype, matmul.activations, w.stack, matmul.m,
+          w.n,      w.k,            group_size,         !!w.zeros};
 }
 
-Plan plan_matmul(const Workload& work, const Device& device) {
-  if (work.m > decode::kMaxTokens) return {Kernel::kDequantize, {}, {}};
-  const decode::Footprint footprint = footprint_of(work);
-  return {Kernel::kDecode, footprint, choose_geometry(work, footprint, device)};
-}
+Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
+  Plan plan{forced, "it was asked for"};
+  if (forced == Kernel::kAuto) {
+    std::tie(plan.kernel, plan.reason) = choose_kernel(work, device);
+  } else if (const char* cause = obstacle(forced, work, device)) {
+    throw std::invalid_argument(std::string("the ") + kernel_name(forced) +
+                                " kernel was asked for, but " + cause);
+  }
+  if (plan.kernel == Kernel::kDequantize) return plan;
 
-const char* kernel_name(Kernel kernel) {
-  return kernel == Kernel::kDecode ? "decode" : "dequantize + dot";
+  plan.encoding = choose_encoding(plan.kernel, forced != Kernel::kAuto, work, device);
+  plan.span = choose_span(plan.kernel, work);
+  if (needs_staging(plan.kernel, work)) {
+    const int groups = work.group_size == kPerChannel ? 1 : ceil_div(work.k, work.group_size);
+    plan.workspace_per_token = gemm::workspace_per_token(plan.encoding, work.k, groups);
+  }
+  if (plan.kernel == Kernel::kDecode) plan_decode(plan, work, device);
+  if (plan.kernel == Kernel::kWgmma) plan_wgmma(plan, work, device);
+  return plan;
 }
 
 std::string describe(const Plan& plan) {
-  if (plan.kernel == Kernel::kDequantize) return "more than 16 tokens go to XLA's dot";
-  return "up to 16 tokens are bound by reading the weights; K is summed in " +
-         std::to_string(1 << plan.decode.log_slices) + " slices";
+  std::string text = plan.reason;
+  if (plan.kernel == Kernel::kDecode) {
+    text += "; K is summed in " + std::to_string(1 << plan.decode.log_slices) + " slices";
+  }
+  if (plan.kernel == Kernel::kWgmma) {
+    text += "; tiles have " + std::to_string(plan.wgmma.tokens) + " tokens";
+    if (plan.wgmma.split > 1) text += ", and K is split " + std::to_string(plan.wgmma.split) + " ways";
+  }
+  if (plan.workspace_per_token > 0) text += "; one pass before it prepares the activations";
+  return text;
 }
 
 }  // namespace jaxq::cuda

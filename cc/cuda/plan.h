@@ -1,10 +1,12 @@
 // Chooses a kernel and its geometry. Pure host code, so it is tested without a GPU.
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "cuda/decode/geometry.h"
-#include "problem.h"
+#include "cuda/gemm/wgmma_geometry.h"
 
 namespace jaxq::cuda {
 
@@ -12,31 +14,49 @@ struct Device {
   int architecture;  // That the running code was compiled for: compute capability times ten.
   int multiprocessors;
   int shared_bytes;  // The most that one block can have.
+  bool has_wgmma;
 };
+
+enum class Kernel { kAuto, kDecode, kWgmma, kMma, kDp4a, kDequantize };
+
+std::optional<Kernel> find_kernel(std::string_view name);
+
+const char* kernel_name(Kernel kernel);
 
 // All that the choice may depend on.
 struct Workload {
   FormatId format;
   DType x_dtype;
+  Activations activations;
   int64_t stack, m;
   int n, k;
   int group_size;
   bool has_zeros;
+
+  bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
 };
 
 Workload workload_of(const Matmul& matmul);
 
-enum class Kernel { kDecode, kDequantize };
-
 struct Plan {
   Kernel kernel;
-  decode::Footprint footprint;
+  const char* reason;
+  Encoding encoding;
+  Span span;
+  int64_t workspace_per_token;  // For stack * (m + 3) tokens. 0 if x is used as it is.
+
   decode::Geometry decode;
+  decode::Layout decode_layout;
+  wgmma::Geometry wgmma;
+  wgmma::Layout wgmma_layout;
 };
 
-Plan plan_matmul(const Workload& work, const Device& device);
+// Throws std::invalid_argument if `forced` cannot do the work on the device.
+Plan plan_matmul(const Workload& work, const Device& device, Kernel forced = Kernel::kAuto);
 
-const char* kernel_name(Kernel kernel);
+// Fill in the geometry of a plan whose encoding and span are set.
+void plan_decode(Plan& plan, const Workload& work, const Device& device);
+void plan_wgmma(Plan& plan, const Workload& work, const Device& device);
 
 // Why the plan was chosen, for users.
 std::string describe(const Plan& plan);

@@ -1,4 +1,5 @@
 // The Python module jaxq._cuda: XLA's handlers for the CUDA kernels.
+#include <stdexcept>
 #include <string>
 
 #include "cuda/launch.h"
@@ -7,6 +8,8 @@
 
 namespace jaxq {
 namespace {
+
+constexpr int64_t kMaxTokens = int64_t{1} << 30;  // Kernels count tokens in 32 bits.
 
 ffi::Error to_error(cudaError_t error) {
   if (error == cudaSuccess) return ffi::Error::Success();
@@ -21,29 +24,58 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
   return ffi::Error::InvalidArgument("jaxq: the weights must be aligned to 16 bytes");
 }
 
-ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands,
-                      ffi::Result<ffi::AnyBuffer> result, ffi::Dictionary attributes) {
-  const auto matmul = parse_matmul({operands, *result, attributes});
+// The plan, unless the call lacks the workspace or alignment for it: the program may have been
+// exported for another GPU. The decode kernel needs neither.
+cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
+                         int64_t workspace_bytes) {
+  const cuda::Workload work = cuda::workload_of(matmul);
+  const cuda::Plan plan = cuda::plan_matmul(work, device, forced);
+  const bool copies_x = plan.kernel == cuda::Kernel::kWgmma || plan.kernel == cuda::Kernel::kMma;
+  const bool feasible =
+      plan.workspace_per_token > 0
+          ? plan.workspace_per_token * work.stack * (work.m + 3) <= workspace_bytes
+          : !copies_x || uintptr_t(matmul.x) % 16 == 0;
+  if (plan.kernel == cuda::Kernel::kDequantize) {
+    return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
+  }
+  return feasible ? plan : cuda::plan_matmul(work, device, cuda::Kernel::kDecode);
+}
+
+ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                      ffi::Dictionary attributes) {
+  const auto matmul = parse_matmul({operands, results, attributes});
   if (matmul.has_error()) return matmul.error();
-  if (result->element_count() == 0) return ffi::Error::Success();
-  if (auto error = check_alignment(matmul->weights, nullptr); error.failure()) return error;
+  if (matmul->m == 0 || matmul->weights.stack == 0) return ffi::Error::Success();
+  if (matmul->weights.stack * matmul->m > kMaxTokens) {
+    return ffi::Error::InvalidArgument("jaxq: x has more than 2^30 tokens");
+  }
+  const auto name = attributes.get<std::string_view>("kernel");
+  const auto forced = name.has_value() ? cuda::find_kernel(*name) : std::nullopt;
+  if (!forced) return ffi::Error::InvalidArgument("jaxq: kernel is missing or unknown");
+
+  void* workspace = nullptr;
+  int64_t workspace_bytes = 0;
+  if (results.size() > 1) {
+    const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(1);
+    workspace = buffer.untyped_data(), workspace_bytes = buffer.size_bytes();
+  }
+  if (auto error = check_alignment(matmul->weights, workspace); error.failure()) return error;
 
   cuda::Device device;
   if (auto error = cuda::current_device(device)) return to_error(error);
-  const cuda::Plan plan = cuda::plan_matmul(cuda::workload_of(*matmul), device);
-  if (plan.kernel != cuda::Kernel::kDecode) {
-    return ffi::Error::InvalidArgument("jaxq: the CUDA matmul takes at most 16 tokens");
+  try {
+    const cuda::Plan plan = feasible_plan(*matmul, device, *forced, workspace_bytes);
+    return to_error(cuda::launch_matmul(*matmul, plan, workspace, device, stream));
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxq: ") + error.what());
   }
-  return to_error(visit_format(matmul->weights.format, [&](auto tag) {
-    return cuda::launch_decode<typename decltype(tag)::Type>(*matmul, plan, device, stream);
-  }));
 }
 
 ffi::Error run_dequantize(cudaStream_t stream, ffi::RemainingArgs operands,
-                          ffi::Result<ffi::AnyBuffer> result, ffi::Dictionary attributes) {
-  const auto dequantize = parse_dequantize({operands, *result, attributes});
+                          ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto dequantize = parse_dequantize({operands, results, attributes});
   if (dequantize.has_error()) return dequantize.error();
-  if (result->element_count() == 0) return ffi::Error::Success();
+  if (dequantize->weights.stack == 0) return ffi::Error::Success();
   if (auto error = check_alignment(dequantize->weights, dequantize->out); error.failure()) {
     return error;
   }
@@ -56,7 +88,7 @@ XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, bind_call<Stream>(),
 XLA_FFI_DEFINE_HANDLER(kDequantize, run_dequantize, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 
-// (architecture, multiprocessors, shared bytes). Raises if the kernels do not load on the device.
+// The fields of cuda::Device. Raises if the kernels do not load on the device.
 nanobind::tuple describe_device(int ordinal) {
   cuda::Device device;
   int previous;
@@ -66,7 +98,8 @@ nanobind::tuple describe_device(int ordinal) {
     cudaSetDevice(previous);
   }
   if (error) throw std::runtime_error(cudaGetErrorString(error));
-  return nanobind::make_tuple(device.architecture, device.multiprocessors, device.shared_bytes);
+  return nanobind::make_tuple(device.architecture, device.multiprocessors, device.shared_bytes,
+                              device.has_wgmma);
 }
 
 }  // namespace

@@ -14,20 +14,29 @@ namespace jaxq {
 inline void export_cuda_plan(nanobind::module_& module) {
   namespace nb = nanobind;
   using namespace nb::literals;
-  auto plan = [](const std::string& name, const std::string& x_dtype, int64_t stack, int64_t m,
-                 int n, int k, int group_size, bool has_zeros, std::array<int, 3> device) {
-    const auto format = find_format(name);
-    if (!format) throw nb::value_error(("unknown format " + name).c_str());
+  auto plan = [](const std::string& format_name, const std::string& x_dtype,
+                 const std::string& activations, const std::string& kernel, int64_t stack, int64_t m,
+                 int n, int k, int group_size, bool has_zeros, std::array<int, 4> device) {
+    auto known = [](auto found, const std::string& what) {
+      if (!found) throw std::invalid_argument("unknown " + what);
+      return *found;
+    };
+    // An integer x is planned as float32 is: it is never used as it comes.
     const DType dtype = x_dtype == "bfloat16"  ? DType::kBF16
                         : x_dtype == "float16" ? DType::kF16
                                                : DType::kF32;
+    const cuda::Workload work{known(find_format(format_name), "format " + format_name),
+                              dtype,
+                              known(find_activations(activations), "activations " + activations),
+                              stack, m, n, k, group_size, has_zeros};
     const cuda::Plan plan =
-        cuda::plan_matmul({*format, dtype, stack, m, n, k, group_size, has_zeros},
-                          {device[0], device[1], device[2]});
-    return nb::make_tuple(cuda::kernel_name(plan.kernel), cuda::describe(plan));
+        cuda::plan_matmul(work, {device[0], device[1], device[2], device[3] != 0},
+                          known(cuda::find_kernel(kernel), "kernel " + kernel));
+    return nb::make_tuple(cuda::kernel_name(plan.kernel), cuda::describe(plan),
+                          plan.workspace_per_token);
   };
-  module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "stack"_a, "m"_a, "n"_a,
-             "k"_a, "group_size"_a, "has_zeros"_a, "device"_a);
+  module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "activations"_a, "kernel"_a,
+             "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a);
 }
 
 }  // namespace jaxq

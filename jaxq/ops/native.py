@@ -36,11 +36,11 @@ def cuda_devices() -> list[jax.Device]:
 
 
 @functools.cache
-def cuda_device() -> tuple[int, int, int]:
-    """The architecture, multiprocessors and shared memory to plan for; with no GPU, an H100's."""
+def cuda_device() -> tuple[int, int, int, bool]:
+    """(architecture, multiprocessors, shared bytes, has wgmma). With no GPU, an H100's."""
     if devices := cuda_devices():
         return tuple(module("cuda").describe_device(devices[0].local_hardware_id))
-    return 90, 132, 227 * 1024
+    return 90, 132, 227 * 1024, True
 
 
 @functools.cache

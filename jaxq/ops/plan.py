@@ -16,6 +16,7 @@ DEQUANTIZE = "dequantize + dot"
 class Plan:
     kernel: str
     reason: str
+    workspace_bytes: int = 0
 
 
 def count_tokens(x_shape: tuple[int, ...], qw: QArray) -> int:
@@ -23,26 +24,38 @@ def count_tokens(x_shape: tuple[int, ...], qw: QArray) -> int:
     return math.prod(x_shape[qw.ndim - 2 : -1])
 
 
-def plan_matmul(platform: str, tokens: int, x_dtype: np.dtype, qw: QArray) -> Plan:
+def plan_matmul(
+    platform: str,
+    tokens: int,
+    x_dtype: np.dtype,
+    qw: QArray,
+    activations: str = "float",
+    kernel: str = "auto",
+) -> Plan:
+    """Raises ValueError if `kernel` names one that cannot serve the call."""
     if reason := native.obstacle(platform):
         return Plan(PLAIN_JAX, f"jaxq cannot use its kernels: {reason}")
-    if not isinstance(tokens, int):
-        tokens = 2**31  # A symbolic size takes a path that serves any size.
+    if kernel == "dequantize":
+        return Plan(DEQUANTIZE, "it was asked for")
+    # A symbolic size is planned as a large one, whose workspace serves any.
+    m = tokens if isinstance(tokens, int) else 2**20
     cpu = native.module("cpu")
     if platform == "cpu":
-        return Plan(*cpu.plan_cpu(tokens))
+        return Plan(*cpu.plan_cpu(m))
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
-    return Plan(
-        *cpu.plan_cuda(
-            format=qw.format,
-            x_dtype=x_dtype.name,
-            stack=matrices if isinstance(matrices, int) else 1,
-            m=tokens,
-            n=n,
-            k=k,
-            group_size=qw.group_size,
-            has_zeros=qw.zeros is not None,
-            device=native.cuda_device(),
-        )
+    name, reason, workspace_per_token = cpu.plan_cuda(
+        format=qw.format,
+        x_dtype=x_dtype.name,
+        activations=activations,
+        kernel=kernel,
+        stack=matrices if isinstance(matrices, int) else 1,
+        m=m,
+        n=n,
+        k=k,
+        group_size=qw.group_size,
+        has_zeros=qw.zeros is not None,
+        device=native.cuda_device(),
     )
+    workspace_bytes = workspace_per_token and workspace_per_token * matrices * (tokens + 3)
+    return Plan(DEQUANTIZE if name == "dequantize" else name, reason, workspace_bytes)

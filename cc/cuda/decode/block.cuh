@@ -13,7 +13,7 @@ struct Params {
   Layout layout;
 };
 
-// The grid's x covers the rows of one matrix, and its y the matrices of the stack.
+// The grid's x covers the rows of one matrix, its y the stack, and its z batches of tokens.
 struct Block {
   const Matmul& matmul;
   const Weights& weights;
@@ -31,13 +31,20 @@ struct Block {
         geometry(params.geometry),
         layout(params.layout),
         shared(shared_memory),
-        tokens(matmul.m),
+        tokens(min(int(matmul.m) - int(blockIdx.z) * kMaxTokens, kMaxTokens)),
         rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
         first_row((blockIdx.x >> geometry.log_cluster) * geometry.rows),
         rows(min(geometry.rows, weights.n_tiles - first_row)),
         steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}
 
   __device__ int64_t matrix() const { return blockIdx.y; }
+
+  // The row of x and of the result.
+  __device__ int64_t token_row(int token) const {
+    return matrix() * matmul.m + (blockIdx.z * kMaxTokens + token);
+  }
+
+  __device__ uint32_t* peaks() const { return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks); }
 
   // A stage holds consecutive inputs: this many, from first_input(step) on.
   __device__ int stage_inputs() const { return kStepK << geometry.log_local_slices(); }
@@ -46,6 +53,10 @@ struct Block {
   }
 
   __device__ uint32_t address(int offset) const { return ptx::shared_address(shared) + offset; }
+  template <class T>
+  __device__ T* at(uint32_t address) const {
+    return static_cast<T*>(__cvta_shared_to_generic(address));
+  }
   __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
   __device__ int stage(const Ring& at) const {
     return Layout::kStages + at.slot * layout.stage_bytes;

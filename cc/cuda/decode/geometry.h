@@ -1,13 +1,13 @@
 // How the decode kernel divides its work and its shared memory.
 #pragma once
 
-#include "problem.h"
+#include "cuda/encoding.h"
 
 namespace jaxq::cuda::decode {
 
 constexpr int kMaxTokens = 16;
 constexpr int kMaxWarps = 32;
-constexpr int kMaxDepth = 15;
+constexpr int kMaxDepth = 7;
 constexpr int kStepK = 128;  // The inputs that a warp multiplies at a time.
 
 // A row is one tile of channels over all of K. Its steps are dealt in turn to `slices` warps,
@@ -29,18 +29,22 @@ struct Footprint {
   int tokens;
   int step_code_bytes;  // For one row.
   int spans;            // Scales that a channel needs in a step.
-  bool has_zeros;
+  bool has_zeros, has_x_scales;
   int input_bytes;  // Of one activation, over all its planes.
+  int sum_bytes;
 };
 
 // Byte offsets. Shared memory holds the barriers, the stages, and then the partial sums.
 struct Layout {
-  static constexpr int kSumBarrier = 0, kRingBarriers = 16, kStages = 16 * (1 + kMaxDepth);
+  static constexpr int kSumBarrier = 0, kRingBarriers = 16;
+  static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
+  static constexpr int kStages = kPeaks + 128;
   static constexpr int kScaleBytes = 2 * kTileN;  // Of a row.
 
   // In a stage, after the codes [K tile][row][tile]:
   int scales;  // [span][row][channel]
   int zeros;   // Likewise.
+  int x_scales;  // [span][kMaxTokens]
   int x;       // [token][plane][input]
   int x_pitch;
   int stage_bytes;
@@ -53,13 +57,14 @@ struct Layout {
     const int scale_bytes = g.consumers() * f.spans * kScaleBytes;
     scales = g.consumers() * f.step_code_bytes;
     zeros = scales + scale_bytes;
-    x = zeros + (f.has_zeros ? scale_bytes : 0);
+    x_scales = zeros + (f.has_zeros ? scale_bytes : 0);
+    x = x_scales + (f.has_x_scales ? 4 * kMaxTokens * f.spans << g.log_local_slices() : 0);
     // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
     x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
     stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
     partials = kStages + g.depth * stage_bytes;
     const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
-    bytes = partials + (finished_rows << g.log_slices) * f.tokens * kTileN * sizeof(float);
+    bytes = partials + (finished_rows << g.log_slices) * f.tokens * kTileN * f.sum_bytes;
   }
 };
 

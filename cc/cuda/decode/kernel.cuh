@@ -8,136 +8,119 @@
 
 #include "cuda/decode/loaders.cuh"
 #include "cuda/decode/reducer.cuh"
-#include "cuda/operands.cuh"
-#include "cuda/ptx/mma.cuh"
+#include "cuda/fragments.cuh"
 
 namespace jaxq::cuda::decode {
 
-// kTokenTiles: tiles of 8 tokens. kSpanK: inputs that are summed before a scale is applied.
-template <class Format, class Operand, int kTokenTiles, int kSpanK>
-class Consumer {
-  using Element = typename Operand::Element;
-  using Sums = float[kTokenTiles][4];  // An mma result: channels 2g + {0, 1}, tokens 2t + {0, 1}.
+template <Span kSpan>
+constexpr int kSpanK = kSpan == Span::kSmall ? 32 : kStepK;
 
-  static constexpr int kSpans = kStepK / kSpanK, kTiles = kStepK / Format::kTileK;
-  static constexpr int kTileBytes = 4 * Format::kTileWords;
-  static constexpr int kChunkK = 32 / Operand::kBytes * 2;  // What one ldmatrix brings.
-  static_assert(kStepK % Format::kTileK == 0, "a step is made of whole tiles");
-  static_assert(kSpanK == 32 || kSpanK == kStepK, "a span is the smallest group, or a step");
+// Integers that need no scales along K are summed exactly.
+template <Span kSpan>
+using Total = std::conditional_t<kSpan == Span::kAll, int64_t, float>;
+
+// kTokenTiles: tiles of 8 tokens.
+template <class Format, class Operand, int kTokenTiles, Span kSpan>
+class Consumer {
+  using StepCodes = Codes<Format, Operand, kStepK>;
+  using SpanSums = Sums<Operand, 1, kTokenTiles>;
+  using Totals = Total<kSpan>[kTokenTiles][4];
+  static constexpr int kSpans = kStepK / kSpanK<kSpan>, kMmas = kSpanK<kSpan> / Operand::kMmaK;
 
  public:
   __device__ Consumer(const Block& block, int index)
       : block_(block),
-        lane_(threadIdx.x % 32),
         slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
         row_(index >> block.geometry.log_local_slices()) {}
 
-  __device__ void run() {
-    const Reducer<kTokenTiles> reducer(block_, row_, slice_);
-    Sums totals = {};
+  __device__ void run() const {
+    const Reducer<Operand, Total<kSpan>, kTokenTiles> reducer(block_, row_, slice_);
+    Totals totals = {};
     Ring ring = block_.ring();
 #pragma unroll 1
     for (int step = 0; step < block_.steps; ++step, ring.advance()) {
       ring.wait_full();
-      accumulate(totals, block_.address(block_.stage(ring)));
+      add_step(totals, block_.address(block_.stage(ring)));
       ring.release();
     }
-    reducer.finish(totals);
+    reducer.finish(totals, StepCodes::factor());
   }
 
  private:
-  __device__ void accumulate(Sums& totals, uint32_t stage) const {
-    const Weights& w = block_.weights;
+  __device__ void add_step(Totals& totals, uint32_t stage) const {
     const int rows = block_.geometry.rows;
-    uint32_t words[kTiles * Format::kVectors * 4];
+    const int first_tile = slice_ * (kStepK / Format::kTileK) * rows + row_;
+    const StepCodes codes(stage + first_tile * StepCodes::kTileBytes, rows * StepCodes::kTileBytes);
+    auto times_codes = [&](int span) {
+      return multiply(stage, span,
+                      [&](uint32_t(&a)[4], int, int i) { codes.fragment(a, span * kMmas + i); });
+    };
+
+    if constexpr (kSpan == Span::kAll) {
+      const SpanSums sums = times_codes(0);
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const uint32_t first = stage + ((slice_ * kTiles + tile) * rows + row_) * kTileBytes;
+      for (int i = 0; i < 4 * kTokenTiles; ++i) totals[i / 4][i % 4] += sums.span_sum(i / 4, i % 4);
+    } else {
 #pragma unroll
-      for (int v = 0; v < Format::kVectors; ++v) {
-        ptx::load_vector(words + (tile * Format::kVectors + v) * 4, first + 512 * v + 16 * lane_);
+      for (int span = 0; span < kSpans; ++span) {
+        const SpanScales factors = scales(stage, span);
+        add_scaled(totals, factors, times_codes(span));
       }
-    }
-
-    // The float16 scales or zeros of this lane's two channels.
-    auto per_group = [&](int offset, int span) {
-      const int row = (slice_ * kSpans + span) * rows + row_;
-      return ptx::load_word(stage + offset + row * Layout::kScaleBytes + lane_ / 4 * 4);
-    };
-    auto scales = [&](int span) {
-      return unpack_halves(w.group_scales ? per_group(block_.layout.scales, span) : kOnes<half>);
-    };
-
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      add_span(totals, stage, span, scales(span), [&](uint32_t(&a)[4], int fragment) {
-        decode_fragment<Format, Element>(a, words, fragment);
-      });
-    }
-    if (!w.zeros) return;
-
-    // A fractional zero cannot come off the codes exactly, so take off zero * sum(x).
+      if (!block_.weights.zeros) return;
 #pragma unroll 1
-    for (int span = 0; span < kSpans; ++span) {
-      const float2 scale = scales(span), zero = unpack_halves(per_group(block_.layout.zeros, span));
-      add_span(totals, stage, span, {-zero.x * scale.x, -zero.y * scale.y},
-               [](uint32_t(&a)[4], int) { a[0] = a[1] = a[2] = a[3] = kOnes<Element>; });
+      for (int span = 0; span < kSpans; ++span) {
+        add_scaled(totals, scales(stage, span).for_zeros(per_group(stage + block_.layout.zeros, span)),
+                   multiply(stage, span, [](uint32_t(&a)[4], int, int) { StepCodes::ones(a); }));
+      }
     }
   }
 
-  // totals += factor * (A @ x) over one span, where make_a gives the step's fragments of A.
-  template <class MakeA>
-  __device__ void add_span(Sums& totals, uint32_t stage, int span, float2 factor,
-                           MakeA make_a) const {
-    Sums sums = {};
-#pragma unroll
-    for (int i = 0; i < kSpanK / kChunkK; ++i) {
-      const int chunk = span * (kSpanK / kChunkK) + i;
-      uint32_t a[2][4];
-      make_a(a[0], 2 * chunk);
-      make_a(a[1], 2 * chunk + 1);
-#pragma unroll
-      for (int plane = 0; plane < Operand::kPlanes; ++plane) {
-#pragma unroll
-        for (int tile = 0; tile < kTokenTiles; ++tile) {
-          uint32_t b[4];
-          ptx::load_matrices(b, stage + x_row(tile, plane) + 64 * chunk);
-          ptx::mma<Element>(sums[tile], a[0], b[0], b[1]);
-          ptx::mma<Element>(sums[tile], a[1], b[2], b[3]);
-        }
-      }
-    }
+  // The last token stands in for missing ones.
+  template <class Fragment>
+  __device__ SpanSums multiply(uint32_t stage, int span, Fragment fragment) const {
+    const uint32_t x =
+        stage + block_.layout.x + slice_ * Operand::bytes(kStepK) + span * 32 * kMmas;
+    auto token = [&](int tile) {
+      return x + min(8 * tile + int(threadIdx.x % 8), block_.tokens - 1) * block_.layout.x_pitch;
+    };
+    SpanSums sums;
+    sums.template add<kMmas>(fragment, token, Operand::bytes(block_.stage_inputs()));
+    return sums;
+  }
+
+  __device__ static void add_scaled(Totals& totals, const SpanScales& factors, const SpanSums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        totals[tile][i] = fmaf(i < 2 ? factor.x : factor.y, sums[tile][i], totals[tile][i]);
-      }
+      factors.add_tile(totals[tile], tile, [&](int i) { return sums.span_sum(tile, i); });
     }
   }
 
-  // Where this lane points ldmatrix. The last token stands in for missing ones.
-  __device__ int x_row(int tile, int plane) const {
-    const int token = min(8 * tile + lane_ % 8, block_.tokens - 1);
-    const int input = plane * block_.stage_inputs() + slice_ * kStepK;
-    return block_.layout.x + token * block_.layout.x_pitch + input * Operand::kBytes +
-           lane_ / 8 * 16;
+  __device__ SpanScales scales(uint32_t stage, int span) const {
+    const uint32_t tokens = stage + block_.layout.x_scales + (slice_ * kSpans + span) * 4 * kMaxTokens;
+    return {group_scales(block_.weights, per_group(stage + block_.layout.scales, span)),
+            Scaling<Operand>{block_.matmul}.per_group() ? tokens : 0};
+  }
+
+  // The address of this lane's two scales or zeros.
+  __device__ uint32_t per_group(uint32_t values, int span) const {
+    const int row = (slice_ * kSpans + span) * block_.geometry.rows + row_;
+    return values + row * Layout::kScaleBytes + threadIdx.x % 32 / 4 * 4;
   }
 
   const Block& block_;
-  const int lane_;
   const int slice_;  // Among this block's.
   const int row_;    // Among this cluster's.
 };
 
 // All but the first stage's full barrier.
+template <class Total>
 __device__ __forceinline__ void init_other_barriers(const Block& block) {
 #pragma unroll 1
   for (Ring ring = block.ring(); ring.slot < ring.depth; ++ring.slot) {
     if (ring.slot > 0) ptx::init_barrier(ring.full(), kFillsPerStage);
     ptx::init_barrier(ring.empty(), block.geometry.consumers());
   }
-  if constexpr (kHasClusters) expect_partials(block);
+  if constexpr (kHasClusters) expect_partials<Total>(block);
   ptx::publish_barriers();
 }
 
@@ -148,8 +131,8 @@ __device__ __forceinline__ void meet() {
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 
-template <class Format, class Operand, int kTokenTiles, int kSpanK>
-__global__ void __launch_bounds__(32 * kMaxWarps) kernel(const __grid_constant__ Params params) {
+template <class Format, class Operand, int kTokenTiles, Span kSpan>
+__global__ void __launch_bounds__(32 * kMaxWarps, 1) kernel(JAXQ_GRID_CONSTANT const Params params) {
   if constexpr (kArchitecture >= 80) {
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
@@ -171,14 +154,20 @@ __global__ void __launch_bounds__(32 * kMaxWarps) kernel(const __grid_constant__
       ptx::wait_all_copies();
       return;
     }
-    if (warp == g.loaders + 1 && ptx::elect_one()) init_other_barriers(Block(params, shared));
+    const bool finds_peaks = Scaling<Operand>{params.matmul}.needs_token_peak();
+    if (warp == g.loaders + 1) {
+      const Block block(params, shared);
+      if (finds_peaks) block.peaks()[threadIdx.x % 32] = 0;
+      if (ptx::elect_one()) init_other_barriers<Total<kSpan>>(block);
+    }
     meet();
 
     const Block block(params, shared);
+    if (finds_peaks) find_peaks(block, warp);
     if (warp <= g.loaders) {
-      load_inputs_and_scales<Operand, kSpanK>(block, warp - 1);
+      load_inputs_and_scales<Operand, kSpanK<kSpan>>(block, warp - 1);
     } else {
-      Consumer<Format, Operand, kTokenTiles, kSpanK>(block, warp - 1 - g.loaders).run();
+      Consumer<Format, Operand, kTokenTiles, kSpan>(block, warp - 1 - g.loaders).run();
     }
   }
 }

@@ -5,16 +5,29 @@
 namespace jaxq::cuda {
 namespace {
 
-using DecodeKernel = void (*)(decode::Params);
+using Function = void (*)(decode::Params);
 
-template <class Format, class Operand>
-DecodeKernel select_kernel(const decode::Footprint& footprint) {
-  using decode::kernel, decode::kStepK;
-  if (footprint.spans == 1) {
-    return footprint.tokens <= 8 ? kernel<Format, Operand, 1, kStepK>
-                                 : kernel<Format, Operand, 2, kStepK>;
-  }
-  return footprint.tokens <= 8 ? kernel<Format, Operand, 1, 32> : kernel<Format, Operand, 2, 32>;
+template <class Format, class Operand, Span kSpan>
+Function select_size(int64_t tokens) {
+  return tokens <= 8 ? decode::kernel<Format, Operand, 1, kSpan>
+                     : decode::kernel<Format, Operand, 2, kSpan>;
+}
+
+template <class Format>
+Function select_kernel(const Plan& plan, int64_t tokens) {
+  using E = Encoding;
+  return visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kInt8, E::kInt16, E::kE4m3InBF16>(
+      plan.encoding, [&](auto tag) -> Function {
+        using Operand = typename decltype(tag)::Type;
+        if constexpr (takes<Format>(Operand::kActivations)) {
+          if constexpr (std::is_same_v<typename Operand::Sum, int>) {
+            if (plan.span == Span::kAll) return select_size<Format, Operand, Span::kAll>(tokens);
+          }
+          if (plan.span == Span::kSmall) return select_size<Format, Operand, Span::kSmall>(tokens);
+          return select_size<Format, Operand, Span::kScaled>(tokens);
+        }
+        return nullptr;
+      });
 }
 
 }  // namespace
@@ -22,18 +35,13 @@ DecodeKernel select_kernel(const decode::Footprint& footprint) {
 template <class Format>
 cudaError_t launch_decode(const Matmul& matmul, const Plan& plan, const Device& device,
                           cudaStream_t stream) {
-  const DecodeKernel kernel =
-      matmul.x_dtype == DType::kBF16  ? select_kernel<Format, Native<bf16>>(plan.footprint)
-      : matmul.x_dtype == DType::kF16 ? select_kernel<Format, Native<half>>(plan.footprint)
-                                      : select_kernel<Format, SplitFloat>(plan.footprint);
   const decode::Geometry& g = plan.decode;
-  const decode::Layout layout(g, plan.footprint);
-  const int blocks = ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster;
-  return for_each_part(matmul, [&](const Matmul& part) {
-    const LaunchShape shape{dim3(blocks, part.weights.stack), 32 * g.warps(), layout.bytes,
-                            device.architecture >= 90 ? 1 << g.log_cluster : 0};
-    return launch(kernel, {part, g, layout}, shape, device, stream);
-  });
+  const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.weights.stack,
+                  ceil_div(matmul.m, decode::kMaxTokens));
+  const LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes,
+                          device.architecture >= 90 ? 1 << g.log_cluster : 0};
+  return launch(select_kernel<Format>(plan, matmul.m), {matmul, g, plan.decode_layout}, shape,
+                device, stream);
 }
 
 template cudaError_t launch_decode<JAXQ_FORMAT>(const Matmul&, const Plan&, const Device&,

@@ -95,7 +95,7 @@ __device__ __forceinline__ void copy_per_group(const Block& block, const uint16_
 __device__ __forceinline__ uint32_t copy_inputs(const Block& block, const Inputs& x,
                                                 int first_input, uint32_t target, uint32_t full) {
   const int k = block.weights.k, bytes = 2 * block.stage_inputs(), pitch = block.layout.x_pitch;
-  const char* source = x.address(block.matrix() * block.tokens, first_input);
+  const char* source = x.address(block.token_row(0), first_input);
   if constexpr (kHasClusters) {
     // Shorter rows would crowd the codes out of the copy engine.
     if (bytes >= 512 && first_input + block.stage_inputs() <= k) {
@@ -119,34 +119,53 @@ __device__ __forceinline__ uint32_t copy_inputs(const Block& block, const Inputs
   return 0;
 }
 
-// Brings activations through registers, to convert them or because they are misaligned.
-template <class Operand>
+// Brings activations through registers, to convert or quantize them, or because they are misaligned.
+template <class Operand, int kSpanK>
 __device__ __forceinline__ void convert_inputs(const Block& block, const Inputs& x, int first_input,
-                                               char* target) {
+                                               char* stage) {
   constexpr int kBatch = 2;
+  const Scaling<Operand> scaling{block.matmul};
   const int log_vectors = 4 + block.geometry.log_local_slices();  // Of 8 inputs, per token.
-  const int lane = threadIdx.x % 32;
-  auto token_of = [&](int vector) { return vector >> log_vectors; };
+  const int count = block.tokens << log_vectors, lane = threadIdx.x % 32;
+  auto token_of = [&](int vector) { return min(vector >> log_vectors, block.tokens - 1); };
   auto input_of = [&](int vector) { return 8 * (vector & ((1 << log_vectors) - 1)); };
 
 #pragma unroll 1
-  for (int first = 0; token_of(first) < block.tokens; first += 32 * kBatch) {
+  for (int first = 0; first < count; first += 32 * kBatch) {
     Inputs::Raw raw[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int vector = first + 32 * i + lane, token = min(token_of(vector), block.tokens - 1);
-      raw[i] = x.fetch(block.matrix() * block.tokens + token, first_input + input_of(vector));
+      const int vector = first + 32 * i + lane;
+      raw[i] = x.fetch(block.token_row(token_of(vector)), first_input + input_of(vector));
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int vector = first + 32 * i + lane, token = token_of(vector);
-      if (token >= block.tokens) break;
+    for (int i = 0; i < kBatch && first + 32 * i < count; ++i) {
+      const int vector = first + 32 * i + lane, token = token_of(vector), k = input_of(vector);
       float values[8];
       x.unpack(values, raw[i]);
-      Operand::store(target + token * block.layout.x_pitch + input_of(vector) * Operand::kBytes,
-                     block.stage_inputs() * Operand::kBytes, values);
+      const float scale = scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
+      char* row = stage + block.layout.x + token * block.layout.x_pitch;
+      Operand::store({row, k, Operand::bytes(block.stage_inputs()), vector < count}, values);
+      if (scaling.per_group() && vector < count && k % kSpanK == 0) {
+        auto* scales = reinterpret_cast<float*>(stage + block.layout.x_scales);
+        scales[k / kSpanK * kMaxTokens + token] = scale;
+      }
     }
   }
+}
+
+// All warps but the first find each token's peak, while the first codes are on their way.
+__device__ __forceinline__ void find_peaks(const Block& block, int warp) {
+  const Inputs x(block.matmul);
+  const int warps = blockDim.x / 32 - 1, lane = threadIdx.x % 32;
+  const int parts = max(1, warps / block.tokens);  // Of each token.
+#pragma unroll 1
+  for (int job = warp - 1; job < parts * block.tokens; job += warps) {
+    const int token = job / parts, first = 8 * (job % parts * 32 + lane);
+    const uint32_t peak = max_over_lanes(x.peak_bits(block.token_row(token), first, 256 * parts), 32);
+    if (lane == 0) atomicMax(block.peaks() + token, peak);
+  }
+  ptx::sync_warps(2, warps);
 }
 
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
@@ -154,7 +173,7 @@ template <class Operand, int kSpanK>
 __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
-  const Inputs x(block.matmul.x, block.matmul.x_dtype, w.k);
+  const Inputs x(block.matmul);
   const int turns = block.geometry.loaders;
 
   Ring ring = block.ring();
@@ -171,7 +190,7 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
     if (Operand::kVerbatim && x.aligned()) {
       bulk_bytes = copy_inputs(block, x, k, block.address(stage + layout.x), ring.full());
     } else {
-      convert_inputs<Operand>(block, x, k, block.shared + stage + layout.x);
+      convert_inputs<Operand, kSpanK>(block, x, k, block.shared + stage);
     }
     hand_over(ring, bulk_bytes);
   }

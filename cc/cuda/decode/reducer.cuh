@@ -4,24 +4,26 @@
 #pragma once
 
 #include "cuda/decode/block.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/inputs.cuh"
 
 namespace jaxq::cuda::decode {
 
-constexpr int kLineBytes = kTileN * sizeof(float);  // One token's sums from one warp.
-
 // For one thread of the block, before the cluster's first barrier.
+template <class Total>
 __device__ __forceinline__ void expect_partials(const Block& block) {
   const Geometry& g = block.geometry;
   const int rows = (g.rows + (1 << g.log_cluster) - 1 - block.rank) >> g.log_cluster;
   const uint32_t barrier = block.address(Layout::kSumBarrier);
   ptx::init_barrier(barrier, 1);
-  ptx::arrive_expecting(barrier, (rows << g.log_slices) * block.tokens * kLineBytes);
+  ptx::arrive_expecting(barrier, (rows << g.log_slices) * block.tokens * kTileN * sizeof(Total));
 }
 
 // Memory idles while a kernel ends, so the constructor does all that can be done beforehand.
-template <int kTokenTiles>
+template <class Operand, class Total, int kTokenTiles>
 class Reducer {
+  static constexpr int kLineBytes = kTileN * sizeof(Total);  // One token's sums from one warp.
+  using PairBits = std::conditional_t<sizeof(Total) == 4, uint2, uint4>;
+
  public:
   __device__ Reducer(const Block& block, int row, int local_slice) : block_(block) {
     const Geometry& g = block.geometry;
@@ -34,7 +36,7 @@ class Reducer {
         block.address(block.layout.partials) + (row >> g.log_cluster << g.log_slices) * slice_bytes;
 
     owns_ = owner == block.rank;
-    target_ = partials + slice * slice_bytes + lane % 4 * 2 * kLineBytes + lane / 4 * 8;
+    target_ = partials + slice * slice_bytes + lane % 4 * 2 * kLineBytes + lane / 4 * sizeof(PairBits);
     if constexpr (kHasClusters) {
       ptx::cluster_wait();
       target_ = ptx::in_block(target_, owner);
@@ -44,8 +46,8 @@ class Reducer {
     // The row's half-warps take turns at its tokens.
     const bool writes = owns_ && channel < block.weights.n;
     first_token_ = writes ? 2 * local_slice + lane / kTileN : kMaxTokens;
-    source_ = partials + first_token_ * kLineBytes + lane % kTileN * sizeof(float);
-    out_index_ = (block.matrix() * block.tokens + first_token_) * block.weights.n + channel;
+    source_ = partials + first_token_ * kLineBytes + lane % kTileN * sizeof(Total);
+    out_index_ = block.token_row(first_token_) * block.weights.n + channel;
     if (writes) {
       const int64_t in_stack = block.matrix() * block.weights.n + channel;
       scale_ = block.weights.channel_scales[in_stack];
@@ -56,18 +58,20 @@ class Reducer {
   }
 
   // `sums` are mma results: channels 2g + {0, 1} by tokens 2t + {0, 1}, for lane 4g + t.
-  __device__ void finish(const float (&sums)[kTokenTiles][4]) const {
+  // They are `factor` times too large.
+  __device__ void finish(const Total (&sums)[kTokenTiles][4], int factor) const {
     const Geometry& g = block_.geometry;
     const Matmul& matmul = block_.matmul;
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
       const int line = i / 2 * 8 + i % 2;
       if (line + threadIdx.x % 4 * 2 >= block_.tokens) continue;
-      const auto pair = bit_cast<uint2>(float2{sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]});
+      const Total channels[] = {sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
+      const auto pair = bit_cast<PairBits>(channels);
       if constexpr (kHasClusters) {
         ptx::send(target_ + line * kLineBytes, pair, target_barrier_);
       } else {
-        ptx::store_words(target_ + line * kLineBytes, pair);
+        *block_.at<PairBits>(target_ + line * kLineBytes) = pair;
       }
     }
 
@@ -83,13 +87,13 @@ class Reducer {
     const int stride = 2 << g.log_local_slices(), tokens = block_.tokens - first_token_;
 #pragma unroll 1
     for (int first = 0; first < tokens; first += kBatch * stride) {
-      float totals[kBatch] = {};
+      Total totals[kBatch] = {};
 #pragma unroll 2
       for (int slice = 0; slice < 1 << g.log_slices; ++slice) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int line = slice * block_.tokens + min(first + i * stride, tokens - 1);
-          totals[i] += __uint_as_float(ptx::load_word(source_ + line * kLineBytes));
+          totals[i] += *block_.at<Total>(source_ + line * kLineBytes);
         }
       }
 #pragma unroll
@@ -97,12 +101,18 @@ class Reducer {
         const int token = first + i * stride;
         if (token >= tokens) break;
         store_float(matmul.out, matmul.out_dtype, out_index_ + int64_t{token} * block_.weights.n,
-                    scale_and_bias(totals[i], scale_, bias));
+                    scale_and_bias(float(totals[i]) / factor, scale_, token_scale(token), bias));
       }
     }
   }
 
  private:
+  __device__ float token_scale(int token) const {
+    if constexpr (!Operand::kQuantized) return 1;
+    token += first_token_;
+    return Scaling<Operand>{block_.matmul}.token_scale(block_.token_row(token), block_.peaks()[token]);
+  }
+
   const Block& block_;
   bool owns_;
   uint32_t target_, target_barrier_ = 0;  // Where this lane's first sums go.

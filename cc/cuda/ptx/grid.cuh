@@ -3,6 +3,13 @@
 
 #include <cstdint>
 
+// Lets a kernel refer to its parameters in place. Before sm_70 the compiler must see that itself.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define JAXQ_GRID_CONSTANT
+#else
+#define JAXQ_GRID_CONSTANT __grid_constant__
+#endif
+
 namespace jaxq::cuda {
 
 #ifdef __CUDA_ARCH__
@@ -34,16 +41,6 @@ __device__ __forceinline__ void sync_warps(int id, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
-// Until this returns, the previous kernel may still be writing any of our operands, or reading
-// the memory that our results will take.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  if constexpr (kHasClusters) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-__device__ __forceinline__ void let_next_kernel_start() {
-  if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;");
-}
-
 // sm_90. Orders no memory: with cluster_wait, it shows that the other blocks have come this far.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -65,6 +62,14 @@ __device__ __forceinline__ void send(uint32_t target, uint2 words, uint32_t barr
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
       :
       : "r"(target), "r"(words.x), "r"(words.y), "r"(barrier)
+      : "memory");
+}
+
+__device__ __forceinline__ void send(uint32_t target, uint4 words, uint32_t barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+      :
+      : "r"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
       : "memory");
 }
 

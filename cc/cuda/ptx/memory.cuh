@@ -15,9 +15,13 @@ __device__ __forceinline__ uint32_t load_word(uint32_t address) {
   return word;
 }
 
-__device__ __forceinline__ void store_words(uint32_t address, uint2 words) {
-  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(words.x), "r"(words.y)
+__device__ __forceinline__ uint2 load_words(uint32_t address) {
+  uint2 words;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "r"(address)
                : "memory");
+  return words;
 }
 
 __device__ __forceinline__ void load_vector(uint32_t* words, uint32_t address) {
@@ -35,11 +39,31 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], uint32_t 
                : "memory");
 }
 
+__device__ __forceinline__ void load_matrices(uint32_t (&matrices)[2], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(matrices[0]), "=r"(matrices[1])
+               : "r"(row)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+}
+
 // Copies 16 bytes to shared memory or, if not `valid`, reads nothing and writes zeros.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
                : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kGroupsInFlight>
+__device__ __forceinline__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsInFlight) : "memory");
 }
 
 __device__ __forceinline__ void wait_all_copies() {
@@ -57,6 +81,27 @@ __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, u
       " [%0], [%1], %2, [%3], %4;" ::"r"(target),
       "l"(source), "r"(bytes), "r"(barrier), "l"(uint64_t(reuse))
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensor_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+// sm_90: copies a box of a matrix, with zeros where it overhangs. If `peers` is above 1, the box
+// and its count of bytes go to the same places in each of the cluster's first `peers` blocks.
+__device__ __forceinline__ void copy_box(uint32_t target, const void* map, int column, int row,
+                                         uint32_t barrier, int peers) {
+#define JAXQ_COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  if (peers > 1) {
+    asm volatile(JAXQ_COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(target),
+                 "l"(map), "r"(column), "r"(row), "r"(barrier), "h"(uint16_t((1 << peers) - 1))
+                 : "memory");
+  } else {
+    asm volatile(JAXQ_COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(map), "r"(column),
+                 "r"(row), "r"(barrier)
+                 : "memory");
+  }
+#undef JAXQ_COPY_BOX
 }
 
 }  // namespace jaxq::cuda::ptx

@@ -1,0 +1,90 @@
+// Chooses the decode kernel's geometry.
+#include <algorithm>
+
+#include "cuda/plan.h"
+
+namespace jaxq::cuda {
+namespace {
+
+// Warps that keep a large GPU's memory busy: at the least, and comfortably.
+constexpr int kFewestWarps = 1024, kWantedWarps = 1536;
+// More slices in one block would only make its stages, and so the kernel's tail, longer.
+constexpr int kMaxLogLocalSlices = 2;
+constexpr int kMaxLogCluster = 3;
+constexpr int kMaxLoaders = 3;
+// Codes in flight per multiprocessor. More arrive out of order, and are then used late.
+constexpr int kBytesInFlight = 64 * 1024;
+
+// Depends on K, N and the architecture alone, since it fixes the order of summation.
+void choose_slices(decode::Geometry& g, int n_tiles, int k, int architecture) {
+  const int steps = ceil_div(k, decode::kStepK);
+  auto wants_more = [&](int warps, int steps_each) {
+    return (int64_t{n_tiles} << g.log_slices) < warps && (2 * steps_each << g.log_slices) <= steps;
+  };
+  // Two blocks that share K each read half of x, which matters at 16 tokens.
+  g.log_slices = g.log_cluster = architecture >= 90 ? 1 : 0;
+  while (g.log_local_slices() < kMaxLogLocalSlices &&
+         (wants_more(kFewestWarps, 1) || wants_more(kWantedWarps, 8))) {
+    ++g.log_slices;
+  }
+  // Large clusters are hard to place, so they are for matrices too narrow to fill the GPU.
+  while (architecture >= 90 && g.log_cluster < kMaxLogCluster && wants_more(kFewestWarps / 2, 1)) {
+    ++g.log_slices, ++g.log_cluster;
+  }
+}
+
+decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& footprint,
+                                 const Device& device) {
+  decode::Geometry g{};
+  const int n_tiles = ceil_div(work.n, kTileN);
+  choose_slices(g, n_tiles, work.k, device.architecture);
+
+  // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
+  const int64_t clusters = std::max(1, device.multiprocessors >> g.log_cluster);
+  const int64_t batches = std::max<int64_t>(1, ceil_div(work.m, decode::kMaxTokens));
+  const int64_t rows_per_sm = ceil_div(work.stack * batches * n_tiles, clusters);
+  const int max_rows = (decode::kMaxWarps - 1 - kMaxLoaders) >> g.log_local_slices();
+  g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
+
+  const int step_bytes = g.consumers() * footprint.step_code_bytes;
+  const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
+  const bool converts = work.x_dtype == DType::kF32 || work.activations != Activations::kFloat;
+  const int least_depth = work.m <= 2 && !converts ? 2 : work.m <= 8 ? 3 : 4;
+  const int deepest = std::min(steps, std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
+
+  // While x is small, several blocks on a multiprocessor do better: they drift out of step.
+  for (int parts = 4; parts > 1 && work.m <= 2 && !converts; --parts) {
+    if (g.rows % parts == 0 && g.consumers() >= 4 * parts) {
+      g.rows /= parts;
+      break;
+    }
+  }
+
+  for (;; g.rows = ceil_div(g.rows, 2)) {
+    const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
+    for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
+      g.loaders = converts ? std::min(g.depth, kMaxLoaders) : g.depth > 2 ? 2 : 1;
+      if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
+    }
+    if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.
+  }
+}
+
+}  // namespace
+
+void plan_decode(Plan& plan, const Workload& work, const Device& device) {
+  const FormatInfo format = format_info(work.format);
+  const bool quantized = work.activations != Activations::kFloat;
+  const decode::Footprint footprint{
+      int(std::clamp<int64_t>(work.m, 1, decode::kMaxTokens)),
+      4 * format.tile_words * decode::kStepK / format.tile_k,
+      plan.span == Span::kSmall ? decode::kStepK / 32 : 1,
+      work.has_zeros,
+      quantized && work.group_size != kPerChannel,
+      encoded_bits(plan.encoding) / 8,
+      plan.span == Span::kAll ? 8 : 4};
+  plan.decode = choose_geometry(work, footprint, device);
+  plan.decode_layout = {plan.decode, footprint};
+}
+
+}  // namespace jaxq::cuda

@@ -1,0 +1,65 @@
+// Launches the kernels that a plan names.
+#include <algorithm>
+
+#include "cuda/launch.h"
+
+namespace jaxq::cuda {
+namespace {
+
+constexpr int64_t kMaxGridY = 65535;
+
+// At most kMaxGridY matrices of the stack, from `first` on.
+Matmul part_of(const Matmul& whole, int64_t first) {
+  auto skip = [first](auto*& array, int64_t bytes_per_matrix) {
+    using Pointer = std::remove_reference_t<decltype(array)>;
+    if (array) array = Pointer(uintptr_t(array) + first * bytes_per_matrix);
+  };
+  Matmul part = whole;
+  Weights& w = part.weights;
+  w.stack = std::min(kMaxGridY, w.stack - first);
+  skip(w.codes, int64_t{4} * format_info(w.format).tile_words * w.k_tiles * w.n_tiles);
+  skip(w.channel_scales, int64_t{4} * w.n);
+  skip(w.group_scales, int64_t{2} * kTileN * w.groups * w.n_tiles);
+  skip(w.zeros, int64_t{2} * kTileN * w.groups * w.n_tiles);
+  skip(part.x, part.m * w.k * size_of(part.x_dtype));
+  skip(part.x_scale, part.one_x_scale ? 0 : 4 * part.m);
+  skip(part.bias, int64_t{w.n} * size_of(part.bias_dtype));
+  skip(part.out, part.m * w.n * size_of(part.out_dtype));
+  return part;
+}
+
+template <class Format>
+cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
+                        const Device& device, cudaStream_t stream) {
+  if (plan.kernel == Kernel::kDecode) return launch_decode<Format>(matmul, plan, device, stream);
+
+  const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
+  gemm::Problem problem{matmul, {static_cast<const char*>(matmul.x), row_bytes, row_bytes}};
+  if (plan.workspace_per_token > 0) {
+    if (auto error = stage_inputs(problem, plan.encoding, workspace, device, stream)) return error;
+  }
+  switch (plan.kernel) {
+    case Kernel::kWgmma:
+      return launch_wgmma<Format>(problem, plan, device, stream);
+    case Kernel::kMma:
+      return launch_mma<Format>(problem, plan, device, stream);
+    default:
+      return launch_dp4a<Format>(problem, plan, device, stream);
+  }
+}
+
+}  // namespace
+
+cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspace,
+                          const Device& device, cudaStream_t stream) {
+  return visit_format(matmul.weights.format, [&](auto tag) {
+    cudaError_t error = cudaSuccess;
+    for (int64_t first = 0; first < matmul.weights.stack && !error; first += kMaxGridY) {
+      using Format = typename decltype(tag)::Type;
+      error = launch_part<Format>(part_of(matmul, first), plan, workspace, device, stream);
+    }
+    return error;
+  });
+}
+
+}  // namespace jaxq::cuda

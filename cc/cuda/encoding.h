@@ -1,0 +1,44 @@
+// The forms in which activations meet the multipliers, and the ways in which sums are scaled.
+#pragma once
+
+#include "problem.h"
+
+namespace jaxq::cuda {
+
+// Each has an operand type of the same name in operands.cuh.
+enum class Encoding {
+  kBF16,
+  kF16,
+  kSplitFloat,  // float32 as two bfloat16 terms.
+  kScaledF16,   // float32 as float16, with a power of two per token.
+  kInt8,
+  kInt16,      // A signed high byte and an unsigned low byte.
+  kInt4,       // Packed nibbles.
+  kE4m3,
+  kE4m3InBF16  // For multipliers that have no fp8.
+};
+
+// Of one activation, over all its planes.
+constexpr int encoded_bits(Encoding encoding) {
+  switch (encoding) {
+    case Encoding::kSplitFloat:
+      return 32;
+    case Encoding::kInt8:
+    case Encoding::kE4m3:
+      return 8;
+    case Encoding::kInt4:
+      return 4;
+    default:
+      return 16;
+  }
+}
+
+// How many inputs are summed before the sum is scaled and added to a float32 total.
+enum class Span {
+  kAll,     // None are: the tensor cores sum all of K.
+  kPlain,   // 128, and there is nothing to scale by. fp8 sums keep too few bits for more.
+  kScaled,  // Up to 128.
+  kSmall    // 32, for groups below 128.
+};
+
+}  // namespace jaxq::cuda

@@ -1,0 +1,216 @@
+// From a lane's words of codes to tensor-core products.
+#pragma once
+
+#include "cuda/operands.cuh"
+#include "cuda/ptx/memory.cuh"
+
+namespace jaxq::cuda {
+
+// Two of a word's codes, exactly, as 16-bit floats.
+template <class Format, class T>
+__device__ __forceinline__ Pair<T> decode_pair(uint32_t word, int pair) {
+  const AffinePair affine =
+      std::is_same_v<T, half> ? Format::f16_pair(word, pair) : Format::bf16_pair(word, pair);
+  return __hfma2(bit_cast<Pair<T>>(affine.bits), bit_cast<Pair<T>>(affine.factor),
+                 bit_cast<Pair<T>>(affine.addend));
+}
+
+// A lane's share of the codes of one row of tiles, over kInputs inputs.
+template <class Format, class Operand, int kInputs>
+class Codes {
+  using Element = typename Operand::Element;
+  static constexpr int kTiles = kInputs / Format::kTileK;
+  static_assert(kInputs % Format::kTileK == 0, "codes are loaded in whole tiles");
+
+ public:
+  static constexpr int kTileBytes = 4 * Format::kTileWords;
+
+  // Fragments hold the codes times this.
+  JAXQ_INLINE static constexpr int factor() {
+    if constexpr (std::is_same_v<Element, int8_t>) return Format::kByteFactor;
+    return 1;
+  }
+
+  // From shared memory, where successive K tiles lie `stride` bytes apart.
+  __device__ Codes(uint32_t first_tile, int stride) {
+#pragma unroll
+    for (int i = 0; i < kTiles * Format::kVectors; ++i) {
+      const int tile = i / Format::kVectors, vector = i % Format::kVectors;
+      ptx::load_vector(words_ + 4 * i,
+                       first_tile + tile * stride + 512 * vector + threadIdx.x % 32 * 16);
+    }
+  }
+
+  // The A operand of mma number `step`. Its even registers hold channel 2g, and its odd 2g + 1.
+  __device__ void fragment(uint32_t (&a)[4], int step) const {
+    constexpr int kPerWord = Operand::kBits / Format::kBits;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int index = 2 * step + i / 2, part = index % kPerWord;
+      const uint32_t word = words_[index / kPerWord * 2 + i % 2];
+      if constexpr (std::is_same_v<Element, s4>) {
+        a[i] = word;
+      } else if constexpr (std::is_same_v<Element, int8_t>) {
+        a[i] = Format::s8_quad(word, part);
+      } else if constexpr (std::is_same_v<Element, e4m3>) {
+        a[i] = Format::e4m3_quad(word, part);
+      } else {
+        a[i] = bit_cast<uint32_t>(decode_pair<Format, Element>(word, part));
+      }
+    }
+  }
+
+  // The fragment of codes that are all 1. A fractional zero cannot come off the codes exactly, so
+  // kernels multiply by this to get the sum of x, and take off zero times that.
+  __device__ static void ones(uint32_t (&a)[4]) {
+    a[0] = a[1] = a[2] = a[3] = std::is_same_v<Element, s4>       ? 0x11111111
+                                : std::is_same_v<Element, int8_t> ? 0x01010101 * factor()
+                                : std::is_same_v<Element, e4m3>   ? 0x38383838
+                                                                  : kOnes<Element>;
+  }
+
+ private:
+  uint32_t words_[kTiles * Format::kVectors * 4];
+};
+
+// Turns 16-bit fragments of codes into weights, for kernels that sum all of K in one accumulator.
+template <class T>
+struct Dequantizer {
+  // What the result must still be multiplied by, besides the channel's scale.
+  __device__ static float rest(const Weights& w) {
+    return std::is_same_v<T, half> && w.group_scales ? 1 / kHalfHeadroom : 1;
+  }
+
+  // `scales` and `zeros` are the shared addresses of the values for this lane's two channels.
+  // The fragments cover one group, or a part of one.
+  template <int kCount>
+  __device__ static void apply(uint32_t (*a)[4], const Weights& w, uint32_t scales, uint32_t zeros) {
+    if (!w.group_scales && !w.zeros) return;
+    float2 scale{1, 1};
+    if (w.group_scales) {
+      scale = unpack_halves(ptx::load_word(scales));
+      if (std::is_same_v<T, half>) scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
+    }
+    const Pair<T> factor = narrow(scale);
+    if (!w.zeros) {
+      each<kCount>(a, [&](Pair<T> codes, int r) { return __hmul2(codes, lane(factor, r)); });
+      return;
+    }
+    // The whole part of a zero comes off exactly, so nothing cancels after a rounding.
+    const float2 zero = unpack_halves(ptx::load_word(zeros));
+    const Pair<T> whole = narrow({rintf(zero.x), rintf(zero.y)});
+    const Pair<T> part = narrow({(__low2float(whole) - zero.x) * scale.x,
+                                 (__high2float(whole) - zero.y) * scale.y});
+    each<kCount>(a, [&](Pair<T> codes, int r) {
+      return __hfma2(__hsub2(codes, lane(whole, r)), lane(factor, r), lane(part, r));
+    });
+  }
+
+ private:
+  __device__ static Pair<T> narrow(float2 pair) {
+    if constexpr (std::is_same_v<T, half>) {
+      return __float22half2_rn(pair);
+    } else {
+      return __float22bfloat162_rn(pair);
+    }
+  }
+
+  __device__ static Pair<T> lane(Pair<T> pair, int r) {
+    return r ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x);
+  }
+
+  template <int kCount, class Map>
+  __device__ static void each(uint32_t (*a)[4], Map map) {
+#pragma unroll
+    for (int i = 0; i < 4 * kCount; ++i) {
+      uint32_t& codes = a[i / 4][i % 4];
+      codes = bit_cast<uint32_t>(map(bit_cast<Pair<T>>(codes), i % 2));
+    }
+  }
+};
+
+// mma results for kRows tiles of channels by kTiles tiles of 8 tokens. Of each tile, lane 4g + t
+// holds element i for channel 2g + i / 2 and token 2t + i % 2.
+template <class Operand, int kRows, int kTiles>
+struct Sums {
+  using Sum = typename Operand::Sum;
+  static constexpr bool kHighAndLow = std::is_same_v<Sum, int> && Operand::kPlanes == 2;
+
+  Sum planes[kHighAndLow ? 2 : 1][kRows][kTiles][4] = {};
+
+  // An integer sum is exact.
+  __device__ auto at(int row, int tile, int i) const {
+    if constexpr (kHighAndLow) {
+      return int64_t{256} * planes[0][row][tile][i] + planes[1][row][tile][i];
+    } else {
+      return planes[0][row][tile][i];
+    }
+  }
+
+  // Of row 0. A span is short enough for 32 bits.
+  __device__ Sum span_sum(int tile, int i) const { return Sum(at(0, tile, i)); }
+
+  // Adds kSteps products. fragment(a, row, step) gives A, and tokens(tile) the shared address of
+  // token `lane % 8` of a tile, at the first step.
+  template <int kSteps, class Fragment, class Tokens>
+  __device__ void add(Fragment fragment, Tokens tokens, int plane_bytes) {
+    constexpr int kAtOnce = kSteps % 2 ? 1 : 2;
+#pragma unroll
+    for (int step = 0; step < kSteps; step += kAtOnce) {
+      uint32_t a[kRows * kAtOnce][4];
+#pragma unroll
+      for (int i = 0; i < kRows * kAtOnce; ++i) fragment(a[i], i / kAtOnce, step + i % kAtOnce);
+#pragma unroll
+      for (int i = 0; i < Operand::kPlanes * kTiles; ++i) {
+        const int plane = i / kTiles, tile = i % kTiles;
+        uint32_t b[2 * kAtOnce];
+        ptx::load_matrices(b, tokens(tile) + plane * plane_bytes + 32 * step +
+                                  threadIdx.x / 8 % (2 * kAtOnce) * 16);
+#pragma unroll
+        for (int j = 0; j < kRows * kAtOnce; ++j) {
+          multiply(plane, j / kAtOnce, tile, a[j], b[j % kAtOnce * 2], b[j % kAtOnce * 2 + 1]);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ void multiply(int plane, int row, int tile, const uint32_t (&a)[4], uint32_t b0,
+                           uint32_t b1) {
+    if constexpr (kHighAndLow) {
+      if (plane == 1) return ptx::mma<uint8_t>(planes[1][row][tile], a, b0, b1);
+    }
+    ptx::mma<typename Operand::Element>(planes[0][row][tile], a, b0, b1);
+  }
+};
+
+// The scales of one span, for this lane's two channels and its two tokens of each tile.
+struct SpanScales {
+  float2 channels;
+  uint32_t tokens;  // The shared address of the span's float32 scale for each token, or 0.
+
+  // totals += the scaled sums, where sum(i) gives element i of the tile.
+  template <class Sum>
+  __device__ void add_tile(float (&totals)[4], int tile, Sum sum) const {
+    float2 token{1, 1};
+    if (tokens) token = bit_cast<float2>(ptx::load_words(tokens + 32 * tile + threadIdx.x % 4 * 8));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float value = float(sum(i)) * (i % 2 ? token.y : token.x);
+      totals[i] = fmaf(i / 2 ? channels.y : channels.x, value, totals[i]);
+    }
+  }
+
+  // The same for the sum of x, given the shared address of the channels' zeros.
+  __device__ SpanScales for_zeros(uint32_t zeros) const {
+    const float2 zero = unpack_halves(ptx::load_word(zeros));
+    return {{-zero.x * channels.x, -zero.y * channels.y}, tokens};
+  }
+};
+
+// `address` is that of the scales for this lane's two channels, if the weights have any.
+__device__ __forceinline__ float2 group_scales(const Weights& w, uint32_t address) {
+  return unpack_halves(w.group_scales ? ptx::load_word(address) : kOnes<half>);
+}
+
+}  // namespace jaxq::cuda

@@ -1,0 +1,197 @@
+// The matmul for cards without suitable tensor cores: dp4a for integers, and plain multiply-adds
+// for floats. Compiled once per format, which JAXQ_FORMAT names.
+//
+// A block multiplies one row of tiles by eight tokens, and its warps take turns at the tiles. Lane
+// 4g + t holds channels 2g and 2g + 1, and a quarter of each 32 inputs, as it would for mma.
+#include "cuda/launch.cuh"
+#include "cuda/numeric.cuh"
+
+namespace jaxq::cuda {
+namespace {
+
+constexpr int kWarps = 8, kTokens = 8, kChunkK = 32;
+
+// A lane's part of the products over one chunk, for each of its channels, and of the sum of x.
+template <class T>
+struct Dots {
+  T codes[2], ones;
+};
+
+template <class Format, int kPlanes>
+struct IntegerChunk {
+  using Total = int64_t;
+  static constexpr int kFactor = Format::kByteFactor;
+  uint32_t quads[2][2];  // [16 inputs][channel]
+
+  __device__ IntegerChunk(const uint32_t* words, int chunk) {
+    constexpr int kPerWord = 8 / Format::kBits;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int quad = 2 * chunk + i / 2;
+      quads[i / 2][i % 2] = Format::s8_quad(words[quad / kPerWord * 2 + i % 2], quad % kPerWord);
+    }
+  }
+
+  __device__ Dots<int> dot(const gemm::Problem& problem, int64_t row, int k) const {
+    const char* x = problem.staged.x + row * problem.staged.pitch + k + threadIdx.x % 4 * 4;
+    Dots<int> dots{};
+    add<int8_t>(dots, x);
+    if constexpr (kPlanes == 2) {
+      dots = {{256 * dots.codes[0], 256 * dots.codes[1]}, 256 * dots.ones};
+      add<uint8_t>(dots, x + problem.staged.row_bytes);
+    }
+    return dots;
+  }
+
+  template <class Byte>
+  __device__ void add(Dots<int>& dots, const char* x) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint32_t inputs = *reinterpret_cast<const uint32_t*>(x + 16 * i);
+      dots.codes[0] = ptx::dp4a<Byte>(quads[i][0], inputs, dots.codes[0]);
+      dots.codes[1] = ptx::dp4a<Byte>(quads[i][1], inputs, dots.codes[1]);
+      dots.ones = ptx::dp4a<Byte>(0x01010101 * kFactor, inputs, dots.ones);
+    }
+  }
+};
+
+// Reads x as it is or, if it was rounded to fp8, as bfloat16 from the workspace.
+template <class Format>
+struct FloatChunk {
+  using Total = float;
+  static constexpr int kFactor = 1;
+  float values[8][2];  // [input][channel]
+
+  __device__ FloatChunk(const uint32_t* words, int chunk) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int pair = 4 * chunk + i / 4;
+      const uint32_t word = words[pair / Format::kPairs * 2 + i % 2];
+      values[i / 2][i % 2] = Format::value(Format::field(word, pair % Format::kPairs, i / 2 % 2));
+    }
+  }
+
+  __device__ Dots<float> dot(const gemm::Problem& problem, int64_t row, int k) const {
+    const Matmul& matmul = problem.matmul;
+    const gemm::Staged& staged = problem.staged;
+    const DType dtype = staged.token_scales ? DType::kBF16 : matmul.x_dtype;
+    const char* x = staged.x + row * staged.pitch;
+    Dots<float> dots{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int at = k + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const float input = to_float(at < matmul.weights.k ? load_bits(x, dtype, at) : 0, dtype);
+      dots.codes[0] = fmaf(values[i][0], input, dots.codes[0]);
+      dots.codes[1] = fmaf(values[i][1], input, dots.codes[1]);
+      dots.ones += input;
+    }
+    return dots;
+  }
+};
+
+// kExact: there are no scales or zeros along K, so the whole sum stays an integer.
+template <class Format, class Chunk, bool kExact>
+__global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const gemm::Problem problem) {
+  using Total = std::conditional_t<kExact, typename Chunk::Total, float>;
+  const Matmul& matmul = problem.matmul;
+  const gemm::Staged& staged = problem.staged;
+  const Weights& w = matmul.weights;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const unsigned token_blocks = ceil_div(unsigned(matmul.m), kTokens);
+  const int row = blockIdx.x / token_blocks, first_token = blockIdx.x % token_blocks * kTokens;
+  const int tokens = min(int(matmul.m) - first_token, kTokens);
+  const int64_t matrix = blockIdx.y;
+
+  Total totals[kTokens][2] = {};
+#pragma unroll 1
+  for (int tile = warp; tile < w.k_tiles; tile += kWarps) {
+    const auto* vectors = reinterpret_cast<const uint4*>(
+        w.codes + ((matrix * w.k_tiles + tile) * w.n_tiles + row) * Format::kTileWords);
+    uint4 words[Format::kVectors];
+#pragma unroll
+    for (int v = 0; v < Format::kVectors; ++v) words[v] = vectors[32 * v + lane];
+
+#pragma unroll
+    for (int c = 0; c < Format::kTileK / kChunkK; ++c) {
+      const Chunk chunk(&words[0].x, c);
+      const int k = tile * Format::kTileK + c * kChunkK;
+      const int64_t group = matrix * w.groups + min(k >> w.group_shift, w.groups - 1);
+      auto per_group = [&](const uint16_t* values, uint32_t absent) {
+        const int64_t at = (group * w.n_tiles + row) * kTileN / 2 + lane / 4;
+        return unpack_halves(values ? reinterpret_cast<const uint32_t*>(values)[at] : absent);
+      };
+      const float2 scale = per_group(w.group_scales, kOnes<half>), zero = per_group(w.zeros, 0);
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) {
+        if (t >= tokens) break;
+        const auto dots = chunk.dot(problem, matrix * matmul.m + first_token + t, k);
+        if constexpr (kExact) {
+          totals[t][0] += dots.codes[0], totals[t][1] += dots.codes[1];
+        } else {
+          const float x_scale =
+              staged.group_scales ? staged.group_scales[group * staged.scale_pitch + first_token + t]
+                                  : 1;
+          totals[t][0] += scale.x * x_scale * fmaf(-zero.x, dots.ones, dots.codes[0]);
+          totals[t][1] += scale.y * x_scale * fmaf(-zero.y, dots.ones, dots.codes[1]);
+        }
+      }
+    }
+  }
+
+  // Add up each channel's four lanes, and then the warps in order.
+  __shared__ Total partials[kWarps][kTokens][kTileN];
+#pragma unroll
+  for (int i = 0; i < 2 * kTokens; ++i) {
+    Total total = totals[i / 2][i % 2];
+    total += __shfl_xor_sync(~0u, total, 1);
+    total += __shfl_xor_sync(~0u, total, 2);
+    if (lane % 4 == 0) partials[warp][i / 2][lane / 2 + i % 2] = total;
+  }
+  __syncthreads();
+  const int t = threadIdx.x / kTileN, channel = row * kTileN + threadIdx.x % kTileN;
+  if (t >= tokens || channel >= w.n) return;
+  Total total = 0;
+  for (const auto& of_warp : partials) total += of_warp[t][threadIdx.x % kTileN];
+
+  const int64_t token = first_token + t, at = matrix * w.n + channel;
+  const float token_scale =
+      staged.token_scales ? staged.token_scales[matrix * staged.scale_pitch + token] : 1;
+  const uint32_t bias = matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
+  store_float(matmul.out, matmul.out_dtype, (matrix * matmul.m + token) * w.n + channel,
+              scale_and_bias(float(total) / Chunk::kFactor, w.channel_scales[at], token_scale,
+                             to_float(bias, matmul.bias_dtype)));
+}
+
+using Function = void (*)(gemm::Problem);
+
+template <class Format, int kPlanes>
+Function integer_kernel(Span span) {
+  using Chunk = IntegerChunk<Format, kPlanes>;
+  return span == Span::kAll ? dp4a_kernel<Format, Chunk, true> : dp4a_kernel<Format, Chunk, false>;
+}
+
+template <class Format>
+Function select_kernel(const Plan& plan) {
+  if constexpr (takes<Format>(Activations::kInt8)) {
+    if (plan.encoding == Encoding::kInt8) return integer_kernel<Format, 1>(plan.span);
+  }
+  if constexpr (takes<Format>(Activations::kInt16)) {
+    if (plan.encoding == Encoding::kInt16) return integer_kernel<Format, 2>(plan.span);
+  }
+  return dp4a_kernel<Format, FloatChunk<Format>, false>;
+}
+
+}  // namespace
+
+template <class Format>
+cudaError_t launch_dp4a(const gemm::Problem& problem, const Plan& plan, const Device& device,
+                        cudaStream_t stream) {
+  const Weights& w = problem.matmul.weights;
+  const dim3 grid(ceil_div(problem.matmul.m, kTokens) * w.n_tiles, w.stack);
+  return launch(select_kernel<Format>(plan), problem, {grid, 32 * kWarps}, device, stream);
+}
+
+template cudaError_t launch_dp4a<JAXQ_FORMAT>(const gemm::Problem&, const Plan&, const Device&,
+                                              cudaStream_t);
+
+}  // namespace jaxq::cuda

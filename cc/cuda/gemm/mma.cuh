@@ -1,0 +1,231 @@
+// The GEMM for sm_80 and every later card: cp.async, ldmatrix and mma.sync.
+//
+// A block multiplies 128 channels by 64 tokens. Its four warps all load, and each then decodes
+// 32 channels in registers, as the A operand, and multiplies them by all of the tokens.
+#pragma once
+
+#include "cuda/fragments.cuh"
+#include "cuda/gemm/output.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace jaxq::cuda::mma {
+
+constexpr int kWarps = 4, kThreads = 32 * kWarps;
+constexpr int kWarpRows = 2, kRows = kWarps * kWarpRows;  // Tiles of channels.
+constexpr int kTokens = 64, kTiles = kTokens / 8;
+
+// Byte offsets in one stage of shared memory.
+template <class Format, class Operand, Span kSpan>
+struct Stage {
+  static constexpr int kK = Operand::kBits == 16 ? 64 : 128;
+  static constexpr int kSpans = kSpan == Span::kSmall || !Operand::kQuantized ? kK / 32 : 1;
+  static constexpr int kRowBytes = Operand::bytes(kK), kTileBytes = 4 * Format::kTileWords;
+  static constexpr int kScaleBytes = 2 * kTileN * kRows;
+  // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
+  static constexpr int kPitch = Operand::kPlanes * kRowBytes + 16;
+
+  static constexpr int kCodes = kTokens * kPitch;                                  // After x.
+  static constexpr int kScales = kCodes + kK / Format::kTileK * kRows * kTileBytes;  // [span][N]
+  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                    // [span][N]
+  static constexpr int kXScales = kZeros + kSpans * kScaleBytes;                   // [span][token]
+  static constexpr int kBytes = kXScales + (Operand::kQuantized ? kSpans * kTokens * 4 : 0);
+
+  static constexpr int kLeastSharedMemory = 99 * 1024;
+  static constexpr int kDepth = 3 * kBytes <= kLeastSharedMemory ? 3 : 2;
+  static_assert(kDepth * kBytes <= kLeastSharedMemory, "the ring must fit every supported card");
+};
+
+template <class Format, class Operand, Span kSpan>
+class Block {
+  using S = Stage<Format, Operand, kSpan>;
+  using StageCodes = Codes<Format, Operand, S::kK>;
+  static constexpr int kSteps = S::kK / Operand::kMmaK, kSpanSteps = kSteps / S::kSpans;
+  static_assert(kSpanSteps >= 1, "a span holds at least one mma");
+
+ public:
+  __device__ Block(const gemm::Problem& problem, uint32_t shared)
+      : problem_(problem),
+        w_(problem.matmul.weights),
+        shared_(shared),
+        matrix_(blockIdx.y),
+        first_token_(blockIdx.x % ceil_div(unsigned(problem.matmul.m), kTokens) * kTokens),
+        first_row_(blockIdx.x / ceil_div(unsigned(problem.matmul.m), kTokens) * kRows),
+        row_(threadIdx.x / 32 * kWarpRows) {}
+
+  __device__ void run() const {
+    if constexpr (kSpan == Span::kAll) {
+      Sums<Operand, kWarpRows, kTiles> sums;
+      for_each_stage([&](uint32_t stage) { add_directly(sums, stage); });
+      write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
+    } else {
+      float totals[kWarpRows][kTiles][4] = {};
+      for_each_stage([&](uint32_t stage) {
+#pragma unroll
+        for (int row = 0; row < kWarpRows; ++row) add_by_spans(totals[row], stage, row);
+      });
+      write([&](int row, int tile, int i) { return totals[row][tile][i]; });
+    }
+  }
+
+ private:
+  template <class Body>
+  __device__ void for_each_stage(Body body) const {
+    const int stages = ceil_div(w_.k, S::kK);
+    auto slot = [&](int s) { return shared_ + s % S::kDepth * S::kBytes; };
+#pragma unroll 1
+    for (int s = 1 - S::kDepth; s < stages; ++s) {
+      ptx::wait_copies<S::kDepth - 2>();
+      __syncthreads();
+      if (const int ahead = s + S::kDepth - 1; ahead < stages) load(slot(ahead), ahead * S::kK);
+      ptx::commit_copies();
+      if (s >= 0) body(slot(s));
+    }
+  }
+
+  // Calls copy(line, byte) for each 16 bytes of kLines lines, shared out over the block.
+  template <int kLines, int kLineBytes, class Copy>
+  __device__ static void for_each_vector(Copy copy) {
+    constexpr int kPerLine = kLineBytes / 16, kCount = kLines * kPerLine;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kThreads) {
+      const unsigned vector = first + threadIdx.x;
+      if (kCount % kThreads == 0 || vector < kCount) copy(vector / kPerLine, vector % kPerLine * 16);
+    }
+  }
+
+  // Whatever lies outside the operands becomes zeros.
+  __device__ void load(uint32_t stage, int k) const {
+    const Matmul& matmul = problem_.matmul;
+    const gemm::Staged& staged = problem_.staged;
+    const char* x = staged.x + (matrix_ * matmul.m + first_token_) * staged.pitch;
+    const int64_t first_byte = int64_t{k} / S::kK * S::kRowBytes;
+    for_each_vector<kTokens * Operand::kPlanes, S::kRowBytes>([&](int line, int byte) {
+      const int token = line / Operand::kPlanes, plane = line % Operand::kPlanes;
+      ptx::copy_async(stage + token * S::kPitch + plane * S::kRowBytes + byte,
+                      x + token * staged.pitch + plane * staged.row_bytes + first_byte + byte,
+                      first_token_ + token < matmul.m && first_byte + byte < staged.row_bytes);
+    });
+
+    const int rows = min(kRows, w_.n_tiles - first_row_);
+    constexpr int kRunBytes = kRows * S::kTileBytes;
+    for_each_vector<S::kK / Format::kTileK, kRunBytes>([&](int line, int byte) {
+      const int tile = k / Format::kTileK + line;
+      const int64_t first = (matrix_ * w_.k_tiles + tile) * w_.n_tiles + first_row_;
+      ptx::copy_async(stage + S::kCodes + line * kRunBytes + byte,
+                      w_.codes + first * Format::kTileWords + byte / 4,
+                      tile < w_.k_tiles && byte < rows * S::kTileBytes);
+    });
+
+    auto group_of = [&](int span) {
+      return matrix_ * w_.groups + min((k + 32 * span) >> w_.group_shift, w_.groups - 1);
+    };
+    for_each_vector<S::kSpans, S::kScaleBytes>([&](int span, int byte) {
+      const int64_t at = (group_of(span) * w_.n_tiles + first_row_) * kTileN + byte / 2;
+      const uint32_t target = stage + span * S::kScaleBytes + byte;
+      const bool inside = byte < rows * 2 * kTileN;
+      if (w_.group_scales) ptx::copy_async(target + S::kScales, w_.group_scales + at, inside);
+      if (w_.zeros) ptx::copy_async(target + S::kZeros, w_.zeros + at, inside);
+    });
+    if (!Operand::kQuantized || !staged.group_scales) return;
+    for_each_vector<S::kSpans, 4 * kTokens>([&](int span, int byte) {
+      const int token = first_token_ + byte / 4;
+      ptx::copy_async(stage + S::kXScales + span * 4 * kTokens + byte,
+                      staged.group_scales + group_of(span) * staged.scale_pitch + token,
+                      token < staged.scale_pitch);
+    });
+  }
+
+  __device__ void add_directly(Sums<Operand, kWarpRows, kTiles>& sums, uint32_t stage) const {
+    uint32_t a[kWarpRows][kSteps][4];
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      const StageCodes codes = codes_of(stage, row);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) codes.fragment(a[row][step], step);
+      if constexpr (!Operand::kQuantized) {
+#pragma unroll
+        for (int span = 0; span < S::kSpans; ++span) {
+          Dequantizer<typename Operand::Element>::template apply<kSpanSteps>(
+              a[row] + span * kSpanSteps, w_, per_group(stage + S::kScales, span, row),
+              per_group(stage + S::kZeros, span, row));
+        }
+      }
+    }
+    sums.template add<kSteps>(
+        [&](uint32_t(&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
+        [&](int tile) { return x_row(stage, tile); }, S::kRowBytes);
+  }
+
+  __device__ void add_by_spans(float (&totals)[kTiles][4], uint32_t stage, int row) const {
+    auto scales = [&](int span) {
+      return SpanScales{group_scales(w_, per_group(stage + S::kScales, span, row)),
+                        w_.group_scales ? stage + S::kXScales + span * 4 * kTokens : 0};
+    };
+    auto add_span = [&](int span, const SpanScales& factors, auto fragment) {
+      Sums<Operand, 1, kTiles> sums;
+      sums.template add<kSpanSteps>(
+          fragment, [&](int tile) { return x_row(stage, tile) + 32 * kSpanSteps * span; },
+          S::kRowBytes);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        factors.add_tile(totals[tile], tile, [&](int i) { return sums.span_sum(tile, i); });
+      }
+    };
+
+    const StageCodes codes = codes_of(stage, row);
+#pragma unroll
+    for (int span = 0; span < S::kSpans; ++span) {
+      add_span(span, scales(span), [&](uint32_t(&a)[4], int, int step) {
+        codes.fragment(a, span * kSpanSteps + step);
+      });
+    }
+    if (!w_.zeros) return;
+#pragma unroll 1
+    for (int span = 0; span < S::kSpans; ++span) {
+      add_span(span, scales(span).for_zeros(per_group(stage + S::kZeros, span, row)),
+               [](uint32_t(&a)[4], int, int) { StageCodes::ones(a); });
+    }
+  }
+
+  template <class Sum>
+  __device__ void write(Sum sum) const {
+    float factor = 1.0f / StageCodes::factor();
+    if constexpr (!Operand::kQuantized) factor = Dequantizer<typename Operand::Element>::rest(w_);
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
+      const gemm::Output<kTokens> output(problem_, matrix_, first_token_, channel, factor);
+      output.template write<kTiles>([&](int tile, int i) { return sum(row, tile, i); });
+    }
+  }
+
+  __device__ StageCodes codes_of(uint32_t stage, int row) const {
+    return {stage + S::kCodes + (row_ + row) * S::kTileBytes, kRows * S::kTileBytes};
+  }
+
+  __device__ static uint32_t x_row(uint32_t stage, int tile) {
+    return stage + (8 * tile + threadIdx.x % 8) * S::kPitch;
+  }
+
+  // The address of this lane's two scales or zeros.
+  __device__ uint32_t per_group(uint32_t values, int span, int row) const {
+    return values + span * S::kScaleBytes + (row_ + row) * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
+  }
+
+  const gemm::Problem& problem_;
+  const Weights& w_;
+  const uint32_t shared_;
+  const int64_t matrix_;
+  const int first_token_, first_row_;
+  const int row_;  // This warp's first, in the block.
+};
+
+template <class Format, class Operand, Span kSpan>
+__global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const gemm::Problem problem) {
+  if constexpr (kArchitecture >= (std::is_same_v<typename Operand::Element, e4m3> ? 89 : 80)) {
+    extern __shared__ __align__(128) char shared[];
+    Block<Format, Operand, kSpan>(problem, ptx::shared_address(shared)).run();
+  }
+}
+
+}  // namespace jaxq::cuda::mma

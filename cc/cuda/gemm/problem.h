@@ -1,0 +1,29 @@
+// What the kernels for many tokens share: activations that are ready for the multipliers.
+#pragma once
+
+#include "cuda/encoding.h"
+
+namespace jaxq::cuda::gemm {
+
+constexpr int kPadK = 128;
+
+// Either x itself, or its encoding in the workspace. Rows are aligned to 16 bytes.
+struct Staged {
+  const char* x;  // [stack * m][plane][row_bytes]
+  int64_t row_bytes, pitch;
+  const float* token_scales;  // [stack][scale_pitch], or null
+  const float* group_scales;  // [stack][groups][scale_pitch], or null
+  int64_t scale_pitch;
+};
+
+struct Problem {
+  Matmul matmul;
+  Staged staged;
+};
+
+// The workspace takes this much for each of stack * (m + 3) tokens.
+inline int64_t workspace_per_token(Encoding encoding, int k, int groups) {
+  return int64_t{ceil_div(k, kPadK)} * kPadK * encoded_bits(encoding) / 8 + 4 * (1 + groups);
+}
+
+}  // namespace jaxq::cuda::gemm

@@ -1,0 +1,79 @@
+// Launches the wgmma kernel. Compiled once per format, which JAXQ_FORMAT names.
+#include <cudaTypedefs.h>
+
+#include "cuda/gemm/wgmma.cuh"
+#include "cuda/launch.cuh"
+
+namespace jaxq::cuda {
+namespace {
+
+using Function = void (*)(wgmma::Params);
+
+template <class Format, class Operand, Span kSpan>
+Function select_size(int tokens) {
+  using wgmma::kernel;
+  if constexpr (kSpan == Span::kAll || kSpan == Span::kPlain) {
+    if (tokens == 32) return kernel<Format, Operand, 32, kSpan>;
+    if (tokens == 256) return kernel<Format, Operand, 256, kSpan>;
+  }
+  return tokens == 64 ? kernel<Format, Operand, 64, kSpan> : kernel<Format, Operand, 128, kSpan>;
+}
+
+template <class Format>
+Function select_kernel(const Plan& plan) {
+  using E = Encoding;
+  const int tokens = plan.wgmma.tokens;
+  const E encoding = plan.encoding == E::kScaledF16 ? E::kF16 : plan.encoding;
+  return visit_encoding<E::kBF16, E::kF16, E::kInt8, E::kE4m3>(encoding, [&](auto tag) -> Function {
+    using Operand = typename decltype(tag)::Type;
+    constexpr Span kUnscaled = Operand::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
+    if constexpr (takes<Format>(Operand::kActivations)) {
+      if constexpr (Operand::kQuantized) {
+        if (plan.span == Span::kScaled) return select_size<Format, Operand, Span::kScaled>(tokens);
+        if (plan.span == Span::kSmall) return select_size<Format, Operand, Span::kSmall>(tokens);
+      }
+      return select_size<Format, Operand, kUnscaled>(tokens);
+    }
+    return nullptr;
+  });
+}
+
+cudaError_t describe_inputs(wgmma::Params& params) {
+  // Looked up at run time, so that the module loads on a machine without a driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+
+  const auto& [matmul, staged] = params.problem;
+  const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
+                              cuuint64_t(matmul.weights.stack * matmul.m)};
+  const cuuint64_t pitch = staged.pitch;
+  const cuuint32_t box[] = {wgmma::kStageBytes,
+                            cuuint32_t(params.geometry.tokens / params.geometry.peers)};
+  const cuuint32_t unit_strides[] = {1, 1};
+  const CUresult result =
+      encode(&params.x, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<char*>(staged.x), sizes, &pitch,
+             box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace
+
+template <class Format>
+cudaError_t launch_wgmma(const gemm::Problem& problem, const Plan& plan, const Device& device,
+                         cudaStream_t stream) {
+  wgmma::Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
+  if (auto error = describe_inputs(params)) return error;
+  const LaunchShape shape{dim3(plan.wgmma.blocks), wgmma::kThreads, plan.wgmma_layout.bytes,
+                          plan.wgmma.cluster()};
+  return launch(select_kernel<Format>(plan), params, shape, device, stream);
+}
+
+template cudaError_t launch_wgmma<JAXQ_FORMAT>(const gemm::Problem&, const Plan&, const Device&,
+                                               cudaStream_t);
+
+}  // namespace jaxq::cuda

@@ -1,0 +1,54 @@
+// How the wgmma kernel divides its work and its shared memory.
+#pragma once
+
+#include "cuda/encoding.h"
+
+namespace jaxq::cuda::wgmma {
+
+constexpr int kRows = 8;  // Tiles of channels in a block: one for each consumer warp.
+constexpr int kChannels = kRows * kTileN;
+constexpr int kStageBytes = 128;  // Of each token, in a stage.
+constexpr int kMaxDepth = 16;
+
+struct Geometry {
+  int tokens;  // In a tile: 32, 64, 128 or 256.
+  int split;   // Blocks of a cluster that share one tile's K. If above 1, a block does one tile.
+  int peers;   // Blocks of a cluster that share x, for neighbouring channels. 1 if K is split.
+  int depth;   // Stages in the ring.
+  int blocks;
+
+  JAXQ_INLINE int cluster() const { return split * peers; }
+};
+
+// Byte offsets. Shared memory holds the stages, then the partial sums if K is split, then barriers.
+struct Layout {
+  static constexpr int kScaleBytes = 2 * kChannels;  // Of one group.
+
+  // In a stage, after x [token][kStageBytes]:
+  int codes;     // [K tile][row][tile]
+  int scales;    // [group][channel]
+  int zeros;     // Likewise.
+  int x_scales;  // [group][token]
+  int stage_bytes;
+
+  int partials;  // [tile of 8 tokens that this block finishes][rank][thread][4]
+  int barriers;  // For the partial sums, and then for the ring.
+  int bytes;
+
+  Layout() = default;
+
+  // `code_bytes` and `groups` are those of a stage.
+  Layout(const Geometry& g, int code_bytes, int groups, bool has_zeros, bool has_x_scales) {
+    codes = g.tokens * kStageBytes;
+    scales = codes + code_bytes;
+    zeros = scales + groups * kScaleBytes;
+    x_scales = zeros + (has_zeros ? groups * kScaleBytes : 0);
+    // The swizzle repeats every 1024 bytes.
+    stage_bytes = ceil_div(x_scales + (has_x_scales ? 4 * groups * g.tokens : 0), 1024) * 1024;
+    partials = g.depth * stage_bytes;
+    barriers = partials + (g.split > 1 ? 4 * g.tokens * kChannels : 0);
+    bytes = barriers + 16 * (1 + g.depth);
+  }
+};
+
+}  // namespace jaxq::cuda::wgmma

@@ -1,0 +1,146 @@
+// The wgmma kernel's schedule, and the two threads that fill its ring.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/gemm/problem.h"
+#include "cuda/gemm/wgmma_geometry.h"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ring.cuh"
+
+namespace jaxq::cuda::wgmma {
+
+struct Params {
+  CUtensorMap x;  // Bytes [stack * m][row]. A box is kStageBytes of one peer's share of a tile.
+  gemm::Problem problem;
+  Geometry geometry;
+  Layout layout;
+};
+
+struct Tile {
+  int matrix, first_token, first_row;
+};
+
+// The tiles and the stages of K that one block works on.
+template <int kStageK>
+struct Block {
+  // Tiles are taken in bands of this many tokens, whose x stays in L2 while the weights pass.
+  static constexpr int kBandTokens = 2048;
+
+  const Params& params;
+  uint32_t shared;
+  int rank;
+  int first_stage, end_stage;
+
+  __device__ Block(const Params& kernel_params, uint32_t shared_memory)
+      : params(kernel_params), shared(shared_memory), rank(blockIdx.x % params.geometry.cluster()) {
+    const int stages = ceil_div(params.problem.matmul.weights.k, kStageK);
+    const int split = params.geometry.split, part = rank % split;
+    first_stage = stages * part / split;
+    end_stage = stages * (part + 1) / split;
+  }
+
+  __device__ uint32_t sum_barrier() const { return shared + params.layout.barriers; }
+  __device__ Ring ring() const { return {sum_barrier() + 16, params.geometry.depth}; }
+  __device__ uint32_t stage(const Ring& at) const {
+    return shared + at.slot * params.layout.stage_bytes;
+  }
+
+  // A peer's tile may lie wholly past N. It still loads its share of x.
+  template <int kTokens, class Body>
+  __device__ void for_each_tile(Body body) const {
+    const Geometry& g = params.geometry;
+    const Matmul& matmul = params.problem.matmul;
+    constexpr unsigned kBand = kBandTokens / kTokens;
+    const unsigned down = ceil_div(int(matmul.m), kTokens);
+    const unsigned across = ceil_div(matmul.weights.n_tiles, kRows * g.peers);
+    const unsigned count = down * across * unsigned(matmul.weights.stack);
+#pragma unroll 1
+    for (unsigned i = blockIdx.x / g.cluster(); i < count; i += gridDim.x / g.cluster()) {
+      const unsigned matrix = i / (down * across), index = i % (down * across);
+      const unsigned top = index / (kBand * across) * kBand, height = min(kBand, down - top);
+      const unsigned in_band = index - top * across;
+      body(Tile{int(matrix), int(top + in_band % height) * kTokens,
+                int(in_band / height * g.peers + rank % g.peers) * kRows});
+    }
+  }
+};
+
+constexpr int kLoaders = 2;
+
+// Where a stage reaches past K, the last tile or group stands in: it meets only zeros of x.
+template <class Format, int kStageK, int kTokens>
+__device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
+  constexpr int kTileBytes = 4 * Format::kTileWords, kTiles = kStageK / Format::kTileK;
+  const Weights& w = block.params.problem.matmul.weights;
+  const Layout& layout = block.params.layout;
+  const int groups = max(1, kStageK >> w.group_shift);
+  const bool read_once = block.params.problem.matmul.m <= kTokens;
+  const auto reuse = read_once ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
+
+  Ring ring = block.ring();
+  block.template for_each_tile<kTokens>([&](const Tile& tile) {
+    const int first_row = min(tile.first_row, w.n_tiles - 1);
+    const int rows = min(kRows, w.n_tiles - first_row);
+    const int64_t first_tile = int64_t{tile.matrix} * w.k_tiles * w.n_tiles + first_row;
+    const int64_t first_group = int64_t{tile.matrix} * w.groups * w.n_tiles + first_row;
+#pragma unroll 1
+    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+      ring.wait_empty();
+      uint32_t bytes = 0;
+      auto copy = [&](int offset, const void* source, int size) {
+        ptx::copy_bulk(block.stage(ring) + offset, source, size, ring.full(), reuse);
+        bytes += size;
+      };
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        const int64_t at = first_tile + int64_t{min(s * kTiles + i, w.k_tiles - 1)} * w.n_tiles;
+        copy(layout.codes + i * kRows * kTileBytes, w.codes + at * Format::kTileWords,
+             rows * kTileBytes);
+      }
+#pragma unroll 1
+      for (int i = 0; i < groups; ++i) {
+        const int group = min((s * kStageK >> w.group_shift) + i, w.groups - 1);
+        const int64_t at = (first_group + int64_t{group} * w.n_tiles) * kTileN;
+        const int offset = i * Layout::kScaleBytes, size = rows * 2 * kTileN;
+        if (w.group_scales) copy(layout.scales + offset, w.group_scales + at, size);
+        if (w.zeros) copy(layout.zeros + offset, w.zeros + at, size);
+      }
+      ptx::arrive_expecting(ring.full(), bytes);
+    }
+  });
+}
+
+// Each peer fetches its share of the tokens, and the copy engine delivers it to all of them.
+template <int kStageK, int kTokens>
+__device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
+  const Params& params = block.params;
+  const Matmul& matmul = params.problem.matmul;
+  const gemm::Staged& staged = params.problem.staged;
+  const Weights& w = matmul.weights;
+  const int groups = staged.group_scales ? max(1, kStageK >> w.group_shift) : 0;
+  const int peers = params.geometry.peers, skipped = block.rank % peers * (kTokens / peers);
+
+  Ring ring = block.ring();
+  block.template for_each_tile<kTokens>([&](const Tile& tile) {
+    const int row = tile.matrix * int(matmul.m) + tile.first_token + skipped;
+    const int scale_bytes = 4 * min(int(staged.scale_pitch) - tile.first_token, kTokens);
+#pragma unroll 1
+    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+      ring.wait_empty();
+      ptx::copy_box(block.stage(ring) + skipped * kStageBytes, &params.x, s * kStageBytes, row,
+                    ring.full(), peers);
+#pragma unroll 1
+      for (int i = 0; i < groups; ++i) {
+        const int64_t group =
+            int64_t{tile.matrix} * w.groups + min((s * kStageK >> w.group_shift) + i, w.groups - 1);
+        ptx::copy_bulk(block.stage(ring) + params.layout.x_scales + 4 * i * kTokens,
+                       staged.group_scales + group * staged.scale_pitch + tile.first_token,
+                       scale_bytes, ring.full(), ptx::Reuse::kNormal);
+      }
+      ptx::arrive_expecting(ring.full(), kTokens * kStageBytes + groups * scale_bytes);
+    }
+  });
+}
+
+}  // namespace jaxq::cuda::wgmma
