@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -14,7 +15,9 @@ from block_spec import BLOCK
 
 import jaxq
 
-FORMATS = ("int4", "int8")
+FORMATS = ("int4", "int8", "fp8")
+# A column's weights, and what its activations are quantized to.
+COLUMNS = [*((format, None) for format in FORMATS), ("int4", "int8"), ("int8", "int8")]
 
 rng = np.random.default_rng(0)
 
@@ -38,13 +41,15 @@ def random_qarray(k: int, n: int, format: str) -> jaxq.QArray:
     return qw
 
 
-@jax.jit
-def run_block(x: jax.Array, weights: list[Any]) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="activations")
+def run_block(x: jax.Array, weights: list[Any], activations: str | None) -> jax.Array:
     """Each matmul reads the leading elements of the last one's result."""
     m = x.shape[0]
     for w in weights:
         k = w.shape[0]
-        x = jax.lax.optimization_barrier(x.reshape(-1)[: m * k].reshape(m, k) @ w)
+        x = x.reshape(-1)[: m * k].reshape(m, k)
+        y = jaxq.matmul(x, w, activations=activations) if activations else x @ w
+        x = jax.lax.optimization_barrier(y)
     return x
 
 
@@ -54,14 +59,16 @@ def seconds(function: Callable[..., jax.Array], *arguments: Any) -> float:
     return time.perf_counter() - start
 
 
-def best_times(x: jax.Array, blocks: dict[str, list[Any]], budget: float) -> dict[str, float]:
+def best_times(
+    x: jax.Array, cases: list[tuple[list[Any], str | None]], budget: float
+) -> list[float]:
     """Takes turns, so that noise hits all alike and no block stays in the cache."""
-    best = dict.fromkeys(blocks, math.inf)
-    compiled = {name: run_block.lower(x, block).compile() for name, block in blocks.items()}
+    best = [math.inf] * len(cases)
+    compiled = [run_block.lower(x, *case).compile() for case in cases]
     rounds, deadline = 0, time.perf_counter() + budget
     while rounds < 3 or time.perf_counter() < deadline:
-        for name, block in blocks.items():
-            best[name] = min(best[name], seconds(compiled[name], x, block))
+        for i, (block, _) in enumerate(cases):
+            best[i] = min(best[i], seconds(compiled[i], x, block))
         rounds += 1
     return best
 
@@ -73,16 +80,18 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
 
-    blocks: dict[str, list[Any]] = {"float32": [random_matrix(k, n) for k, n in BLOCK]}
-    blocks |= {format: [random_qarray(k, n, format) for k, n in BLOCK] for format in FORMATS}
-    print(f"| M | kernel | float32 JAX | {' | '.join(FORMATS)} |")
-    print("|---" * (2 + len(blocks)) + "|")
+    blocks = {format: [random_qarray(k, n, format) for k, n in BLOCK] for format in FORMATS}
+    cases: list[tuple[list[Any], str | None]] = [([random_matrix(k, n) for k, n in BLOCK], None)]
+    cases += [(blocks[format], activations) for format, activations in COLUMNS]
+    names = [" x ".join(filter(None, column)) for column in COLUMNS]
+    print(f"| M | float32 JAX | {' | '.join(names)} |")
+    print("|---" * (1 + len(cases)) + "|")
     for m in args.tokens:
         x = jnp.asarray(rng.standard_normal((m, BLOCK[0][0]), np.float32))
-        best = best_times(x, blocks, args.seconds)
-        kernel = jaxq.explain(x, blocks["int4"][0]).partition(" on cpu")[0]
-        cells = [f"{1e3 * best[f]:.1f} ({best['float32'] / best[f]:.2f}x)" for f in FORMATS]
-        print(f"| {m} | {kernel} | {1e3 * best['float32']:.1f} | {' | '.join(cells)} |", flush=True)
+        plain, *quantized = best_times(x, cases, args.seconds)
+        cells = [f"{1e3 * best:.1f} ({plain / best:.2f}x)" for best in quantized]
+        print(f"| {m} | {1e3 * plain:.1f} | {' | '.join(cells)} |", flush=True)
+    print(f"\nAt M={m}, int4 takes: {jaxq.explain(x, blocks['int4'][0])}")
 
 
 if __name__ == "__main__":

@@ -60,21 +60,34 @@ JAXQ_INLINE void add_dots(const CodePanel& panel, const CodeRow* x, int begin, i
   }
 }
 
-// sums[kTokens][the panel's channels] += x[kTokens] @ (codes - zeros)
+// Lets a plain loop, which the compiler vectorises, widen a row of the panel's channels to float64.
+// GCC makes a mess of vectors that are wider than a register.
+template <class Lane>
+struct Lanes {
+  template <class Vector>
+  JAXQ_INLINE explicit Lanes(const Vector (&row)[kPanelVectors]) {
+    JAXQ_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) store(values + v * kLanes, row[v]);
+  }
+
+  JAXQ_INLINE double operator[](int channel) const { return values[channel]; }
+
+  Lane values[kPanelChannels];
+};
+
+// sums[kTokens][kPanelChannels] += x[kTokens] @ (codes - zeros)
 template <int kTokens>
 JAXQ_NOINLINE void multiply_per_channel(const CodePanel& panel, int depth, const CodeRow* x,
                                         double* sums) {
+  prefetch_sums<kTokens>(sums);
   Ints dots[kTokens][kPanelVectors] = {};
   add_dots(panel, x, 0, depth, dots);
+  const Lanes<float> zeros(panel.zeros[0]);
   JAXQ_UNROLL
-  for (int token = 0; token < kTokens; ++token) {
+  for (int token = 0; token < kTokens; ++token, sums += kPanelChannels) {
+    const Lanes<int32_t> dot(dots[token]);
     const double code_sum = x[token].code_sums[0];
-    JAXQ_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      double* sum = sums + (token * kPanelVectors + v) * kLanes;
-      const Doubles offset = __builtin_convertvector(panel.zeros[0][v], Doubles) * code_sum;
-      *reinterpret_cast<Doubles*>(sum) += __builtin_convertvector(dots[token][v], Doubles) - offset;
-    }
+    for (int i = 0; i < kPanelChannels; ++i) sums[i] += dot[i] - zeros[i] * code_sum;
   }
 }
 
@@ -82,6 +95,7 @@ JAXQ_NOINLINE void multiply_per_channel(const CodePanel& panel, int depth, const
 template <int kTokens>
 JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int group_depth,
                                       const CodeRow* x, double* sums) {
+  prefetch_sums<kTokens>(sums);
   Floats totals[kTokens][kPanelVectors] = {};
   for (int begin = 0, group = 0; begin < depth; begin += group_depth, ++group) {
     Ints dots[kTokens][kPanelVectors] = {};
@@ -98,13 +112,9 @@ JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int gro
       }
     }
   }
-  JAXQ_UNROLL
-  for (int token = 0; token < kTokens; ++token) {
-    JAXQ_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      double* sum = sums + (token * kPanelVectors + v) * kLanes;
-      *reinterpret_cast<Doubles*>(sum) += __builtin_convertvector(totals[token][v], Doubles);
-    }
+  for (int token = 0; token < kTokens; ++token, sums += kPanelChannels) {
+    const Lanes<float> total(totals[token]);
+    for (int i = 0; i < kPanelChannels; ++i) sums[i] += total[i];
   }
 }
 
@@ -116,7 +126,7 @@ class IntegerKernel {
  public:
   using Input = CodeRow;
   using Sum = double;
-  static constexpr int kChannels = kPanelVectors * kLanes;
+  static constexpr int kChannels = kPanelChannels;
 
   // sums[tokens][kChannels] += x[tokens] @ region
   static void accumulate(const Region& region, const CodeRow* x, int tokens, double* sums) {

@@ -84,16 +84,15 @@ void integer_block(const Matmul& matmul, const Block& block, const Scratch& scra
 }
 
 void dequantize_block(const Dequantize& dequantize, const Block& block) {
-  constexpr int kChannels = kPanelVectors * kLanes;
   const Weights& w = dequantize.weights;
   const int end_channel = block.first_channel + block.channels;
   alignas(64) Panel panel;
   for (int begin = 0; begin < w.k; begin += kDepth) {
-    for (int first = block.first_channel; first < end_channel; first += kChannels) {
-      const Region region = region_at(w, block, {first, begin}, kChannels);
+    for (int first = block.first_channel; first < end_channel; first += kPanelChannels) {
+      const Region region = region_at(w, block, {first, begin}, kPanelChannels);
       const int depth = region.depth();
       visit_encoding(w, [&](auto encoding) { decode_panel<decltype(encoding)>(region, panel); });
-      for (int i = 0; i < min(kChannels, end_channel - first); ++i) {
+      for (int i = 0; i < min(kPanelChannels, end_channel - first); ++i) {
         const int64_t row = block.matrix * w.n + first + i;
         const float scale = w.channel_scales[row];
         float* out = static_cast<float*>(dequantize.out) + row * w.k + begin;

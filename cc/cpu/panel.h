@@ -8,6 +8,8 @@ namespace jaxq::cpu::JAXQ_ISA {
 
 constexpr int kPanelVectors = 2 * kLanes < kTileN ? kTileN / kLanes : 2;
 
+constexpr int kPanelChannels = kPanelVectors * kLanes;
+
 // (code - zero) * group scale, by input and channel.
 using Panel = Floats[kDepth][kPanelVectors];
 
@@ -30,12 +32,19 @@ void decode_panel(const Region& region, Panel& panel) {
   });
 }
 
-// sums[kTokens][the panel's channels] += x[kTokens][kRowStride] @ panel[:depth]
+// Fetches sums[kTokens][kPanelChannels] while the microkernel that will add to them runs.
+template <int kTokens, class Sum>
+JAXQ_INLINE void prefetch_sums(const Sum* sums) {
+  JAXQ_UNROLL
+  for (int i = 0; i < kTokens * kPanelChannels; i += 64 / sizeof(Sum))
+    __builtin_prefetch(sums + i, 1);
+}
+
+// sums[kTokens][kPanelChannels] += x[kTokens][kRowStride] @ panel[:depth]
 template <int kTokens>
 JAXQ_NOINLINE void multiply_panel(const Panel& panel, int depth, const float* x, float* sums) {
   Floats chains[kTokens][kPanelVectors] = {};
-  JAXQ_UNROLL
-  for (int i = 0; i < kTokens * kPanelVectors * kLanes; i += 16) __builtin_prefetch(sums + i, 1);
+  prefetch_sums<kTokens>(sums);
 #pragma GCC unroll 4
   for (int k = 0; k < depth; ++k) {
     add_outer_product(x + k, kRowStride, panel[k], chains);
@@ -58,7 +67,7 @@ class PanelKernel {
  public:
   using Input = float;
   using Sum = float;
-  static constexpr int kChannels = kPanelVectors * kLanes;
+  static constexpr int kChannels = kPanelChannels;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region
   static void accumulate(const Region& region, const float* x, int tokens, float* sums) {

@@ -43,8 +43,6 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using ShortPairs = int16_t __attribute__((vector_size(4 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
-// Two registers wide, so it never passes through a call.
-using Doubles = double __attribute__((vector_size(8 * kLanes), aligned(8)));
 
 template <class T>
 JAXQ_INLINE constexpr T min(T a, T b) {
