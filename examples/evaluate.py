@@ -27,13 +27,16 @@ class Scheme(NamedTuple):
     format: str
     group_size: int | None
     symmetric: bool
+    activations: str | None
 
 
 def parse_scheme(name: str) -> Scheme:
-    match = re.fullmatch(r"(int4|int8)(?:-g(32|64|128))?(-zeros)?", name)
+    match = re.fullmatch(r"(int4|int8|fp8)(?:-g(32|64|128))?(-zeros)?(?::(\w+))?", name)
     if not match:
-        raise argparse.ArgumentTypeError(f"{name!r} is not int4|int8[-g32|-g64|-g128][-zeros]")
-    return Scheme(name, match[1], int(match[2]) if match[2] else None, not match[3])
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not int4|int8|fp8[-g32|-g64|-g128][-zeros][:activations]"
+        )
+    return Scheme(name, match[1], int(match[2]) if match[2] else None, not match[3], match[4])
 
 
 def read_chunks(path: Path, tokenizer: Tokenizer, count: int) -> np.ndarray:
@@ -54,6 +57,7 @@ def quantize_layers(model: Llama, scheme: Scheme) -> Llama:
         scheme.format,
         group_size=scheme.group_size,
         symmetric=scheme.symmetric,
+        activations=scheme.activations,
         rules=None if model.config.tied_head else {"lm_head": None},
         embeddings=None,
     )
@@ -102,7 +106,7 @@ def parse_arguments() -> argparse.Namespace:
         type=parse_scheme,
         nargs="*",
         default=[parse_scheme("int4-g32")],
-        help="such as int8, int4-g32 (the default) or int4-g128-zeros",
+        help="such as int4-g32 (the default), int4-g128-zeros, or int4:fp8 for fp8 activations",
     )
     parser.add_argument("--chunks", type=int, default=16, help=f"of {CHUNK_TOKENS} tokens each")
     parser.add_argument("--q4-0", action="store_true", help="also score Q4_0 (needs gguf)")
@@ -115,7 +119,7 @@ def main(args: argparse.Namespace) -> None:
     model = load_model(folder, jnp.float32)
     float_states = [scored_states(model, chunk) for chunk in chunks]
 
-    print(f"{'weights':<18}{'perplexity':>11}{'mean KL':>10}{'std. error':>12}")
+    print(f"{'scheme':<22}{'perplexity':>11}{'mean KL':>10}{'std. error':>12}")
     for name, candidate in candidates(model, args):
         scores = []
         for chunk, reference in zip(chunks, float_states, strict=True):
@@ -123,7 +127,7 @@ def main(args: argparse.Namespace) -> None:
             scores.append(loss_and_kl(model, chunk, states, reference))
         loss, kl = np.transpose(scores)
         error = kl.std(ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan
-        print(f"{name:<18}{np.exp(loss.mean()):>11.3f}{kl.mean():>10.4f}{error:>12.4f}", flush=True)
+        print(f"{name:<22}{np.exp(loss.mean()):>11.3f}{kl.mean():>10.4f}{error:>12.4f}", flush=True)
 
 
 if __name__ == "__main__":

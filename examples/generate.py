@@ -17,8 +17,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
-    parser.add_argument("--format", choices=["int4", "int8", "none"], default="int4")
+    parser.add_argument("--format", choices=["int4", "int8", "fp8", "none"], default="int4")
     parser.add_argument("--group-size", type=int, choices=[32, 64, 128, -1], default=32)
+    parser.add_argument("--activations", choices=["int8", "int16", "int4", "fp8"])
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
     parser.add_argument("--seed", type=int, default=0)
@@ -27,6 +28,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.activations and args.format == "none":
+        raise ValueError("--activations needs quantized weights, but --format is none")
     folder = find_folder(args.model)
     tokenizer = Tokenizer(folder)
     sampling = Sampling(args.max_new_tokens, args.temperature, tokenizer.stop_tokens)
@@ -35,7 +38,9 @@ def main(args: argparse.Namespace) -> None:
 
     model = load_model(folder, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
     if args.format != "none":
-        model = jaxq.nnx.quantize_model(model, args.format, group_size=args.group_size)
+        model = jaxq.nnx.quantize_model(
+            model, args.format, group_size=args.group_size, activations=args.activations
+        )
 
     key = jax.random.key(args.seed)
     generation = jax.block_until_ready(prefill(model, prompt, sampling, key))

@@ -4,6 +4,7 @@ from jaxq.array import QArray, stack
 from jaxq.codes import dequantize, from_codes, to_codes
 from jaxq.ops.explain import explain
 from jaxq.ops.matmul import matmul
+from jaxq.ops.override import use_kernel
 from jaxq.quantization import quantize
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "quantize",
     "stack",
     "to_codes",
+    "use_kernel",
 ]

@@ -26,18 +26,21 @@ def from_codes(
     """Packs weights that are already quantized: `(codes - zeros) * scales`.
 
     Args:
-        codes: signed integers [..., K, N] within the format's range.
+        codes: signed integers [..., K, N] within the format's range. For fp8, float8_e4m3fn
+            without NaN, or other floats that hold such values exactly.
         scales: [..., groups, N], or [..., N] for one per channel. The number of groups gives the
             group size. Per-channel scales are kept in float32; a group's keeps 11 significant
             bits, so float16 and bfloat16 scales are exact.
         format: the name of a format, such as "int4".
-        zeros: shaped like `scales`, and kept in float16. They may be fractional.
+        zeros: shaped like `scales`, and kept in float16. They may be fractional. Not for fp8.
     """
     codec = get_format(format)
     codes, scales = as_array(codes, "codes"), as_float_array(scales, "scales")
     _check_codes(codes, codec)
     require(scales, is_finite_float32, "scales holds NaN or Inf")
     if zeros is not None:
+        if not codec.allows_zeros:
+            raise ValueError(f"zeros must be None for {codec.name}, which has no zero points")
         zeros = as_array(zeros, "zeros")
         if zeros.shape != scales.shape:
             raise ValueError(f"zeros must have scales' shape, {scales.shape}; got {zeros.shape}")
@@ -53,8 +56,9 @@ def to_codes(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """Unpacks `qw` into the arguments of `from_codes`, without loss.
 
     Returns:
-        int8 codes [..., K, N], float32 scales [..., groups, N], and zeros like the scales, or
-        None. If `qw` has an input transform, these multiply the transformed input.
+        Codes [..., K, N] in int8 (float8_e4m3fn for fp8), float32 scales [..., groups, N], and
+        zeros like the scales, or None. If `qw` has an input transform, these multiply the
+        transformed input.
     """
     check_qarray(qw)
     unpacked: tuple[jax.Array, jax.Array, jax.Array | None] = _unpack(qw)
@@ -94,6 +98,11 @@ def pack(
 ) -> QArray:
     """`from_codes` for arguments that are known to be valid."""
     k, n = codes.shape[-2:]
+    if jnp.issubdtype(codes.dtype, jnp.floating):
+        # A traced NaN cannot be refused, and kernels do not decode one. It spoils the scales.
+        spoiled = jnp.isnan(codes)
+        scales = jnp.where(spoiled.any(axis=-2, keepdims=True), jnp.nan, scales)
+        codes = jnp.where(spoiled, 0, codes).astype(codec.code_dtype)
     channel_scales, group_scales = split_scales(scales.astype(jnp.float32), zeros, group_size)
     return QArray(
         codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
@@ -142,15 +151,21 @@ def _weights(qw: QArray, codes: jax.Array, scales: jax.Array, zeros: jax.Array |
 
 def _check_codes(codes: jax.Array, codec: Format) -> None:
     check_matrix(codes, "codes")
-    if not jnp.issubdtype(codes.dtype, jnp.integer):
-        raise TypeError(f"codes must have an integer dtype, got {codes.dtype}")
+    if floating := jnp.issubdtype(codec.code_dtype, jnp.floating):
+        kind = "a floating-point"
+        values = f"{codec.code_dtype} values, without NaN,"
+    else:
+        kind = "an integer"
+        values = f"signed values in [{codec.min_code}, {codec.max_code}]"
+    if not jnp.issubdtype(codes.dtype, jnp.floating if floating else jnp.integer):
+        raise TypeError(f"codes must have {kind} dtype for {codec.name}, got {codes.dtype}")
+    require(codes, lambda c: _are_codes(c, codec), f"codes must be {values} for {codec.name}")
 
-    def in_range(values: jax.Array) -> jax.Array:
-        values = values.astype(jnp.float32)  # Exact near the limits, whatever the integer type.
-        return (values >= codec.min_code) & (values <= codec.max_code)
 
-    limits = f"[{codec.min_code}, {codec.max_code}]"
-    require(codes, in_range, f"codes must be signed values in {limits} for {codec.name}")
+@functools.partial(jax.jit, static_argnames="codec")
+def _are_codes(values: jax.Array, codec: Format) -> jax.Array:
+    values = values.astype(jnp.float32)  # Exact near the limits, whatever the integer type.
+    return (codec.round(values) == values).all()
 
 
 def _infer_group_size(codes_shape: tuple[int, ...], scales_shape: tuple[int, ...]) -> int:

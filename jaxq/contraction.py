@@ -55,6 +55,7 @@ def contract(
     x_inputs: Axes,
     x_batch: Axes,
     out_dtype: DTypeLike,
+    activations: str | None,
 ) -> jax.Array:
     """`dot_general` of `x` and the kernel folded into `qw`, plus a bias [*batch, *outputs].
 
@@ -75,7 +76,7 @@ def contract(
     x = x.reshape(*x.shape[: len(x_batch)], math.prod(tokens), qw.shape[-2])
     if bias is not None:
         bias = bias.reshape(*qw.shape[:-2], qw.shape[-1])
-    y = matmul(x, qw, bias, out_dtype=out_dtype)
+    y = matmul(x, qw, bias, activations, out_dtype=out_dtype)
     return y.reshape(*y.shape[:-2], *tokens, *folding.sizes(folding.outputs))
 
 
@@ -101,6 +102,7 @@ def contract_einsum(
     folding: Folding,
     equation: str,
     out_dtype: DTypeLike,
+    activations: str | None,
 ) -> jax.Array:
     """`contract` for an equation of this `folding`. The bias has the result's order of axes."""
     x_term, kernel, result_term = _split_equation(equation)
@@ -115,7 +117,8 @@ def contract_einsum(
         labels = [label for label in result if label in kernel]
         bias = bias.reshape(folding.sizes(_find(labels, kernel)))
         bias = bias.transpose(_find(batch + outputs, labels))
-    y = contract(x, qw, bias, folding, _find(inputs, x_labels), _find(batch, x_labels), out_dtype)
+    x_inputs, x_batch = _find(inputs, x_labels), _find(batch, x_labels)
+    y = contract(x, qw, bias, folding, x_inputs, x_batch, out_dtype, activations)
     tokens = [label for label in x_labels if label not in kernel]
     return y.transpose(_find(result, batch + tokens + outputs))
 

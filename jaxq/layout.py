@@ -2,9 +2,11 @@
 
 import abc
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Part of the pytree's leaf keys and of the FFI target names. Raise it when the layout changes.
 LAYOUT_VERSION = 1
@@ -39,9 +41,22 @@ class Format(abc.ABC):
     min_code: int
     max_code: int
     default_group_size: int
+    activations: tuple[str, ...]  # The quantized activations that it can be multiplied by.
+
+    code_dtype: ClassVar[np.dtype] = np.dtype(np.int8)
+    allows_zeros: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         return self.name
+
+    def round(self, values: jax.Array) -> jax.Array:
+        """The nearest codes to float32 values, as float32."""
+        return jnp.clip(jnp.round(values), self.min_code, self.max_code)
+
+    @property
+    def peak_codes(self) -> np.ndarray:
+        """Where the search for a symmetric scale tries to put a group's largest weight."""
+        return self.min_code + np.linspace(-1, 1, 17, dtype=np.float32)
 
     @abc.abstractmethod
     def pack(self, codes: jax.Array) -> jax.Array:

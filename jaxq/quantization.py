@@ -23,13 +23,14 @@ def quantize(
     Args:
         w: floats [..., K, N], as Flax stores a kernel. NaN and Inf are refused. Under `jit`,
             where they cannot be seen, they make their channel's outputs NaN.
-        format: "int8" or "int4".
+        format: "int8", "int4" or "fp8".
         group_size: how many inputs share a scale: 32, 64, 128, or -1 for all of them. The
             default is -1 for 8-bit formats and 128 for the others.
-        symmetric: if False, each group also gets a zero point.
+        symmetric: if False, each group also gets a zero point. Not for fp8.
     """
     codec = get_format(format)
     group_size = resolve_group_size(codec, group_size)
+    check_symmetric(codec, symmetric)
     w = as_float_array(w, "w")
     check_matrix(w, "w")
     require(w, is_finite_float32, "w holds NaN or Inf, or values too large for float32")
@@ -43,6 +44,11 @@ def resolve_group_size(codec: Format, group_size: int | None) -> int:
     if group_size not in GROUP_SIZES:
         raise ValueError(f"group_size must be 32, 64, 128 or -1 (per channel); got {group_size!r}")
     return int(group_size)
+
+
+def check_symmetric(codec: Format, symmetric: bool) -> None:
+    if not symmetric and not codec.allows_zeros:
+        raise ValueError(f"symmetric must be True for {codec.name}, which has no zero points")
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
@@ -69,5 +75,5 @@ def _quantize_matrix(w: jax.Array, codec: Format, group_size: int, symmetric: bo
     # Choose the codes for the scales as they will be stored.
     scales = join_scales(*split_scales(scales, zeros, group_size))
     codes = nearest_codes(groups, scales, zeros, codec).reshape(-1, n)[:k]
-    qw: QArray = pack(codes.astype(jnp.int8), scales, zeros, codec, group_size)
+    qw: QArray = pack(codes, scales, zeros, codec, group_size)
     return qw

@@ -26,13 +26,13 @@ def nearest_codes(
     steps = groups / jnp.where(scales == 0, 1, scales)[:, None]
     if zeros is not None:
         steps += zeros[:, None]
-    return jnp.clip(jnp.round(steps), codec.min_code, codec.max_code)
+    return codec.round(steps)
 
 
 def search_symmetric(groups: jax.Array, codec: Format) -> jax.Array:
-    """Scales, signed so that a group's largest weight can use the extra negative code."""
+    """Scales, signed so that a group's largest weight can use an extra negative code."""
     low, high = groups.min(axis=1), groups.max(axis=1)
-    peak = jnp.where(high > -low, high, low)
+    peak = jnp.where(high > -low, high, low if codec.min_code < -codec.max_code else -low)
     unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
     importance = _importance(unit)
 
@@ -42,8 +42,7 @@ def search_symmetric(groups: jax.Array, codec: Format) -> jax.Array:
         return _divide((weighted * unit).sum(axis=1), (weighted * codes).sum(axis=1)), None
 
     max_abs = jnp.full_like(peak, 1 / codec.max_code), None
-    peak_codes = codec.min_code + np.linspace(-1, 1, 17, dtype=np.float32)
-    scales, _ = _best_grid(unit, importance, codec, max_abs, refit, peak_codes)
+    scales, _ = _best_grid(unit, importance, codec, max_abs, refit, codec.peak_codes)
     return scales * peak
 
 

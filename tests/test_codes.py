@@ -9,12 +9,14 @@ from jaxq.codes import dequantize_channels
 from oracle import (
     BF16,
     CODE_BITS,
+    E4M3,
     F32,
     FEW_SCHEMES,
     FORMATS,
     SCHEMES,
     Scheme,
     abstract_qarray,
+    assert_same_bits,
     float64,
     random_weights,
 )
@@ -25,10 +27,16 @@ FLOAT32_ROUNDINGS = 2**-22  # Of the subtraction and of the product.
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_round_trip_and_dequantize(rng, scheme):
     weights = random_weights(rng, (2, 333, 41), scheme)
-    unpack = jax.jit(lambda qw: (jaxq.to_codes(qw), jaxq.dequantize(qw)))
-    (codes, scales, zeros), dense = jax.device_get(unpack(weights.qw))
-    assert weights.qw.group_size == scheme.group_size
-    np.testing.assert_array_equal(codes, weights.codes, strict=True)
+
+    @jax.jit
+    def round_trip(codes, scales, zeros):
+        qw = jaxq.from_codes(codes, scales, scheme.format, zeros)
+        return qw, jaxq.to_codes(qw), jaxq.dequantize(qw)
+
+    arrays = weights.codes, weights.scales, weights.zeros
+    qw, (codes, scales, zeros), dense = jax.device_get(round_trip(*arrays))
+    jax.tree.map(assert_same_bits, qw, weights.qw)
+    assert_same_bits(codes, weights.codes)
     np.testing.assert_array_equal(scales, weights.scales, strict=True)
     np.testing.assert_array_equal(zeros, weights.zeros, strict=True)
     assert dense.dtype == F32
@@ -47,7 +55,30 @@ def test_words_follow_the_documented_layout(rng, format):
             field = int(word) >> (16 * half + 8 * (pair % 2) + bits * (pair // 2)) & (2**bits - 1)
             k = 64 * k_tile + (2 * vector + c) * 8 * pairs + 8 * pair + 2 * t + half
             decoded[k, 16 * n_tile + 2 * g + r] = field - (field >> (bits - 1) << bits)
-    np.testing.assert_array_equal(decoded, np.pad(weights.codes, [(0, 42), (0, 4)]))
+    np.testing.assert_array_equal(decoded, np.pad(weights.codes.view(np.int8), [(0, 42), (0, 4)]))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, BF16, F32], ids=str)
+def test_every_fp8_code_survives(dtype):
+    codes = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(E4M3).reshape(127, 2)
+    qw = jaxq.from_codes(codes.astype(dtype), np.ones(2, F32), "fp8")
+    assert_same_bits(jaxq.to_codes(qw)[0], codes)
+    np.testing.assert_array_equal(jaxq.dequantize(qw), codes.astype(F32))
+
+
+def test_traced_nan_codes_spoil_their_channel():
+    codes = np.ones((64, 3), E4M3)
+    codes[40, 1] = np.nan
+    multiply = jax.jit(lambda c: np.ones(64, F32) @ jaxq.from_codes(c, np.ones((2, 3), F32), "fp8"))
+    np.testing.assert_array_equal(multiply(codes), [64, np.nan, 64])
+
+
+@pytest.mark.parametrize("scheme", [Scheme(symmetric=False), Scheme("fp8")], ids=str)
+def test_x64_and_strict_dtype_promotion(rng, scheme):
+    weights = random_weights(rng, (70, 20), scheme)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        qw = jaxq.from_codes(weights.codes, weights.scales, scheme.format, weights.zeros)
+        np.testing.assert_allclose(jaxq.dequantize(qw), weights.dense, rtol=FLOAT32_ROUNDINGS)
 
 
 def test_float16_scales_are_kept_exactly(rng):
@@ -71,7 +102,7 @@ def test_dequantize_to_bfloat16(rng):
     np.testing.assert_allclose(float64(dense), weights.dense, rtol=2**-8)
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, Scheme("fp8", 64)], ids=str)
 def test_dequantize_channels_clamps_its_indices(rng, scheme):
     weights, channels = random_weights(rng, (150, 41), scheme), np.array([[0, 17, 40], [41, -5, 8]])
     rows = jax.jit(dequantize_channels)(weights.qw, channels)
@@ -98,6 +129,19 @@ def test_dequantize_to_an_integer_type():
         ({"scales": np.full((2, 4), np.nan, F32)}, ValueError, "scales holds NaN or Inf"),
         ({"zeros": np.ones((1, 4), F32)}, ValueError, "zeros must have scales' shape"),
         ({"zeros": np.full((2, 4), 1e6, F32)}, ValueError, "zeros must fit float16"),
+        ({"format": "fp8"}, TypeError, "codes must have a floating-point dtype for fp8"),
+        ({"format": "fp8", "codes": np.full((64, 4), np.nan, E4M3)}, ValueError, "without NaN"),
+        ({"format": "fp8", "codes": np.full((64, 4), 17, F32)}, ValueError, "float8_e4m3fn values"),
+        (
+            {"format": "fp8", "codes": np.full((64, 4), 480, F32)},
+            ValueError,
+            "float8_e4m3fn values",
+        ),
+        (
+            {"format": "fp8", "codes": np.ones((64, 4), E4M3), "zeros": np.ones((2, 4), F32)},
+            ValueError,
+            "zeros must be None for fp8",
+        ),
         ({"format": "uint4"}, ValueError, "format must be one of"),
     ],
 )

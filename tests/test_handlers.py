@@ -19,6 +19,10 @@ from oracle import (
     tolerance,
 )
 
+ABSENT = np.zeros(0, F32)
+DEFAULTS = {"activations": "float", "kernel": "auto"}
+INT8_X = {"x": np.zeros((2, 100), np.int8), "activations": "int8"}
+
 
 def weight_operands(qw):
     leaves = {
@@ -27,14 +31,14 @@ def weight_operands(qw):
     return {name: np.zeros(0, F16) if leaf is None else leaf for name, leaf in leaves.items()}
 
 
-def overwrite(operation, out, qw, *operands):
+def overwrite(operation, out, qw, *operands, **attributes):
     """Calls a handler with `out` as the memory of its result."""
     operands = [*weight_operands(qw).values(), *operands, out]
     result = jax.ShapeDtypeStruct(out.shape, out.dtype)
     call = jax.ffi.ffi_call(
         native.target(operation), result, input_output_aliases={len(operands) - 1: 0}
     )
-    return call(*operands, format=qw.format, group_size=np.int64(qw.group_size))
+    return call(*operands, format=qw.format, group_size=np.int64(qw.group_size), **attributes)
 
 
 @pytest.mark.parametrize(("k", "n"), [(1, 1), (100, 33), (2880, 1000)])
@@ -46,7 +50,7 @@ def test_matmul_writes_every_element(rng, k, n):
     @jax.jit
     def run(inputs, outputs, qw):
         pairs = zip(inputs, outputs, strict=True)
-        return [overwrite("matmul", out, qw, x, np.zeros(0, F32)) for x, out in pairs]
+        return [overwrite("matmul", out, qw, x, ABSENT, ABSENT, **DEFAULTS) for x, out in pairs]
 
     for y, x in zip(run(inputs, outputs, weights.qw), inputs, strict=True):
         assert_product(y, x, weights.dense)
@@ -56,7 +60,7 @@ def test_matmul_writes_every_element(rng, k, n):
 @pytest.mark.parametrize("shape", [(333, 90), (2, 136, 17)])
 def test_dequantize_writes_every_element(rng, shape):
     dtypes = [F32] if jax.default_backend() == "cpu" else DTYPES
-    matrices = [random_weights(rng, shape, scheme) for scheme in FEW_SCHEMES]
+    matrices = [random_weights(rng, shape, scheme) for scheme in [*FEW_SCHEMES, Scheme("fp8")]]
     outputs = [np.full(matrices[0].dense.mT.shape, np.nan, dtype) for dtype in dtypes]
 
     @jax.jit
@@ -89,7 +93,15 @@ def test_dequantize_writes_every_element(rng, shape):
         ({"x": np.zeros((), F32)}, "x must have shape"),
         ({"bias": np.zeros(39, F32)}, "bias has shape"),
         ({"bias": np.zeros(40, np.int32)}, "bias must be"),
-        ({"bias": None}, "the call has too few operands"),
+        ({"x_scale": None}, "the call has too few operands"),
+        ({"x_scale": np.ones((), F32)}, "x_scale needs an integer x"),
+        (INT8_X | {"x_scale": np.ones(3, F32)}, "x_scale has shape"),
+        (INT8_X | {"x_scale": np.ones(2, F16)}, "x_scale has the wrong dtype"),
+        (INT8_X | {"activations": "int4"}, "an int8 x needs int8 activations"),
+        ({"x": np.zeros((2, 100), np.int16)}, "an int16 x needs int16 activations"),
+        ({"activations": "int16"}, "activations does not suit the format"),
+        ({"activations": "int3"}, "activations is unknown"),
+        ({"activations": None}, "activations is missing"),
         ({"result": np.zeros((1, 40), F32)}, "the result has shape"),
         ({"result": np.zeros((2, 40), np.int32)}, "the result must be"),
         ({"format": "int3"}, "format is unknown"),
@@ -105,7 +117,8 @@ def test_dequantize_writes_every_element(rng, shape):
 def test_bad_calls_return_an_error(rng, change, message):
     qw = random_weights(rng, (100, 40), Scheme(symmetric=False)).qw
     operands = weight_operands(qw) | {"x": np.zeros((2, 100), F32), "bias": np.zeros(40, F32)}
-    attributes = {"format": "int4", "group_size": np.int64(32)}
+    operands["x_scale"] = ABSENT
+    attributes = {"format": "int4", "group_size": np.int64(32)} | DEFAULTS
     operands, attributes = (
         {name: new for name, old in good.items() if (new := change.get(name, old)) is not None}
         for good in (operands, attributes)

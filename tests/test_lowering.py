@@ -13,6 +13,7 @@ from jaxq.ops import native
 from oracle import (
     BF16,
     DTYPES,
+    F32,
     FEW_SCHEMES,
     MANY_TOKENS,
     Call,
@@ -26,10 +27,11 @@ from oracle import (
 MATMUL, DEQUANTIZE = (f"jaxq_{name}_v{LAYOUT_VERSION}" for name in ("matmul", "dequantize"))
 
 
-def lower(platforms, m, dtype=BF16):
+def lower(platforms, m, dtype=BF16, activations=None):
     x, bias = jax.ShapeDtypeStruct((m, 256), dtype), jax.ShapeDtypeStruct((64,), dtype)
     # A new function each time, so that JAX does not answer from its cache.
-    traced = jax.jit(functools.partial(jaxq.matmul)).trace(x, abstract_qarray((256, 64)), bias)
+    multiply = functools.partial(jaxq.matmul, activations=activations)
+    traced = jax.jit(multiply).trace(x, abstract_qarray((256, 64)), bias)
     return traced.lower(lowering_platforms=platforms).as_text()
 
 
@@ -69,15 +71,37 @@ def test_few_tokens_are_one_custom_call(platform, dtype):
 
 @pytest.mark.usefixtures("working_cuda")
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_many_tokens_on_cuda_dequantize_first(dtype):
-    text = lower(("cuda",), 17, dtype)
+@pytest.mark.parametrize("activations", [None, "int8", "fp8"])
+def test_many_tokens_on_cuda_are_one_custom_call(dtype, activations):
+    text = lower(("cuda",), 17, dtype, activations)
+    assert custom_calls(text) == [MATMUL]
+    assert "dot_general" not in text
+
+
+@pytest.mark.usefixtures("working_cuda")
+@pytest.mark.parametrize(("architecture", "three_passes"), [(75, False), (80, True)])
+def test_float32_dots_use_bfloat16_only_where_the_card_has_it(
+    monkeypatch, architecture, three_passes
+):
+    monkeypatch.setattr(native, "cuda_device", lambda: (architecture, 40, 64 * 1024, 0))
+    with jaxq.use_kernel("dequantize"):
+        assert ("num_primitive_operations = 3" in lower(("cuda",), 17, F32)) == three_passes
+
+
+@pytest.mark.usefixtures("working_cuda")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_dequantizing_on_request(platform, dtype):
+    with jaxq.use_kernel("dequantize"):
+        text = lower((platform,), 1, dtype)
     assert custom_calls(text) == [DEQUANTIZE]
     assert "dot_general" in text
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_tpu_takes_plain_jax_without_a_warning(dtype):
-    text = lower(("tpu",), 1, dtype)
+@pytest.mark.parametrize("activations", [None, "int8", "fp8"])
+def test_tpu_takes_plain_jax_without_a_warning(dtype, activations):
+    text = lower(("tpu",), 1, dtype, activations)
     assert custom_calls(text) == []
     assert "dot_general" in text
 
@@ -89,15 +113,17 @@ def test_one_program_for_three_platforms():
     assert "dot_general" in text
 
 
-def test_export_with_a_symbolic_batch(rng):
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_export_with_a_symbolic_batch(rng, activations):
     weights = random_weights(rng, (100, 40))
     qw = weights.qw
     allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in (MATMUL, DEQUANTIZE)]
     any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 100"), BF16)
-    exported = jax.export.export(jax.jit(lambda x: x @ qw), disabled_checks=allowed)(any_batch)
+    multiply = jax.jit(lambda x: jaxq.matmul(x, qw, activations=activations))
+    exported = jax.export.export(multiply, disabled_checks=allowed)(any_batch)
     for m in (2, MANY_TOKENS):
         x = normal(rng, (m, 100), BF16)
-        assert_product(exported.call(x), x, weights.dense)
+        assert Call(x, weights, activations=activations).mismatch(exported.call(x)) is None
 
 
 @pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
@@ -105,6 +131,7 @@ def test_fallback_is_right_and_warns_once(rng, load_errors, scheme):
     load_errors.update(cpu="a cause and its cure", cuda="a cause and its cure")
     weights, bias = random_weights(rng, (2, 150, 70), scheme), normal(rng, 70)
     calls = [Call(normal(rng, (2, 4, 150), dtype), weights, bias) for dtype in DTYPES]
+    calls.insert(0, calls[0]._replace(activations="int8"))
     cotangent = normal(rng, (2, 4, 70))
     grad = jax.jit(jax.grad(lambda x, qw: ((x @ qw) * cotangent).sum()))
 

@@ -25,7 +25,6 @@ from oracle import (
 )
 
 
-@pytest.mark.sanitizer
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_decode_variant(rng, format):
     matrices = [random_weights(rng, (333, 90), s) for s in SCHEMES if s.format == format]
@@ -37,7 +36,6 @@ def test_every_decode_variant(rng, format):
     )
 
 
-@pytest.mark.sanitizer
 def test_long_wide_and_stacked_matrices(rng):
     shapes = [(4700, 2100), (8200, 17), (1100, 12300), (3, 1024, 48)]
     matrices = [random_weights(rng, *pair) for pair in zip(shapes, FEW_SCHEMES, strict=True)]

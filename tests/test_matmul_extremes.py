@@ -47,12 +47,11 @@ def test_zero_tokens_groups_channels_and_matrices(rng, scheme):
 def test_tiny_and_huge_weights(rng, scheme, magnitude, x_magnitude):
     # float16 holds x and the results, but not the weights.
     weights = random_weights(rng, (200, 70), scheme, magnitude)
-    check_calls(
-        [
-            Call((rng.uniform(-1, 1, (m, 200)) * x_magnitude).astype(dtype), weights)
-            for dtype, m in itertools.product(DTYPES, TOKENS)
-        ]
-    )
+    calls = [
+        Call((rng.uniform(-1, 1, (m, 200)) * x_magnitude).astype(dtype), weights)
+        for m, dtype in itertools.product(TOKENS, DTYPES)
+    ]
+    check_calls(calls + [call._replace(kernel="dequantize") for call in calls[-len(DTYPES) :]])
 
 
 def test_tiny_and_huge_activations(rng, scheme):

@@ -25,6 +25,10 @@ pytestmark = pytest.mark.gpu
 MAX_GRID_AXIS = 65535
 
 
+def check_with_dequantize(calls):
+    check_calls([*calls, calls[-1]._replace(kernel="dequantize")])
+
+
 @pytest.mark.parametrize("scheme", [Scheme("int4", 128), Scheme("int8", -1)], ids=str)
 @pytest.mark.parametrize(("k", "n"), [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)])
 def test_llama_sizes(rng, k, n, scheme):
@@ -37,18 +41,20 @@ def test_llama_sizes(rng, k, n, scheme):
 def test_stack_longer_than_a_grid_axis(rng):
     count = MAX_GRID_AXIS + 3
     weights = random_weights(rng, (count, 5, 3))
-    check_calls([Call(normal(rng, (count, m, 5), BF16), weights) for m in (2, 17)])
+    check_with_dequantize([Call(normal(rng, (count, m, 5), BF16), weights) for m in (2, 17)])
 
 
 def test_more_channel_tiles_than_a_grid_axis(rng):
     weights = random_weights(rng, (40, 16 * MAX_GRID_AXIS + 21))
-    check_calls([Call(normal(rng, (m, 40), BF16), weights) for m in (1, 17)])
+    check_with_dequantize([Call(normal(rng, (m, 40), BF16), weights) for m in (1, 17)])
 
 
 def test_more_input_tiles_than_a_grid_axis(rng):
     k = 64 * MAX_GRID_AXIS + 70
     weights = random_weights(rng, (k, 3))
-    check_calls([Call(normal(rng, (m, k), dtype), weights) for m, dtype in [(2, F16), (17, BF16)]])
+    check_with_dequantize(
+        [Call(normal(rng, (m, k), dtype), weights) for m, dtype in [(2, F16), (17, BF16)]]
+    )
 
 
 def test_more_than_2_to_the_31_outputs(rng):
@@ -72,7 +78,9 @@ def test_more_than_2_to_the_31_outputs(rng):
 @pytest.mark.parametrize("format", FORMATS)
 def test_weights_quantized_on_the_cpu(rng, format):
     cpu, gpu = jax.devices("cpu")[0], jax.devices()[0]
-    on_cpu = jaxq.quantize(jax.device_put(normal(rng, (300, 70)), cpu), format, symmetric=False)
+    on_cpu = jaxq.quantize(
+        jax.device_put(normal(rng, (300, 70)), cpu), format, symmetric=format == "fp8"
+    )
     on_gpu = jax.device_put(on_cpu, gpu)
     x, dense = normal(rng, (5, 300), F32), weights_of(on_cpu).dense
     for qw, device in [(on_cpu, cpu), (on_gpu, gpu)]:

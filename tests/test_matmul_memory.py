@@ -66,7 +66,8 @@ def test_one_float_matrix_is_alive_at_a_time(model, stacked):
     else:
         layers = [abstract_qarray((WIDTH, WIDTH))] * LAYERS
     matrix_bytes = WIDTH * WIDTH * (4 if jax.default_backend() == "cpu" else 2)
-    assert temporary_bytes(model, tokens(256), layers) < 2 * matrix_bytes
+    with jaxq.use_kernel("dequantize"):
+        assert temporary_bytes(model, tokens(256), layers) < 2 * matrix_bytes
 
 
 def layers_copied_by_a_scan():

@@ -9,10 +9,11 @@ import pytest
 import jaxq
 from oracle import (
     BF16,
-    CODE_BITS,
+    E4M3,
     F16,
     F32,
     FEW_SCHEMES,
+    LARGEST_CODES,
     SCHEMES,
     Scheme,
     abstract_qarray,
@@ -23,6 +24,7 @@ from oracle import (
 )
 
 K, N = 300, 50
+SOME_SCHEMES = [*FEW_SCHEMES, Scheme("fp8", -1)]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -37,12 +39,13 @@ def split_groups(w, scheme):
 
 def max_abs_error(w, scheme):
     """The squared error of each channel, when each group's largest weight sets its scale."""
-    top = 2 ** (CODE_BITS[scheme.format] - 1) - 1
+    top = LARGEST_CODES[scheme.format]
     total = 0
     for group in split_groups(w, scheme):
         peak = np.abs(group).max(axis=0)
         scale = np.where(peak == 0, 1, peak / top)
-        total += np.square(np.round(group / scale) * scale - group).sum(axis=0)
+        codes = (group / scale).astype(E4M3) if scheme.format == "fp8" else np.round(group / scale)
+        total += np.square(float64(codes) * scale - group).sum(axis=0)
     return total
 
 
@@ -71,14 +74,14 @@ def test_search_is_never_worse_than_max_abs(rng, scheme):
             assert (np.sqrt(squared_error(w, qw)) <= limit).all()
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SOME_SCHEMES, ids=str)
 def test_weights_of_any_magnitude(rng, scheme):
     for magnitude in [1e-25, 1e-8, 1e6, 1e30]:
         w = normal(rng, (K, N)) * np.float32(magnitude)
         assert_beats_max_abs(w, quantize(w, scheme), scheme)
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SOME_SCHEMES, ids=str)
 def test_channels_of_different_magnitudes(rng, scheme):
     magnitudes = np.logspace(-8, 6, N)
     w = (normal(rng, (K, N)) * magnitudes).astype(F32)
@@ -86,7 +89,7 @@ def test_channels_of_different_magnitudes(rng, scheme):
     assert (error / magnitudes**2).sum() < (max_abs_error(w, scheme) / magnitudes**2).sum()
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SOME_SCHEMES, ids=str)
 def test_zero_groups_channels_and_matrices(rng, scheme):
     w = normal(rng, (K, N))
     w[:, 7] = 0
@@ -116,7 +119,7 @@ def test_stacks_and_vmap(rng):
             assert errors[index] < max_abs_error(w[index], scheme).sum()
 
 
-@pytest.mark.parametrize("scheme", [Scheme(), Scheme("int8", -1, False)], ids=str)
+@pytest.mark.parametrize("scheme", [Scheme(), Scheme("int8", -1, False), Scheme("fp8")], ids=str)
 def test_x64_and_strict_dtype_promotion(rng, scheme):
     w = rng.standard_normal((70, 20))
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
@@ -126,6 +129,7 @@ def test_x64_and_strict_dtype_promotion(rng, scheme):
 def test_default_groups():
     assert abstract_qarray((K, N), "int4").group_size == 128
     assert abstract_qarray((K, N), "int8").group_size == -1
+    assert abstract_qarray((K, N), "fp8").group_size == -1
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (14336, 4096), (2880, 73448), (8, 10944, 2048)])
@@ -144,7 +148,7 @@ def test_non_finite_weights_are_refused(value):
         jax.jit(lambda: jaxq.quantize(w, "int4"))()
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", SOME_SCHEMES, ids=str)
 def test_traced_non_finite_weights_spoil_their_channel(rng, scheme):
     w = normal(rng, (K, N))
     w[200, 3], w[0, 9] = np.nan, np.inf
@@ -160,6 +164,7 @@ def test_traced_non_finite_weights_spoil_their_channel(rng, scheme):
         (np.ones((4, 4), F32), {"format": np.int8}, ValueError, "format must be one of"),
         (np.ones((4, 4), F32), {"group_size": 48}, ValueError, "group_size must .* 48"),
         (np.ones((4, 4), F32), {"group_size": 0}, ValueError, "group_size must"),
+        (np.ones((4, 4), F32), {"format": "fp8", "symmetric": False}, ValueError, "must be True"),
         (np.ones(4, F32), {}, ValueError, "w must have shape"),
         (np.ones((0, 4), F32), {}, ValueError, "w must .* not be empty"),
         (np.ones((4, 4), np.int32), {}, TypeError, "w must have a floating-point dtype"),

@@ -1,10 +1,11 @@
 """The table of weight formats. Each has a decoder of the same name in cc/formats/."""
 
+from jaxq.formats.fp8 import FP8
 from jaxq.formats.int4 import INT4
 from jaxq.formats.int8 import INT8
 from jaxq.layout import Format
 
-FORMATS = {format.name: format for format in (INT8, INT4)}
+FORMATS = {format.name: format for format in (INT8, INT4, FP8)}
 
 
 def get_format(name: str) -> Format:

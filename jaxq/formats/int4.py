@@ -2,4 +2,12 @@
 
 from jaxq.formats.bitfields import BitFields
 
-INT4 = BitFields("int4", tile_k=64, tile_words=128, min_code=-8, max_code=7, default_group_size=128)
+INT4 = BitFields(
+    "int4",
+    tile_k=64,
+    tile_words=128,
+    min_code=-8,
+    max_code=7,
+    default_group_size=128,
+    activations=("int8", "int4", "fp8"),
+)

@@ -4,5 +4,11 @@ from jaxq.formats.bitfields import BitFields
 from jaxq.layout import PER_CHANNEL
 
 INT8 = BitFields(
-    "int8", tile_k=64, tile_words=256, min_code=-128, max_code=127, default_group_size=PER_CHANNEL
+    "int8",
+    tile_k=64,
+    tile_words=256,
+    min_code=-128,
+    max_code=127,
+    default_group_size=PER_CHANNEL,
+    activations=("int8", "int16"),
 )

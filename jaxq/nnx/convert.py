@@ -10,7 +10,7 @@ from flax import nnx
 from jaxq.nnx import layers
 from jaxq.nnx.plan import Keep, Pack, plan_layers
 from jaxq.nnx.report import print_report
-from jaxq.nnx.rules import Rule, Scheme, parse_rule, parse_rules
+from jaxq.nnx.rules import Rule, Scheme, check_rules, parse_rule
 from jaxq.nnx.survey import Site, find_sites
 from jaxq.nnx.weights import Packed, pack_kernel
 
@@ -30,6 +30,7 @@ def quantize_model(
     *,
     group_size: int | None = None,
     symmetric: bool = True,
+    activations: str | None = None,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     verbose: bool = False,
@@ -40,21 +41,24 @@ def quantize_model(
 
     Args:
         model: an NNX module, which may be abstract.
-        format: "int8" or "int4".
+        format: "int8", "int4" or "fp8".
         group_size: as in `jaxq.quantize`, for the layers that end up in `format`. Layers in
             another format take that format's default, unless their rule says otherwise.
         symmetric: likewise.
+        activations: as in `jaxq.matmul`, for the layers of every format, unless their rule says
+            otherwise. An embedding's tied head takes them only from its own rule.
         rules: maps glob patterns over paths, such as "layers/0/down", to a format, to None for
-            float, or to a dict with any of "format", "group_size" and "symmetric". The first
-            match wins. A pattern that matches no layer is an error.
+            float, or to a dict with any of "format", "group_size", "symmetric" and "activations".
+            The first match wins. A pattern that matches no layer is an error.
         embeddings: the rule for the Embed layers that `rules` does not match.
         verbose: print a table of the layers, with their formats, sizes and errors.
     """
-    default = Scheme.create(format, group_size, symmetric)
-    schemes = parse_rules(rules, default)
-    embedding_scheme = parse_rule(embeddings, default, "embeddings")
+    default = Scheme.create(format, group_size, symmetric, activations)
+    rules = {} if rules is None else rules
+    check_rules(rules, default)
+    embedding_scheme = parse_rule(embeddings, default.weights_only, "embeddings")
     model, sites = _clone(model)
-    plan = plan_layers(sites, schemes, default, embedding_scheme)
+    plan = plan_layers(sites, rules, default, embedding_scheme)
     _warn_of_surprises(plan)
     originals = {site: site.weights for site in plan}
     packed: dict[tuple[int, Pack], Packed] = {}

@@ -19,8 +19,9 @@ _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 class Linear(nnx.Linear):
     """`nnx.Linear` with a frozen, packed kernel. The bias is an ordinary `nnx.Param`.
 
-    `format`, `group_size` and `symmetric` are those of `jaxq.quantize`. The other arguments are
-    those of `nnx.Linear`: the kernel is drawn in `param_dtype`, and then quantized.
+    `format`, `group_size` and `symmetric` are those of `jaxq.quantize`. `activations` is that of
+    `jaxq.matmul`. The other arguments are those of `nnx.Linear`: the kernel is drawn in
+    `param_dtype`, and then quantized.
     """
 
     kernel: Any
@@ -33,6 +34,7 @@ class Linear(nnx.Linear):
         *,
         group_size: int | None = None,
         symmetric: bool = True,
+        activations: str | None = None,
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -41,7 +43,7 @@ class Linear(nnx.Linear):
         bias_init: Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
-        scheme = Scheme.create(format, group_size, symmetric)
+        scheme = Scheme.create(format, group_size, symmetric, activations)
         if min(in_features, out_features) < 1:
             raise ValueError(
                 f"in_features and out_features must be positive, got {in_features}, {out_features}"
@@ -62,7 +64,7 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         x, kernel, bias, dtype = _operands(self, inputs)
-        y = contract(x, kernel.matrix, bias, kernel.folding, (-1,), (), dtype)
+        y = contract(x, kernel.matrix, bias, kernel.folding, (-1,), (), dtype, kernel.activations)
         return _place(y, out_sharding)
 
 
@@ -71,7 +73,8 @@ class LinearGeneral(nnx.LinearGeneral):
         x, kernel, bias, dtype = _operands(self, inputs)
         # Flax pairs the kernel's axes with the input's in ascending order, however they are listed.
         axes = tuple(sorted(self.axis, key=lambda axis: axis + x.ndim if axis < 0 else axis))
-        y = contract(x, kernel.matrix, bias, kernel.folding, axes, kernel.folding.batch, dtype)
+        batch = kernel.folding.batch
+        y = contract(x, kernel.matrix, bias, kernel.folding, axes, batch, dtype, kernel.activations)
         return _place(y, out_sharding)
 
 
@@ -84,7 +87,9 @@ class Einsum(nnx.Einsum):
         if einsum_folding(equation, kernel.folding.shape) != kernel.folding:
             # The kernel was packed for other axes. Flax reads it as an array, which warns.
             return super().__call__(inputs, equation, out_sharding)
-        y = contract_einsum(x, kernel.matrix, bias, kernel.folding, equation, dtype)
+        y = contract_einsum(
+            x, kernel.matrix, bias, kernel.folding, equation, dtype, kernel.activations
+        )
         return _place(y, out_sharding)
 
 
@@ -100,7 +105,7 @@ class Embed(nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         table = _single(self.embedding)
         x, _ = promote_dtype((query, jnp.zeros((), table.dtype)), dtype=self.dtype)
-        y = contract(x, table.matrix, None, table.folding, (-1,), (), x.dtype)
+        y = contract(x, table.matrix, None, table.folding, (-1,), (), x.dtype, table.activations)
         return _place(y, out_sharding)
 
 

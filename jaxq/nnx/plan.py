@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
+from collections.abc import Mapping
 
 from flax import nnx
 
 from jaxq.contraction import Folding
-from jaxq.nnx.rules import Scheme, check_patterns_match, first_match
+from jaxq.nnx.rules import Rule, Scheme, check_patterns_match, first_match, parse_rule
 from jaxq.nnx.survey import Site, find_folding, find_obstacle
 
 
@@ -23,7 +24,7 @@ class Keep:
 
 
 def plan_layers(
-    sites: list[Site], rules: dict[str, Scheme | None], default: Scheme, embeddings: Scheme | None
+    sites: list[Site], rules: Mapping[str, Rule], default: Scheme, embeddings: Scheme | None
 ) -> dict[Site, Pack | Keep]:
     check_patterns_match(rules, [path for site in sites for path in site.paths])
     sharers = collections.defaultdict(list)
@@ -33,17 +34,20 @@ def plan_layers(
     def choose_scheme(site: Site) -> Scheme | None:
         # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
         tied = sharers[id(site.weights)]
+        is_embedding = any(other.kind is nnx.Embed for other in tied)
+        # A tied head quantizes its input only if its rule names the activations.
+        inherited = default.weights_only if is_embedding else default
         for paths in (site.paths, [path for other in tied for path in other.paths]):
             if (pattern := first_match(rules, paths)) is not None:
-                return rules[pattern]
-        return embeddings if any(other.kind is nnx.Embed for other in tied) else default
+                return parse_rule(rules[pattern], inherited, f"rules[{pattern!r}]")
+        return embeddings if is_embedding else default
 
     return {site: _plan_layer(site, choose_scheme(site)) for site in sites}
 
 
 def _plan_layer(site: Site, scheme: Scheme | None) -> Pack | Keep:
     if site.is_packed:
-        present = Scheme.of(site.weights.matrix)
+        present = site.weights.scheme
         return Keep(f"already {present}", unexpected=scheme not in (None, present))
     if scheme is None:
         return Keep("skipped")

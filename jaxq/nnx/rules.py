@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from jaxq.array import QArray
+from jaxq.activations import check_activations
 from jaxq.formats import get_format
 from jaxq.layout import PER_CHANNEL
-from jaxq.quantization import resolve_group_size
+from jaxq.quantization import check_symmetric, resolve_group_size
 
 # A format's name, a dict with any of Scheme's fields, or None for float.
 Rule = str | Mapping[str, Any] | None
@@ -17,27 +17,39 @@ Rule = str | Mapping[str, Any] | None
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """The arguments of `quantize`, checked and with defaults filled in."""
+    """The arguments of `quantize` and `matmul`, checked and with defaults filled in."""
 
     format: str
     group_size: int
     symmetric: bool
+    activations: str | None
 
     @classmethod
-    def create(cls, format: str, group_size: int | None = None, symmetric: bool = True) -> "Scheme":
-        return cls(format, resolve_group_size(get_format(format), group_size), bool(symmetric))
+    def create(
+        cls,
+        format: str,
+        group_size: int | None = None,
+        symmetric: bool = True,
+        activations: str | None = None,
+    ) -> "Scheme":
+        codec = get_format(format)
+        check_symmetric(codec, symmetric)
+        check_activations(activations, codec)
+        return cls(format, resolve_group_size(codec, group_size), bool(symmetric), activations)
 
-    @classmethod
-    def of(cls, qw: QArray) -> "Scheme":
-        return cls(qw.format, qw.group_size, qw.zeros is None)
+    @property
+    def weights_only(self) -> "Scheme":
+        return dataclasses.replace(self, activations=None)
 
     def __str__(self) -> str:
         groups = "" if self.group_size == PER_CHANNEL else f"/{self.group_size}"
-        return self.format + groups + ("" if self.symmetric else " with zeros")
+        zeros = "" if self.symmetric else " with zeros"
+        activations = "" if self.activations is None else f", {self.activations} activations"
+        return self.format + groups + zeros + activations
 
 
 def parse_rule(rule: Rule, default: Scheme, name: str) -> Scheme | None:
-    """A rule inherits the default's group size and symmetry only if it has the same format."""
+    """A rule inherits the default's activations, and the rest only if it has the same format."""
     if rule is None:
         return None
     fields = dataclasses.asdict(default)
@@ -47,21 +59,22 @@ def parse_rule(rule: Rule, default: Scheme, name: str) -> Scheme | None:
             f"{name} must be a format's name, None, or a dict with keys among "
             f"{', '.join(fields)}; got {rule!r}"
         )
-    inherited = fields if options.get("format", default.format) == default.format else {}
+    same_format = options.get("format", default.format) == default.format
+    inherited = fields if same_format else {"activations": default.activations}
     try:
         return Scheme.create(**{**inherited, **options})
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
 
-def parse_rules(rules: Mapping[str, Rule] | None, default: Scheme) -> dict[str, Scheme | None]:
-    if rules is None:
-        return {}
+def check_rules(rules: Mapping[str, Rule], default: Scheme) -> None:
+    """Checks what each rule says itself. The activations that it inherits depend on the layer."""
     if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
         raise TypeError(
             f"rules must map path patterns to formats, as in {{'*/down': 'int8'}}; got {rules!r}"
         )
-    return {key: parse_rule(rule, default, f"rules[{key!r}]") for key, rule in rules.items()}
+    for pattern, rule in rules.items():
+        parse_rule(rule, default.weights_only, f"rules[{pattern!r}]")
 
 
 def first_match(patterns: Iterable[str], paths: Collection[str]) -> str | None:

@@ -25,7 +25,9 @@ _CURE = (
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["matrix"], meta_fields=["folding", "dtype"]
+    jax.tree_util.register_dataclass,
+    data_fields=["matrix"],
+    meta_fields=["folding", "dtype", "activations"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedKernel:
@@ -37,6 +39,12 @@ class PackedKernel:
     matrix: QArray  # [*stack, *batch, K, N]
     folding: Folding
     dtype: np.dtype
+    activations: str | None  # What its layer's input is quantized to.
+
+    @property
+    def scheme(self) -> Scheme:
+        qw = self.matrix
+        return Scheme(qw.format, qw.group_size, qw.zeros is None, self.activations)
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -115,5 +123,10 @@ def pack_kernel(kernel: Any, folding: Folding, scheme: Scheme, name: str) -> Pac
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack(kernel: jax.Array, folding: Folding, scheme: Scheme) -> PackedKernel:
-    matrix = quantize(folding.fold(kernel), **dataclasses.asdict(scheme))
-    return PackedKernel(matrix, folding, kernel.dtype)
+    matrix = quantize(
+        folding.fold(kernel),
+        scheme.format,
+        group_size=scheme.group_size,
+        symmetric=scheme.symmetric,
+    )
+    return PackedKernel(matrix, folding, kernel.dtype, scheme.activations)

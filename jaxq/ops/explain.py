@@ -1,24 +1,31 @@
 """Tells a user which kernel a matmul takes."""
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxq.activations import FLOAT
 from jaxq.array import QArray
 from jaxq.ops import native
-from jaxq.ops.matmul import matmul
+from jaxq.ops.matmul import matmul, resolve_activations
+from jaxq.ops.override import forced_kernel
 from jaxq.ops.plan import plan_matmul
 
 
-def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray) -> str:
-    """Says which kernel `matmul(x, qw)` takes, and why. Nothing is run.
+def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | None = None) -> str:
+    """Says which kernel `matmul` takes for these arguments, and why. Nothing is run.
 
     The answer is for the device that holds the arguments, or else for the default device.
     """
-    out = jax.eval_shape(matmul, x, qw)
+    out = jax.eval_shape(lambda x, qw: matmul(x, qw, activations=activations), x, qw)
+    x_dtype, activations = resolve_activations(
+        jax.eval_shape(jnp.asarray, x).dtype, qw, activations
+    )
     tokens = out.size // (qw.channel_scales.size or 1)
     platform = _platform(x, qw.codes)
-    plan = plan_matmul(platform, tokens, out.dtype, qw)
-    return f"{plan.kernel} on {platform}, for M={tokens} and {qw!r}: {plan.reason}"
+    plan = plan_matmul(platform, tokens, x_dtype, qw, activations, forced_kernel())
+    quantized = "" if activations == FLOAT else f" in {activations}"
+    return f"{plan.kernel} on {platform}, for M={tokens}{quantized} and {qw!r}: {plan.reason}"
 
 
 def _platform(*arguments: object) -> str:

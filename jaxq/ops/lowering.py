@@ -1,51 +1,67 @@
 """What the matmul primitive becomes on each platform."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxq.activations import FLOAT
 from jaxq.array import QArray
 from jaxq.codes import dequantize
 from jaxq.ops import native
-from jaxq.ops.operands import Operands, Options, result_shape, spread
+from jaxq.ops.code_dot import code_dot
+from jaxq.ops.operands import Operands, Options, result_shape, scale_tokens, spread
 from jaxq.ops.plan import DEQUANTIZE, count_tokens, plan_matmul
 from jaxq.scales import HALF_HEADROOM
 
 
 def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Array:
-    x, qw, _ = operands
+    x, qw = operands.x, operands.qw
     shape = result_shape(operands, options)
     if 0 in shape:
         return jnp.zeros(shape, options.out_dtype)
-    if platform == "other" or not native.usable(platform):
+    has_kernels = platform != "other" and native.usable(platform)
+    if has_kernels and not options.transposed:
+        tokens = count_tokens(x.shape, qw)
+        plan = plan_matmul(platform, tokens, x.dtype, qw, options.activations, options.kernel)
+        if plan.kernel != DEQUANTIZE:
+            return _fused_matmul(operands, options, plan.workspace_bytes)
+    if options.activations != FLOAT:
+        y = code_dot(x, qw, options.activations)
+    elif has_kernels:
+        y = _dequantize_and_dot(platform, operands, options)
+    else:
         dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
-        return _finish(_dot(platform, x, dequantize(qw, dtype).mT, options), operands, options)
-    plan = plan_matmul(platform, count_tokens(x.shape, qw), x.dtype, qw)
-    if options.transposed or plan.kernel == DEQUANTIZE:
-        return _dequantize_and_dot(platform, operands, options)
-    return _fused_matmul(operands, options)
+        y = _dot(platform, x, dequantize(qw, dtype).mT, options)
+    return _finish(y, operands, options)
 
 
-def _fused_matmul(operands: Operands, options: Options) -> jax.Array:
-    x, qw, bias = operands
-    result = jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype)
-    return _call("matmul", result, qw, x, _or_empty(bias, jnp.float32))
+def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) -> jax.Array:
+    x, qw, bias, x_scale = operands
+    results = [jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype)]
+    if workspace_bytes != 0:
+        results.append(jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8))
+    inputs = x, _or_empty(bias, jnp.float32), _or_empty(x_scale, jnp.float32)
+    return _call(
+        "matmul", results, qw, *inputs, activations=options.activations, kernel=options.kernel
+    )
 
 
 def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> jax.Array:
-    x, qw, _ = operands
+    x, qw = operands.x, operands.qw
     # float16 cannot hold weights of every magnitude, so its channel scales come after the dot.
     # Transposed, they would come before it, where they could overflow just the same.
     in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and options.transposed)
     dtype = jnp.float32 if in_float32 else x.dtype
     *stack, k, n = qw.shape
     # The handler ignores x. As an operand it stops XLA from making every layer's matrix at once.
-    weights = _call("dequantize", jax.ShapeDtypeStruct((*stack, n, k), dtype), qw, x)
+    weights = _call("dequantize", [jax.ShapeDtypeStruct((*stack, n, k), dtype)], qw, x)
     y = _dot(platform, x, weights, options)
     if dtype == jnp.float16:
         y *= spread(qw.channel_scales / HALF_HEADROOM, operands)
-    return _finish(y, operands, options)
+    return y
 
 
 def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> jax.Array:
@@ -56,7 +72,11 @@ def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> j
     if weights.dtype == jnp.float32:
         # A GPU's default, TF32, would use up nearly all of the error that jaxq allows itself.
         three_passes = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
-        on_tensor_cores = platform == "cuda" and native.obstacle(platform) is None
+        on_tensor_cores = (
+            platform == "cuda"
+            and native.obstacle(platform) is None
+            and native.cuda_device()[0] >= 80
+        )
         precision = three_passes if on_tensor_cores else jax.lax.Precision.HIGHEST
     return jax.lax.dot_general(
         x.astype(weights.dtype),
@@ -68,16 +88,22 @@ def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> j
 
 
 def _finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    if operands.x_scale is not None:
+        y = scale_tokens(y, operands.x_scale)
     if operands.bias is not None:
         y += spread(operands.bias.astype(jnp.float32), operands)
     return y.astype(options.out_dtype)
 
 
 def _call(
-    operation: str, result: jax.ShapeDtypeStruct, qw: QArray, *operands: jax.Array
+    operation: str,
+    results: Sequence[jax.ShapeDtypeStruct],
+    qw: QArray,
+    *operands: jax.Array,
+    **attributes: str,
 ) -> jax.Array:
-    """Calls a handler. Each takes the weights first, with empty arrays for absent leaves."""
-    return jax.ffi.ffi_call(native.target(operation), result)(
+    """A handler's first result. Each takes the weights first, with absent leaves empty."""
+    return jax.ffi.ffi_call(native.target(operation), results)(
         qw.codes,
         qw.channel_scales,
         _or_empty(qw.group_scales, jnp.float16),
@@ -85,7 +111,8 @@ def _call(
         *operands,
         format=qw.format,
         group_size=np.int64(qw.group_size),
-    )
+        **attributes,
+    )[0]
 
 
 def _or_empty(array: jax.Array | None, dtype: DTypeLike) -> jax.Array:

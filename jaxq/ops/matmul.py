@@ -7,42 +7,86 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.activations import FLOAT, check_activations
 from jaxq.array import QArray, check_qarray
-from jaxq.checks import as_float_array
+from jaxq.checks import as_array, as_float_array
 from jaxq.ops.operands import Operands, Options
+from jaxq.ops.override import forced_kernel
 from jaxq.ops.primitive import bind
 
 _KERNEL_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+_CODE_DTYPES = (jnp.int8, jnp.int16)
 
 
 def matmul(
-    x: ArrayLike, qw: QArray, bias: ArrayLike | None = None, *, out_dtype: DTypeLike | None = None
+    x: ArrayLike,
+    qw: QArray,
+    bias: ArrayLike | None = None,
+    activations: str | None = None,
+    x_scale: ArrayLike | None = None,
+    out_dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`x @ dequantize(qw) + bias`, accumulated in float32, straight from the packed weights.
 
-    Gradients reach `x` and `bias`. The weights are frozen: their gradient is zero.
+    Gradients reach a float `x`, `bias` and `x_scale`, and pass straight through the quantization
+    of activations. The weights are frozen: their gradient is zero.
 
     Args:
         x: floats [..., K]. bfloat16, float16 and float32 are used as they are; other float
-            types are converted to float32.
+            types are converted to float32. int8, or int16 for int8 weights, is taken as
+            already quantized.
         qw: [K, N], or a stack [..., K, N], which broadcasts against `x` as in `jnp.matmul`.
         bias: floats [N], or [..., N] with the leading axes of `qw`.
-        out_dtype: the result's float type; by default that of `x`.
+        activations: quantize a float `x` first, with a scale per token and group of the weights.
+            int8 weights take "int8" or "int16"; int4 weights "int8", "int4" or "fp8"; and fp8
+            weights "fp8".
+        x_scale: what an integer `x` is multiplied by: a scalar, or one per token, as [...] or
+            [..., 1].
+        out_dtype: the result's float type; by default that of `x`, or float32 for an integer `x`.
 
     Returns:
         [..., N].
     """
     check_qarray(qw)
-    x = as_float_array(x, "x")
+    x = as_array(x, "x")
+    x_dtype, activations = resolve_activations(x.dtype, qw, activations)
     _check_contraction(x.shape, qw)
-    out_dtype = jax.dtypes.canonicalize_dtype(x.dtype if out_dtype is None else out_dtype)
+    if out_dtype is None:
+        out_dtype = jnp.float32 if x.dtype in _CODE_DTYPES else x.dtype
+    out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
     if not jnp.issubdtype(out_dtype, jnp.floating):
         raise TypeError(f"out_dtype must be a floating-point type, got {out_dtype}")
     if bias is not None:
         bias = _broadcast_bias(as_float_array(bias, "bias"), qw)
-    operands = Operands(x.astype(_kernel_dtype(x.dtype)), qw, bias)
+    if x_scale is not None:
+        x_scale = _per_token(as_float_array(x_scale, "x_scale"), x)
+    operands = Operands(x.astype(x_dtype), qw, bias, x_scale)
+    options = Options(_kernel_dtype(out_dtype), forced_kernel(), activations)
     multiply = _multiply if qw.ndim == 2 else _multiply_stack
-    return multiply(operands, Options(_kernel_dtype(out_dtype))).astype(out_dtype)
+    return multiply(operands, options).astype(out_dtype)
+
+
+def resolve_activations(
+    x_dtype: np.dtype, qw: QArray, activations: str | None
+) -> tuple[np.dtype, str]:
+    """The dtype in which the kernels read x, and the type in which they multiply it."""
+    if jnp.issubdtype(x_dtype, jnp.floating):
+        check_activations(activations, qw.codec)
+        return _kernel_dtype(x_dtype), activations or FLOAT
+    if x_dtype not in _CODE_DTYPES:
+        raise TypeError(f"x must have a floating-point dtype, int8 or int16, got {x_dtype}")
+    if activations not in (None, x_dtype.name):
+        raise ValueError(
+            f"an {x_dtype} x is already quantized, so activations must be None or "
+            f"{x_dtype.name!r}; got {activations!r}"
+        )
+    check_activations(x_dtype.name, qw.codec, f"an {x_dtype} x")
+    if qw.transform is not None:
+        raise ValueError(
+            f"qw has an input transform, which an {x_dtype} x cannot go through; pass a float x "
+            f"with activations={x_dtype.name!r}"
+        )
+    return x_dtype, x_dtype.name
 
 
 def _kernel_dtype(dtype: DTypeLike) -> np.dtype:
@@ -65,9 +109,21 @@ def _broadcast_bias(bias: jax.Array, qw: QArray) -> jax.Array:
     return jnp.broadcast_to(bias.astype(_kernel_dtype(bias.dtype)), shape)
 
 
+def _per_token(x_scale: jax.Array, x: jax.Array) -> jax.Array:
+    if x.dtype not in _CODE_DTYPES:
+        raise ValueError(f"x_scale is only for an int8 or int16 x, but x is {x.dtype}")
+    tokens = x.shape[:-1]
+    if x_scale.shape not in ((), tokens, (*tokens, 1)):
+        raise ValueError(
+            f"x_scale has shape {x_scale.shape}, but x of shape {x.shape} needs (), {tokens} or "
+            f"{(*tokens, 1)}"
+        )
+    return x_scale.astype(jnp.float32).reshape(tokens if x_scale.ndim else ())
+
+
 def _multiply(operands: Operands, options: Options) -> jax.Array:
     """For x [*stack, *tokens, K]."""
-    x, qw, _ = operands
+    x, qw = operands.x, operands.qw
     if qw.transform is not None:
         rows = x.reshape(*qw.shape[:-2], -1 if x.size else 0, x.shape[-1])
         x = qw.transform.apply(rows).reshape(x.shape)
@@ -76,7 +132,7 @@ def _multiply(operands: Operands, options: Options) -> jax.Array:
 
 def _multiply_stack(operands: Operands, options: Options) -> jax.Array:
     """Broadcasts as `jnp.matmul` does, without copying weights: such axes of x become tokens."""
-    x, qw, bias = operands
+    x, qw, bias, x_scale = operands
     rows = jnp.atleast_2d(x)
     try:
         batch = jnp.broadcast_shapes(rows.shape[:-2], qw.shape[:-2])
@@ -91,6 +147,8 @@ def _multiply_stack(operands: Operands, options: Options) -> jax.Array:
 
     rows = jnp.broadcast_to(rows, (*batch, *rows.shape[-2:]))
     front = list(range(len(paired)))
-    y = _multiply(Operands(jnp.moveaxis(rows, paired, front), qw, bias), options)
+    if x_scale is not None and x_scale.ndim:
+        x_scale = jnp.moveaxis(jnp.broadcast_to(x_scale, rows.shape[:-1]), paired, front)
+    y = _multiply(Operands(jnp.moveaxis(rows, paired, front), qw, bias, x_scale), options)
     y = jnp.moveaxis(y, front, paired)
     return y[..., 0, :] if x.ndim == 1 else y
