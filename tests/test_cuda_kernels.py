@@ -46,11 +46,11 @@ def test_a_few_small_calls(rng, kernel):
     """K is long enough for the pipelines to reuse their stages."""
     m = 9 if kernel == "decode" else 19
     kinds = [
-        (Scheme("int4", 32, False), None),
-        (Scheme("int8", -1), "int8"),
-        (Scheme("fp8", -1), "fp8"),
+        (1104, Scheme("int4", 32, False), None),
+        (1101, Scheme("int8", -1), "int8"),
+        (1101, Scheme("fp8", -1), "fp8"),
     ]
-    check(kernel, [random_call(rng, random_weights(rng, (1101, 19), s), m, a) for s, a in kinds])
+    check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 
 
 @every_kernel

@@ -83,7 +83,7 @@ def test_many_tokens_on_cuda_are_one_custom_call(dtype, activations):
 def test_float32_dots_use_bfloat16_only_where_the_card_has_it(
     monkeypatch, architecture, three_passes
 ):
-    monkeypatch.setattr(native, "cuda_device", lambda: (architecture, 40, 64 * 1024, 0))
+    monkeypatch.setattr(native, "cuda_device", lambda: (architecture, 40, 64 * 1024, False))
     with jaxq.use_kernel("dequantize"):
         assert ("num_primitive_operations = 3" in lower(("cuda",), 17, F32)) == three_passes
 

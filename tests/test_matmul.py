@@ -25,6 +25,7 @@ from oracle import (
 )
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_decode_variant(rng, format):
     matrices = [random_weights(rng, (333, 90), s) for s in SCHEMES if s.format == format]

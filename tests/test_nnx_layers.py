@@ -9,6 +9,7 @@ from flax import nnx
 import jaxq
 from jaxq.contraction import einsum_folding
 from jaxq.nnx import Linear, Packed, quantize_model
+from oracle import Call, weights_of
 
 # Every kernel here folds to matrices [K, N], so that few programs are compiled.
 K, N = 48, 20
@@ -236,3 +237,33 @@ def test_bad_input(linear, embeds):
     overwritten.kernel.set_value(normal(K, N))
     with pytest.raises(TypeError, match="load float weights into the float model"):
         overwritten(normal(3, K))
+
+
+@pytest.mark.parametrize(("format", "activations"), [("int4", "int4"), ("fp8", "fp8")])
+def test_every_layer_quantizes_its_input(format, activations):
+    floats = nnx.Dict(
+        general=build(nnx.LinearGeneral, K, N),
+        einsum=build(nnx.Einsum, "mk,kn->mn", (K, N), (N,)),
+        embed=nnx.Embed(N, K, embedding_init=host_init, rngs=nnx.Rngs(0)),
+    )
+    head = {"activations": activations}
+    small = quantize_model(floats, format, activations=activations, embeddings=head)
+    small.linear = build(Linear, K, N, format, activations=activations)
+    layers, x = [small.linear, small.general, small.einsum], normal(5, K)
+
+    @nnx.jit
+    def run(layers, embed):
+        return [layer(x) for layer in layers], embed.attend(x), embed(jnp.arange(N))
+
+    results, logits, rows = run(layers, small.embed)
+    for layer, y in zip(layers, results, strict=True):
+        weights, bias = weights_of(layer.kernel.matrix), np.asarray(layer.bias[...])
+        assert Call(x, weights, bias, activations=activations).mismatch(y) is None
+    table = weights_of(small.embed.embedding.matrix)
+    assert Call(x, table, activations=activations).mismatch(logits) is None
+    assert_close(rows, table.dense.T)
+
+
+def test_linear_refuses_an_invalid_pair():
+    with pytest.raises(ValueError, match="activations='fp8' cannot be used with int8 weights"):
+        Linear(K, N, "int8", activations="fp8", rngs=nnx.Rngs(0))

@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 
 from jaxq.nnx import Packed, quantize_model
-from jaxq.nnx.rules import Scheme
 
 WIDTH = 32
 
@@ -34,7 +33,7 @@ def abstract(**builders):
 
 def schemes(model):
     return {
-        "/".join(map(str, path[:-1])): str(Scheme.of(weights.matrix))
+        "/".join(map(str, path[:-1])): str(weights.scheme)
         for path, weights in nnx.to_flat_state(nnx.state(model, Packed))
     }
 
@@ -55,6 +54,53 @@ def model():
 @pytest.fixture
 def x():
     return np.random.default_rng(0).normal(size=(8, WIDTH)).astype(np.float32)
+
+
+def test_rules_inherit_the_activations_or_change_them(model):
+    rules = {
+        "layers/0/down": "int8",
+        "layers/0/up": {"activations": None},
+        "layers/1/down": {"format": "fp8", "activations": "fp8"},
+        "layers/1/up": {"group_size": 32},
+    }
+    assert schemes(quantize_model(model, "int4", activations="int8", rules=rules)) == {
+        "embed": "int8",
+        "layers/0/down": "int8, int8 activations",
+        "layers/0/up": "int4/128",
+        "layers/1/down": "fp8, fp8 activations",
+        "layers/1/up": "int4/32, int8 activations",
+        "lm_head": "int4/128, int8 activations",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"embeddings": "fp8"}, "fp8"),
+        ({"rules": {"embed": "int8"}}, "int8"),
+        ({"rules": {"*": "fp8"}}, "fp8"),
+        ({"embeddings": {"activations": "fp8"}}, "fp8, fp8 activations"),
+        ({"rules": {"embed": {"activations": "fp8"}}}, "fp8, fp8 activations"),
+    ],
+)
+def test_a_tied_head_takes_activations_only_from_its_own_rule(model, options, expected):
+    assert schemes(quantize_model(model, "fp8", activations="fp8", **options))["embed"] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"activations": "int16"}, "^activations='int16' cannot be used with int4 weights"),
+        ({"activations": "fp8", "rules": {"lm_head": "int8"}}, r"rules\['lm_head'\]: .* int8 w"),
+        ({"rules": {"lm_head": {"activations": "int16"}}}, r"rules\['lm_head'\]: .*valid pairs"),
+        ({"embeddings": {"format": "int8", "activations": "fp8"}}, "embeddings: .*valid pairs"),
+        ({"format": "fp8", "symmetric": False}, "symmetric must be True for fp8"),
+    ],
+)
+def test_invalid_schemes_are_refused_before_any_work(model, monkeypatch, options, message):
+    monkeypatch.delattr("jaxq.nnx.convert.pack_kernel")
+    with pytest.raises(ValueError, match=message):
+        quantize_model(model, **{"format": "int4"} | options)
 
 
 def test_first_matching_rule_wins(model):

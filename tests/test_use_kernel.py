@@ -18,7 +18,7 @@ X = jax.ShapeDtypeStruct((20, 256), BF16)
 def h100(monkeypatch):
     monkeypatch.setattr(native, "obstacle", lambda platform: None)
     monkeypatch.setattr(native, "usable", lambda platform: True)
-    monkeypatch.setattr(native, "cuda_device", lambda: (90, 132, 227 * 1024, 1))
+    monkeypatch.setattr(native, "cuda_device", lambda: (90, 132, 227 * 1024, True))
 
 
 def lower(platform, activations=None):

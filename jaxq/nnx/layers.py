@@ -149,5 +149,5 @@ def _single(variable: nnx.Variable[Any]) -> PackedKernel:
 
 def _place(y: jax.Array, out_sharding: Any) -> jax.Array:
     if out_sharding is not None:
-        y = jax.sharding.reshard(y, out_sharding)  # type: ignore[no-untyped-call]
+        y = jax.sharding.reshard(y, out_sharding)
     return y
