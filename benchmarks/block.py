@@ -27,6 +27,8 @@ DEFAULT_CASES = (
     "jaxq:int8",
 )
 
+SWEEP = sorted([2**i for i in range(14)] + [17, 33, 100, 1000])
+
 Table = dict[str, dict[int, float]]
 
 
@@ -68,7 +70,9 @@ def is_ready(name: str, worker: Connection) -> bool:
 
 def measure(workers: dict[str, Connection], tokens: list[int], rounds: int) -> Table:
     """The cases take turns, on an otherwise idle GPU."""
-    table: Table = {name: {} for name in workers}
+    table: SWEEP = sorted([2**i for i in range(14)] + [17, 33, 100, 1000])
+
+Table = {name: {} for name in workers}
     for m in tokens:
         samples: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(rounds):
@@ -93,8 +97,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=Case.parse, nargs="+", default=None)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16], help="the values of M")
+    parser.add_argument(
+        "--sweep", dest="tokens", action="store_const", const=SWEEP, help="M from 1 to 8192"
+    )
     parser.add_argument("--rounds", type=int, default=5, help="the median of these is reported")
     parser.add_argument("--json", type=pathlib.Path, help="also write the figures here")
+    parser.add_argument("--plot", type=pathlib.Path, help="also draw them here, with matplotlib")
     args = parser.parse_args()
 
     cases = args.cases or [Case.parse(text) for text in DEFAULT_CASES]
@@ -104,6 +112,8 @@ def main() -> None:
     print_table(table, args.tokens)
     if args.json:
         args.json.write_text(json.dumps(table, indent=1))
+    if args.plot:
+        importlib.import_module("block_plot").draw(table, args.plot)
 
 
 if __name__ == "__main__":

@@ -58,6 +58,6 @@ struct Dequantize {
 };
 
 // Any (code - zero) * group scale fits float16 once it is multiplied by this.
-constexpr float kHalfHeadroom = 1.0f / 256;
+constexpr float kHalfHeadroom = 1.0f / 512;
 
 }  // namespace jaxq

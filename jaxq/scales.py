@@ -12,7 +12,7 @@ from jaxq.layout import PER_CHANNEL
 _PEAK_EXPONENT = 15
 _HALF_MAX = 65504
 # Stored scales times this, times any code less its zero, fit float16. See cc/problem.h.
-HALF_HEADROOM = 2.0**-8
+HALF_HEADROOM = 2.0**-9
 
 
 def split_scales(

@@ -1,6 +1,7 @@
 """`explain`, and the choice of CUDA kernel behind it."""
 
 import itertools
+import re
 
 import jax
 import pytest
@@ -40,33 +41,76 @@ def test_checks_its_arguments():
         jaxq.explain(tokens(1), tokens(256))
 
 
+# As native.cuda_device describes them. Newer cards run the PTX for sm_90.
 DEVICES = {
-    "A100": (80, 108, 163 * 1024),
-    "RTX 4090": (89, 128, 99 * 1024),
-    "H100": (90, 132, 227 * 1024),
-    "RTX 5090": (90, 170, 99 * 1024),
+    "T4": (75, 40, 64 * 1024, False),
+    "A100": (80, 108, 163 * 1024, False),
+    "RTX 4090": (89, 128, 99 * 1024, False),
+    "H100": (90, 132, 227 * 1024, True),
+    "RTX 5090": (90, 170, 99 * 1024, False),
 }
 
 
-def plan_cuda(**changes):
-    usual = {"format": "int4", "x_dtype": "bfloat16", "stack": 1, "m": 1, "n": 4096, "k": 4096}
-    usual |= {"group_size": 128, "has_zeros": False, "device": DEVICES["H100"]}
-    return native.module("cpu").plan_cuda(**usual | changes)
+def plan_cuda(card="H100", **changes):
+    """(kernel, reason, workspace per token)."""
+    usual = {"format": "int4", "x_dtype": "bfloat16", "activations": "float", "kernel": "auto"}
+    usual |= {"stack": 1, "m": 1, "n": 4096, "k": 4096, "group_size": 128, "has_zeros": False}
+    return native.module("cpu").plan_cuda(device=DEVICES[card], **usual | changes)
 
 
-@pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
-def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(device):
+@pytest.mark.parametrize("card", list(DEVICES)[1:])
+def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(card):
     sizes = [1, 100, 4096, 73448, 2**30]
     for format, n, k in itertools.product(FORMATS, sizes, sizes):
-        plans = {
-            plan_cuda(format=format, m=m, n=n, k=k, stack=stack, device=device)
+        plans = [
+            plan_cuda(card, format=format, m=m, n=n, k=k, stack=stack)
             for m, stack in itertools.product((1, 8, 9, 16), (1, 1000))
-        }
-        assert [kernel for kernel, _ in plans] == ["decode"], (format, n, k)
-        assert "slices" in plans.pop()[1]
-        assert plan_cuda(format=format, m=17, n=n, k=k, device=device)[0] != "decode"
+        ]
+        assert {kernel for kernel, _, _ in plans} == {"decode"}, (format, n, k)
+        assert len({re.search(r"in (\d+) slices", reason)[1] for _, reason, _ in plans}) == 1
 
 
-def test_cuda_plan_of_an_unknown_format():
-    with pytest.raises(ValueError, match="unknown format int3"):
-        plan_cuda(format="int3")
+@pytest.mark.parametrize(
+    ("card", "m", "activations", "kernel"),
+    [
+        ("T4", 1, "float", "dp4a"),
+        ("T4", 512, "int8", "dp4a"),
+        ("T4", 512, "float", "dequantize"),
+        ("A100", 32, "float", "decode"),
+        ("A100", 512, "float", "mma"),
+        ("RTX 4090", 512, "int8", "mma"),
+        ("RTX 5090", 512, "float", "mma"),
+        ("H100", 17, "float", "wgmma"),
+        ("H100", 2**20, "int8", "wgmma"),
+        ("H100", 512, "int16", "mma"),
+    ],
+)
+def test_cuda_kernel_of_each_card(card, m, activations, kernel):
+    assert plan_cuda(card, format="int8", m=m, activations=activations)[0] == kernel
+
+
+def test_cuda_splits_k_only_when_tiles_are_few():
+    assert "K is split" in plan_cuda(m=64)[1]
+    assert "K is split" not in plan_cuda(m=4096)[1]
+    assert "K is split" not in plan_cuda(m=64, k=64)[1]
+
+
+def test_cuda_needs_a_workspace_only_to_encode_activations():
+    assert plan_cuda(m=16)[2] == plan_cuda(m=512)[2] == 0
+    assert plan_cuda(m=1, activations="int8")[2] == 0
+    assert 4096 < plan_cuda(m=512, activations="int8")[2] < 4400
+    assert plan_cuda(m=512, k=4097)[2] > 2 * 4097
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "message"),
+    [
+        ("H100", {"format": "int3"}, "unknown format int3"),
+        ("H100", {"kernel": "wgmma", "activations": "int16"}, "does not take int16"),
+        ("A100", {"kernel": "wgmma"}, "needs a Hopper GPU"),
+        ("T4", {"kernel": "mma"}, "needs sm_80"),
+    ],
+)
+def test_cuda_plan_that_cannot_be_made(card, changes, message):
+    with pytest.raises(ValueError, match=message):
+        plan_cuda(card, **changes)

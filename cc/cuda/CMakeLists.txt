@@ -1,4 +1,4 @@
-add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu gemm/stage.cu)
+add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu)
 set(targets jaxq_cuda)
 
 # One object per kernel and format, so that they compile in parallel.

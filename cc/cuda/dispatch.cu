@@ -31,14 +31,16 @@ Matmul part_of(const Matmul& whole, int64_t first) {
 template <class Format>
 cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
                         const Device& device, cudaStream_t stream) {
-  if (plan.kernel == Kernel::kDecode) return launch_decode<Format>(matmul, plan, device, stream);
-
-  const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
-  gemm::Problem problem{matmul, {static_cast<const char*>(matmul.x), row_bytes, row_bytes}};
+  Problem problem{matmul, {}};
   if (plan.workspace_per_token > 0) {
     if (auto error = stage_inputs(problem, plan.encoding, workspace, device, stream)) return error;
+  } else if (!plan.encodes_inputs) {
+    const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
+    problem.staged = {static_cast<const char*>(matmul.x), row_bytes, row_bytes};
   }
   switch (plan.kernel) {
+    case Kernel::kDecode:
+      return launch_decode<Format>(problem, plan, device, stream);
     case Kernel::kWgmma:
       return launch_wgmma<Format>(problem, plan, device, stream);
     case Kernel::kMma:

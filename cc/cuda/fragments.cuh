@@ -73,37 +73,44 @@ class Codes {
   uint32_t words_[kTiles * Format::kVectors * 4];
 };
 
+// `address` is that of the scales for this lane's two channels, if the weights have any.
+__device__ __forceinline__ float2 group_scales(const Weights& w, uint32_t address) {
+  return unpack_halves(w.group_scales ? ptx::load_word(address) : kOnes<half>);
+}
+
 // Turns 16-bit fragments of codes into weights, for kernels that sum all of K in one accumulator.
-template <class T>
-struct Dequantizer {
-  // What the result must still be multiplied by, besides the channel's scale.
-  __device__ static float rest(const Weights& w) {
-    return std::is_same_v<T, half> && w.group_scales ? 1 / kHalfHeadroom : 1;
+// It holds one group's scales and zeros for this lane's two channels.
+template <class T, bool kScales, bool kZeros>
+class Dequantizer {
+ public:
+  Dequantizer() = default;
+
+  // From shared memory. Per-channel weights with zeros have no scales there.
+  __device__ Dequantizer(const Weights& w, uint32_t scales, uint32_t zeros) {
+    if constexpr (!kScales) return;
+    float2 scale = kZeros ? group_scales(w, scales) : unpack_halves(ptx::load_word(scales));
+    if constexpr (std::is_same_v<T, half>) scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
+    factor_ = narrow(scale);
+    if constexpr (kZeros) {
+      // The whole part of a zero comes off exactly, so nothing cancels after a rounding.
+      const float2 zero = unpack_halves(ptx::load_word(zeros));
+      whole_ = narrow({rintf(zero.x), rintf(zero.y)});
+      part_ = narrow(
+          {(__low2float(whole_) - zero.x) * scale.x, (__high2float(whole_) - zero.y) * scale.y});
+    }
   }
 
-  // `scales` and `zeros` are the shared addresses of the values for this lane's two channels.
-  // The fragments cover one group, or a part of one.
-  template <int kCount>
-  __device__ static void apply(uint32_t (*a)[4], const Weights& w, uint32_t scales, uint32_t zeros) {
-    if (!w.group_scales && !w.zeros) return;
-    float2 scale{1, 1};
-    if (w.group_scales) {
-      scale = unpack_halves(ptx::load_word(scales));
-      if (std::is_same_v<T, half>) scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
+  __device__ void apply(uint32_t (&a)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      auto mine = [&](Pair<T> pair) { return i % 2 ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x); };
+      const auto codes = bit_cast<Pair<T>>(a[i]);
+      if constexpr (kZeros) {
+        a[i] = bit_cast<uint32_t>(__hfma2(__hsub2(codes, mine(whole_)), mine(factor_), mine(part_)));
+      } else if constexpr (kScales) {
+        a[i] = bit_cast<uint32_t>(__hmul2(codes, mine(factor_)));
+      }
     }
-    const Pair<T> factor = narrow(scale);
-    if (!w.zeros) {
-      each<kCount>(a, [&](Pair<T> codes, int r) { return __hmul2(codes, lane(factor, r)); });
-      return;
-    }
-    // The whole part of a zero comes off exactly, so nothing cancels after a rounding.
-    const float2 zero = unpack_halves(ptx::load_word(zeros));
-    const Pair<T> whole = narrow({rintf(zero.x), rintf(zero.y)});
-    const Pair<T> part = narrow({(__low2float(whole) - zero.x) * scale.x,
-                                 (__high2float(whole) - zero.y) * scale.y});
-    each<kCount>(a, [&](Pair<T> codes, int r) {
-      return __hfma2(__hsub2(codes, lane(whole, r)), lane(factor, r), lane(part, r));
-    });
   }
 
  private:
@@ -115,19 +122,33 @@ struct Dequantizer {
     }
   }
 
-  __device__ static Pair<T> lane(Pair<T> pair, int r) {
-    return r ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x);
-  }
-
-  template <int kCount, class Map>
-  __device__ static void each(uint32_t (*a)[4], Map map) {
-#pragma unroll
-    for (int i = 0; i < 4 * kCount; ++i) {
-      uint32_t& codes = a[i / 4][i % 4];
-      codes = bit_cast<uint32_t>(map(bit_cast<Pair<T>>(codes), i % 2));
-    }
-  }
+  Pair<T> factor_, whole_, part_;
 };
+
+// Calls body(Tag<Dequantizer<...>>{}), so that the loop inside it has no branches.
+template <class Operand, class Body>
+__device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
+  using T = typename Operand::Element;
+  if constexpr (Operand::kQuantized) {
+    body(Tag<Dequantizer<half, false, false>>{});
+  } else if (w.zeros) {
+    body(Tag<Dequantizer<T, true, true>>{});
+  } else if (w.group_scales) {
+    body(Tag<Dequantizer<T, true, false>>{});
+  } else {
+    body(Tag<Dequantizer<T, false, false>>{});
+  }
+}
+
+// The power of two that a GEMM's sums must still be multiplied by.
+template <class Format, class Operand>
+__device__ __forceinline__ float missing_factor(const Weights& w) {
+  if constexpr (std::is_same_v<typename Operand::Element, half>) {
+    return w.group_scales || w.zeros ? 1 / kHalfHeadroom : 1;
+  } else {
+    return 1.0f / Codes<Format, Operand, Format::kTileK>::factor();
+  }
+}
 
 // mma results for kRows tiles of channels by kTiles tiles of 8 tokens. Of each tile, lane 4g + t
 // holds element i for channel 2g + i / 2 and token 2t + i % 2.
@@ -189,11 +210,14 @@ struct SpanScales {
   float2 channels;
   uint32_t tokens;  // The shared address of the span's float32 scale for each token, or 0.
 
-  // totals += the scaled sums, where sum(i) gives element i of the tile.
+  __device__ float2 of_tokens(int tile) const {
+    if (!tokens) return {1, 1};
+    return bit_cast<float2>(ptx::load_words(tokens + 32 * tile + threadIdx.x % 4 * 8));
+  }
+
+  // totals += the scaled sums, where sum(i) gives element i of a tile and `token` is of_tokens.
   template <class Sum>
-  __device__ void add_tile(float (&totals)[4], int tile, Sum sum) const {
-    float2 token{1, 1};
-    if (tokens) token = bit_cast<float2>(ptx::load_words(tokens + 32 * tile + threadIdx.x % 4 * 8));
+  __device__ void add_tile(float (&totals)[4], float2 token, Sum sum) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float value = float(sum(i)) * (i % 2 ? token.y : token.x);
@@ -207,10 +231,5 @@ struct SpanScales {
     return {{-zero.x * channels.x, -zero.y * channels.y}, tokens};
   }
 };
-
-// `address` is that of the scales for this lane's two channels, if the weights have any.
-__device__ __forceinline__ float2 group_scales(const Weights& w, uint32_t address) {
-  return unpack_halves(w.group_scales ? ptx::load_word(address) : kOnes<half>);
-}
 
 }  // namespace jaxq::cuda

@@ -13,23 +13,21 @@ class Inputs {
     alignas(16) uint32_t words[8];
   };
 
-  __device__ explicit Inputs(const Matmul& matmul)
-      : x_(static_cast<const char*>(matmul.x)),
-        dtype_(matmul.x_dtype),
-        k_(matmul.weights.k),
-        aligned_(k_ % 8 == 0 && reinterpret_cast<uintptr_t>(x_) % 16 == 0) {}
-
-  // Whether runs of eight elements can be read as vectors.
-  __device__ bool aligned() const { return aligned_; }
-
-  __device__ const char* address(int64_t row, int k) const {
-    return x_ + (row * k_ + k) * size_of(dtype_);
+  JAXQ_INLINE static bool is_aligned(const Matmul& matmul) {
+    return matmul.weights.k % 8 == 0 && reinterpret_cast<uintptr_t>(matmul.x) % 16 == 0;
   }
+
+  // `aligned_bf16` may be a constant, which makes for much shorter code.
+  __device__ explicit Inputs(const Matmul& matmul, bool aligned_bf16 = false)
+      : x_(static_cast<const char*>(matmul.x)),
+        dtype_(aligned_bf16 ? DType::kBF16 : matmul.x_dtype),
+        k_(matmul.weights.k),
+        aligned_(aligned_bf16 || is_aligned(matmul)) {}
 
   // `k` is a multiple of 8.
   __device__ Raw fetch(int64_t row, int k) const {
     Raw raw{};
-    const char* first = address(row, k);
+    const char* first = x_ + (row * k_ + k) * size_of(dtype_);
     auto* vectors = reinterpret_cast<uint4*>(raw.words);
     if (!aligned_) {
 #pragma unroll
@@ -75,14 +73,15 @@ class Inputs {
 #pragma unroll 1
     for (int k = first; k < k_; k += 2 * stride) {
       const Raw raw[] = {fetch(row, k), fetch(row, k + stride)};
-#pragma unroll
-      for (const Raw& run : raw) {
-        float values[8];
-        unpack(values, run);
-        peak = max(peak, peak_bits(values));
-      }
+      peak = max(peak, max(peak_bits(raw[0]), peak_bits(raw[1])));
     }
     return peak;
+  }
+
+  __device__ uint32_t peak_bits(const Raw& raw) const {
+    float values[8];
+    unpack(values, raw);
+    return peak_bits(values);
   }
 
   // Magnitudes are compared as integers, so that NaN wins.

@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/gemm/problem.h"
+#include "cuda/staged.h"
 #include "cuda/plan.h"
 
 namespace jaxq::cuda {
@@ -20,15 +20,15 @@ cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream)
 // The parts of launch_matmul. Each format's instance of a template is compiled on its own.
 
 // Encodes x into the workspace, and points `problem.staged` there.
-cudaError_t stage_inputs(gemm::Problem& problem, Encoding encoding, void* workspace,
+cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace,
                          const Device& device, cudaStream_t stream);
 template <class Format>
-cudaError_t launch_decode(const Matmul&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_decode(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Format>
-cudaError_t launch_wgmma(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_wgmma(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Format>
-cudaError_t launch_mma(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_mma(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Format>
-cudaError_t launch_dp4a(const gemm::Problem&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_dp4a(const Problem&, const Plan&, const Device&, cudaStream_t);
 
 }  // namespace jaxq::cuda

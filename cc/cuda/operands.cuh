@@ -19,7 +19,6 @@ struct OperandBase {
   static constexpr int kMmaK = 256 / kBits;
   static constexpr Activations kActivations = kType;
   static constexpr bool kQuantized = kType != Activations::kFloat;
-  static constexpr bool kVerbatim = false;  // Whether x's own bytes will do.
   static constexpr bool kScaled = kQuantized;
 
   JAXQ_INLINE static constexpr int bytes(int inputs) { return inputs * kBits / 8; }
@@ -77,8 +76,6 @@ struct Operand;
 
 template <class T>
 struct NativeOperand : OperandBase<T, float, 16, Activations::kFloat> {
-  static constexpr bool kVerbatim = true;
-
   __device__ static void store(const Target& target, const float (&values)[8]) {
     target.write_rounded<T>(0, values);
   }
@@ -110,7 +107,7 @@ struct Operand<Encoding::kSplitFloat> : OperandBase<bf16, float, 16, Activations
 // As many significant bits as TF32, at twice its speed.
 template <>
 struct Operand<Encoding::kScaledF16> : NativeOperand<half> {
-  static constexpr bool kVerbatim = false, kScaled = true;
+  static constexpr bool kScaled = true;
 
   struct PowerOfTwo {
     float multiplier, scale;

@@ -2,12 +2,16 @@
 
 #include <stdexcept>
 
-#include "cuda/gemm/problem.h"
+#include "cuda/staged.h"
 
 namespace jaxq::cuda {
 namespace {
 
 constexpr const char* kKernelNames[] = {"auto", "decode", "wgmma", "mma", "dp4a", "dequantize"};
+
+// Each block of the decode kernel would encode x anew. Past this, a launch that does it once is
+// cheaper. The result has the same bits either way.
+constexpr int kMaxFusedTokens = 2;
 
 // Why `kernel` cannot do the work, or null.
 const char* obstacle(Kernel kernel, const Workload& work, const Device& device) {
@@ -76,10 +80,10 @@ Span choose_span(Kernel kernel, const Workload& work) {
   return is_gemm && work.k > INT32_MAX / largest_product ? Span::kScaled : Span::kAll;
 }
 
-bool needs_staging(Kernel kernel, const Workload& work) {
-  if (kernel == Kernel::kDecode) return false;
+bool needs_encoding(Kernel kernel, const Workload& work) {
   if (work.activations != Activations::kFloat) return true;
-  return kernel != Kernel::kDp4a && (work.x_dtype == DType::kF32 || work.k % 8 != 0);
+  const bool aligned = work.x_is_aligned && work.k % 8 == 0;
+  return kernel != Kernel::kDp4a && (work.x_dtype == DType::kF32 || !aligned);
 }
 
 }  // namespace
@@ -97,7 +101,7 @@ Workload workload_of(const Matmul& matmul) {
   const Weights& w = matmul.weights;
   const int group_size = w.group_scales ? 1 << w.group_shift : kPerChannel;
   return {w.format, matmul.x_dtype, matmul.activations, w.stack, matmul.m,
-          w.n,      w.k,            group_size,         !!w.zeros};
+          w.n,      w.k,            group_size,         !!w.zeros, uintptr_t(matmul.x) % 16 == 0};
 }
 
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
@@ -112,9 +116,12 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
 
   plan.encoding = choose_encoding(plan.kernel, forced != Kernel::kAuto, work, device);
   plan.span = choose_span(plan.kernel, work);
-  if (needs_staging(plan.kernel, work)) {
+  const bool encodes = needs_encoding(plan.kernel, work);
+  plan.encodes_inputs =
+      encodes && plan.kernel == Kernel::kDecode && (work.m <= kMaxFusedTokens || !work.has_workspace);
+  if (encodes && !plan.encodes_inputs) {
     const int groups = work.group_size == kPerChannel ? 1 : ceil_div(work.k, work.group_size);
-    plan.workspace_per_token = gemm::workspace_per_token(plan.encoding, work.k, groups);
+    plan.workspace_per_token = workspace_per_token(plan.encoding, work.k, groups);
   }
   if (plan.kernel == Kernel::kDecode) plan_decode(plan, work, device);
   if (plan.kernel == Kernel::kWgmma) plan_wgmma(plan, work, device);

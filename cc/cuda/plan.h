@@ -32,6 +32,8 @@ struct Workload {
   int n, k;
   int group_size;
   bool has_zeros;
+  bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
+  bool has_workspace = true;
 
   bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
 };
@@ -43,7 +45,8 @@ struct Plan {
   const char* reason;
   Encoding encoding;
   Span span;
-  int64_t workspace_per_token;  // For stack * (m + 3) tokens. 0 if x is used as it is.
+  int64_t workspace_per_token;  // For stack * (m + 3) tokens. 0 if there is no pass before.
+  bool encodes_inputs;          // Whether the decode kernel does that pass's work itself.
 
   decode::Geometry decode;
   decode::Layout decode_layout;

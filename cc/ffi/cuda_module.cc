@@ -24,21 +24,18 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
   return ffi::Error::InvalidArgument("jaxq: the weights must be aligned to 16 bytes");
 }
 
-// The plan, unless the call lacks the workspace or alignment for it: the program may have been
-// exported for another GPU. The decode kernel needs neither.
+// A program that was exported for another GPU may not suit this one's plan. The decode kernel
+// needs no workspace, and the dp4a kernel serves the cards on which the plan would dequantize.
 cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
                          int64_t workspace_bytes) {
-  const cuda::Workload work = cuda::workload_of(matmul);
+  cuda::Workload work = cuda::workload_of(matmul);
   const cuda::Plan plan = cuda::plan_matmul(work, device, forced);
-  const bool copies_x = plan.kernel == cuda::Kernel::kWgmma || plan.kernel == cuda::Kernel::kMma;
-  const bool feasible =
-      plan.workspace_per_token > 0
-          ? plan.workspace_per_token * work.stack * (work.m + 3) <= workspace_bytes
-          : !copies_x || uintptr_t(matmul.x) % 16 == 0;
   if (plan.kernel == cuda::Kernel::kDequantize) {
     return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
   }
-  return feasible ? plan : cuda::plan_matmul(work, device, cuda::Kernel::kDecode);
+  if (plan.workspace_per_token * work.stack * (work.m + 3) <= workspace_bytes) return plan;
+  work.has_workspace = false;
+  return cuda::plan_matmul(work, device, cuda::Kernel::kDecode);
 }
 
 ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -122,6 +122,7 @@ Weights parse_weights(const Call& call, int64_t k) {
     w.group_scales = data_of<uint16_t>(operand(call, 2), "group_scales", ffi::F16, per_group);
   }
   if (operand(call, 3).element_count() > 0) {
+    require(info.has_zeros, "this format has no zeros");
     w.zeros = data_of<uint16_t>(operand(call, 3), "zeros", ffi::F16, per_group);
   }
   return w;

@@ -42,12 +42,13 @@ inline bool takes(FormatId id, Activations activations) {
 struct FormatInfo {
   const char* name;
   int tile_k, tile_words;
+  bool has_zeros;
 };
 
 inline FormatInfo format_info(FormatId id) {
   return visit_format(id, [](auto tag) {
     using Format = typename decltype(tag)::Type;
-    return FormatInfo{Format::kName, Format::kTileK, Format::kTileWords};
+    return FormatInfo{Format::kName, Format::kTileK, Format::kTileWords, Format::kHasZeros};
   });
 }
 

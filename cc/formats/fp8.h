@@ -9,6 +9,7 @@ namespace jaxq {
 // subnormals right, and then multiplies by the difference of the exponent biases.
 struct Fp8 : BitFields<8, 64> {
   static constexpr const char* kName = "fp8";
+  static constexpr bool kHasZeros = false;
   static constexpr Activations kPartners[] = {Activations::kFp8};
 
   JAXQ_INLINE static AffinePair bf16_pair(uint32_t word, int pair) {

@@ -41,7 +41,7 @@ def plan_matmul(
     m = tokens if isinstance(tokens, int) else 2**20
     cpu = native.module("cpu")
     if platform == "cpu":
-        return Plan(*cpu.plan_cpu(m))
+        return Plan(*cpu.plan_cpu(m, activations))
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
     name, reason, workspace_per_token = cpu.plan_cuda(

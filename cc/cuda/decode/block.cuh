@@ -4,11 +4,12 @@
 #include "cuda/decode/geometry.h"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
+#include "cuda/staged.h"
 
 namespace jaxq::cuda::decode {
 
 struct Params {
-  Matmul matmul;
+  Problem problem;
   Geometry geometry;
   Layout layout;
 };
@@ -16,6 +17,7 @@ struct Params {
 // The grid's x covers the rows of one matrix, its y the stack, and its z batches of tokens.
 struct Block {
   const Matmul& matmul;
+  const Staged& staged;
   const Weights& weights;
   const Geometry& geometry;
   const Layout& layout;
@@ -26,7 +28,8 @@ struct Block {
   int steps;
 
   __device__ Block(const Params& params, char* shared_memory)
-      : matmul(params.matmul),
+      : matmul(params.problem.matmul),
+        staged(params.problem.staged),
         weights(matmul.weights),
         geometry(params.geometry),
         layout(params.layout),
@@ -39,9 +42,11 @@ struct Block {
 
   __device__ int64_t matrix() const { return blockIdx.y; }
 
+  __device__ int first_token() const { return blockIdx.z * kMaxTokens; }
+
   // The row of x and of the result.
   __device__ int64_t token_row(int token) const {
-    return matrix() * matmul.m + (blockIdx.z * kMaxTokens + token);
+    return matrix() * matmul.m + (first_token() + token);
   }
 
   __device__ uint32_t* peaks() const { return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks); }

@@ -91,7 +91,7 @@ class Consumer {
   __device__ static void add_scaled(Totals& totals, const SpanScales& factors, const SpanSums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      factors.add_tile(totals[tile], tile, [&](int i) { return sums.span_sum(tile, i); });
+      factors.add_tile(totals[tile], factors.of_tokens(tile), [&](int i) { return sums.span_sum(tile, i); });
     }
   }
 
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) kernel(JAXQ_GRID_CONSTANT c
       ptx::wait_all_copies();
       return;
     }
-    const bool finds_peaks = Scaling<Operand>{params.matmul}.needs_token_peak();
+    const bool finds_peaks = !params.problem.staged.x && Scaling<Operand>{params.problem.matmul}.needs_token_peak();
     if (warp == g.loaders + 1) {
       const Block block(params, shared);
       if (finds_peaks) block.peaks()[threadIdx.x % 32] = 0;

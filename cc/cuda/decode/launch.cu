@@ -33,18 +33,19 @@ Function select_kernel(const Plan& plan, int64_t tokens) {
 }  // namespace
 
 template <class Format>
-cudaError_t launch_decode(const Matmul& matmul, const Plan& plan, const Device& device,
+cudaError_t launch_decode(const Problem& problem, const Plan& plan, const Device& device,
                           cudaStream_t stream) {
+  const Matmul& matmul = problem.matmul;
   const decode::Geometry& g = plan.decode;
   const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.weights.stack,
                   ceil_div(matmul.m, decode::kMaxTokens));
   const LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes,
                           device.architecture >= 90 ? 1 << g.log_cluster : 0};
-  return launch(select_kernel<Format>(plan, matmul.m), {matmul, g, plan.decode_layout}, shape,
+  return launch(select_kernel<Format>(plan, matmul.m), {problem, g, plan.decode_layout}, shape,
                 device, stream);
 }
 
-template cudaError_t launch_decode<JAXQ_FORMAT>(const Matmul&, const Plan&, const Device&,
+template cudaError_t launch_decode<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
                                                 cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -91,39 +91,64 @@ __device__ __forceinline__ void copy_per_group(const Block& block, const uint16_
   }
 }
 
-// Copies 16-bit activations as they are. Returns the bytes left to the copy engine.
-__device__ __forceinline__ uint32_t copy_inputs(const Block& block, const Inputs& x,
-                                                int first_input, uint32_t target, uint32_t full) {
-  const int k = block.weights.k, bytes = 2 * block.stage_inputs(), pitch = block.layout.x_pitch;
-  const char* source = x.address(block.token_row(0), first_input);
+// Copies one plane of staged activations. Returns the bytes left to the copy engine.
+template <class Operand>
+__device__ __forceinline__ uint32_t copy_inputs(const Block& block, int plane, int first_input,
+                                                uint32_t target, uint32_t full) {
+  const Staged& staged = block.staged;
+  const int bytes = Operand::bytes(block.stage_inputs()), pitch = block.layout.x_pitch;
+  const int64_t first_byte = int64_t{first_input} * (Operand::kBits / 8);
+  const int64_t bytes_left = staged.row_bytes - first_byte;
+  const char* source =
+      staged.x + block.token_row(0) * staged.pitch + plane * staged.row_bytes + first_byte;
+  target += plane * bytes;
   if constexpr (kHasClusters) {
     // Shorter rows would crowd the codes out of the copy engine.
-    if (bytes >= 512 && first_input + block.stage_inputs() <= k) {
+    if (bytes >= 512 && bytes <= bytes_left) {
       if (ptx::elect_one()) {
 #pragma unroll 4
-        for (int token = 0; token < block.tokens; ++token, source += 2 * int64_t{k}) {
+        for (int token = 0; token < block.tokens; ++token, source += staged.pitch) {
           ptx::copy_bulk(target + token * pitch, source, bytes, full, ptx::Reuse::kNormal);
         }
       }
       return block.tokens * bytes;
     }
   }
+  // Where a row is shorter than the warp, its lanes spread over several tokens.
+  const int lane = threadIdx.x % 32, log_lanes = min(5, __ffs(bytes) - 5);
 #pragma unroll 1
-  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 512) {
-    const bool inside = first_input + at / 2 < k;
+  for (int at = (lane & ((1 << log_lanes) - 1)) * 16; at < bytes; at += 512) {
 #pragma unroll 2
-    for (int token = 0; token < block.tokens; ++token) {
-      ptx::copy_async(target + token * pitch + at, source + 2 * int64_t{k} * token + at, inside);
+    for (int token = lane >> log_lanes; token < block.tokens; token += 32 >> log_lanes) {
+      ptx::copy_async(target + token * pitch + at, source + token * staged.pitch + at,
+                      at < bytes_left);
     }
   }
   return 0;
 }
 
+// Copies the staged activations' scale for each span and token of a stage.
+template <int kSpanK>
+__device__ __forceinline__ void copy_input_scales(const Block& block, int first_input,
+                                                  uint32_t target) {
+  const Weights& w = block.weights;
+  const int token = threadIdx.x % 4 * 4;
+#pragma unroll 1
+  for (int span = threadIdx.x % 32 / 4; span * kSpanK < block.stage_inputs(); span += 8) {
+    const int k = min(first_input + span * kSpanK, w.k - 1);
+    const int64_t group = block.matrix() * w.groups + (k >> w.group_shift);
+    const float* scales = block.staged.group_scales + group * block.staged.scale_pitch;
+    ptx::copy_async(target + 4 * (span * kMaxTokens + token), scales + block.first_token() + token,
+                    token < block.tokens);
+  }
+}
+
 // Brings activations through registers, to convert or quantize them, or because they are misaligned.
 template <class Operand, int kSpanK>
-__device__ __forceinline__ void convert_inputs(const Block& block, const Inputs& x, int first_input,
+__device__ __forceinline__ void encode_inputs(const Block& block, int first_input,
                                                char* stage) {
   constexpr int kBatch = 2;
+  const Inputs x(block.matmul);
   const Scaling<Operand> scaling{block.matmul};
   const int log_vectors = 4 + block.geometry.log_local_slices();  // Of 8 inputs, per token.
   const int count = block.tokens << log_vectors, lane = threadIdx.x % 32;
@@ -173,7 +198,6 @@ template <class Operand, int kSpanK>
 __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
-  const Inputs x(block.matmul);
   const int turns = block.geometry.loaders;
 
   Ring ring = block.ring();
@@ -187,10 +211,16 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
     }
     if (w.zeros) copy_per_group<kSpanK>(block, w.zeros, k, block.address(stage + layout.zeros));
     uint32_t bulk_bytes = 0;
-    if (Operand::kVerbatim && x.aligned()) {
-      bulk_bytes = copy_inputs(block, x, k, block.address(stage + layout.x), ring.full());
+    if (block.staged.x) {
+#pragma unroll
+      for (int plane = 0; plane < Operand::kPlanes; ++plane) {
+        bulk_bytes += copy_inputs<Operand>(block, plane, k, block.address(stage + layout.x), ring.full());
+      }
+      if (Operand::kQuantized && w.group_scales) {
+        copy_input_scales<kSpanK>(block, k, block.address(stage + layout.x_scales));
+      }
     } else {
-      convert_inputs<Operand, kSpanK>(block, x, k, block.shared + stage);
+      encode_inputs<Operand, kSpanK>(block, k, block.shared + stage);
     }
     hand_over(ring, bulk_bytes);
   }

@@ -34,7 +34,7 @@ void choose_slices(decode::Geometry& g, int n_tiles, int k, int architecture) {
 }
 
 decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& footprint,
-                                 const Device& device) {
+                                 bool encodes, const Device& device) {
   decode::Geometry g{};
   const int n_tiles = ceil_div(work.n, kTileN);
   choose_slices(g, n_tiles, work.k, device.architecture);
@@ -48,12 +48,11 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  const bool converts = work.x_dtype == DType::kF32 || work.activations != Activations::kFloat;
-  const int least_depth = work.m <= 2 && !converts ? 2 : work.m <= 8 ? 3 : 4;
+  const int least_depth = work.m <= 2 && !encodes ? 2 : work.m <= 8 ? 3 : 4;
   const int deepest = std::min(steps, std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
 
   // While x is small, several blocks on a multiprocessor do better: they drift out of step.
-  for (int parts = 4; parts > 1 && work.m <= 2 && !converts; --parts) {
+  for (int parts = 4; parts > 1 && work.m <= 2 && !encodes; --parts) {
     if (g.rows % parts == 0 && g.consumers() >= 4 * parts) {
       g.rows /= parts;
       break;
@@ -63,7 +62,7 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
   for (;; g.rows = ceil_div(g.rows, 2)) {
     const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
     for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
-      g.loaders = converts ? std::min(g.depth, kMaxLoaders) : g.depth > 2 ? 2 : 1;
+      g.loaders = encodes ? std::min(g.depth, kMaxLoaders) : g.depth > 2 ? 2 : 1;
       if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
     }
     if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.
@@ -83,7 +82,7 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
       quantized && work.group_size != kPerChannel,
       encoded_bits(plan.encoding) / 8,
       plan.span == Span::kAll ? 8 : 4};
-  plan.decode = choose_geometry(work, footprint, device);
+  plan.decode = choose_geometry(work, footprint, plan.encodes_inputs, device);
   plan.decode_layout = {plan.decode, footprint};
 }
 

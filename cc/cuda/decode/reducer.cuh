@@ -49,6 +49,10 @@ class Reducer {
     source_ = partials + first_token_ * kLineBytes + lane % kTileN * sizeof(Total);
     out_index_ = block.token_row(first_token_) * block.weights.n + channel;
     if (writes) {
+      if (const Staged& staged = block.staged; Operand::kQuantized && staged.x) {
+        ptx::prefetch_to_l1(staged.token_scales + block.matrix() * staged.scale_pitch +
+                            block.first_token() + min(lane % kTileN, block.tokens - 1));
+      }
       const int64_t in_stack = block.matrix() * block.weights.n + channel;
       scale_ = block.weights.channel_scales[in_stack];
       if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, in_stack);
@@ -110,6 +114,9 @@ class Reducer {
   __device__ float token_scale(int token) const {
     if constexpr (!Operand::kQuantized) return 1;
     token += first_token_;
+    if (const Staged& staged = block_.staged; staged.x) {
+      return staged.token_scales[block_.matrix() * staged.scale_pitch + block_.first_token() + token];
+    }
     return Scaling<Operand>{block_.matmul}.token_scale(block_.token_row(token), block_.peaks()[token]);
   }
 

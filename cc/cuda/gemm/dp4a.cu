@@ -32,7 +32,7 @@ struct IntegerChunk {
     }
   }
 
-  __device__ Dots<int> dot(const gemm::Problem& problem, int64_t row, int k) const {
+  __device__ Dots<int> dot(const Problem& problem, int64_t row, int k) const {
     const char* x = problem.staged.x + row * problem.staged.pitch + k + threadIdx.x % 4 * 4;
     Dots<int> dots{};
     add<int8_t>(dots, x);
@@ -71,9 +71,9 @@ struct FloatChunk {
     }
   }
 
-  __device__ Dots<float> dot(const gemm::Problem& problem, int64_t row, int k) const {
+  __device__ Dots<float> dot(const Problem& problem, int64_t row, int k) const {
     const Matmul& matmul = problem.matmul;
-    const gemm::Staged& staged = problem.staged;
+    const Staged& staged = problem.staged;
     const DType dtype = staged.token_scales ? DType::kBF16 : matmul.x_dtype;
     const char* x = staged.x + row * staged.pitch;
     Dots<float> dots{};
@@ -91,10 +91,10 @@ struct FloatChunk {
 
 // kExact: there are no scales or zeros along K, so the whole sum stays an integer.
 template <class Format, class Chunk, bool kExact>
-__global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const gemm::Problem problem) {
+__global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem) {
   using Total = std::conditional_t<kExact, typename Chunk::Total, float>;
   const Matmul& matmul = problem.matmul;
-  const gemm::Staged& staged = problem.staged;
+  const Staged& staged = problem.staged;
   const Weights& w = matmul.weights;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const unsigned token_blocks = ceil_div(unsigned(matmul.m), kTokens);
@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const gemm::Problem p
                              to_float(bias, matmul.bias_dtype)));
 }
 
-using Function = void (*)(gemm::Problem);
+using Function = void (*)(Problem);
 
 template <class Format, int kPlanes>
 Function integer_kernel(Span span) {
@@ -184,14 +184,14 @@ Function select_kernel(const Plan& plan) {
 }  // namespace
 
 template <class Format>
-cudaError_t launch_dp4a(const gemm::Problem& problem, const Plan& plan, const Device& device,
+cudaError_t launch_dp4a(const Problem& problem, const Plan& plan, const Device& device,
                         cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
   const dim3 grid(ceil_div(problem.matmul.m, kTokens) * w.n_tiles, w.stack);
   return launch(select_kernel<Format>(plan), problem, {grid, 32 * kWarps}, device, stream);
 }
 
-template cudaError_t launch_dp4a<JAXQ_FORMAT>(const gemm::Problem&, const Plan&, const Device&,
+template cudaError_t launch_dp4a<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
                                               cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -6,7 +6,7 @@ namespace jaxq::cuda {
 namespace {
 
 struct Variant {
-  void (*function)(gemm::Problem);
+  void (*function)(Problem);
   int shared_bytes;
 };
 
@@ -39,7 +39,7 @@ Variant select_variant(const Plan& plan) {
 }  // namespace
 
 template <class Format>
-cudaError_t launch_mma(const gemm::Problem& problem, const Plan& plan, const Device& device,
+cudaError_t launch_mma(const Problem& problem, const Plan& plan, const Device& device,
                        cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
   const dim3 grid(ceil_div(problem.matmul.m, mma::kTokens) * ceil_div(w.n_tiles, mma::kRows),
@@ -48,7 +48,7 @@ cudaError_t launch_mma(const gemm::Problem& problem, const Plan& plan, const Dev
   return launch(function, problem, {grid, mma::kThreads, shared_bytes}, device, stream);
 }
 
-template cudaError_t launch_mma<JAXQ_FORMAT>(const gemm::Problem&, const Plan&, const Device&,
+template cudaError_t launch_mma<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
                                              cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -43,7 +43,7 @@ class Block {
   static_assert(kSpanSteps >= 1, "a span holds at least one mma");
 
  public:
-  __device__ Block(const gemm::Problem& problem, uint32_t shared)
+  __device__ Block(const Problem& problem, uint32_t shared)
       : problem_(problem),
         w_(problem.matmul.weights),
         shared_(shared),
@@ -55,7 +55,10 @@ class Block {
   __device__ void run() const {
     if constexpr (kSpan == Span::kAll) {
       Sums<Operand, kWarpRows, kTiles> sums;
-      for_each_stage([&](uint32_t stage) { add_directly(sums, stage); });
+      for_each_stage([&](uint32_t stage) {
+        visit_dequantizer<Operand>(
+            w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage); });
+      });
       write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
     } else {
       float totals[kWarpRows][kTiles][4] = {};
@@ -96,7 +99,7 @@ class Block {
   // Whatever lies outside the operands becomes zeros.
   __device__ void load(uint32_t stage, int k) const {
     const Matmul& matmul = problem_.matmul;
-    const gemm::Staged& staged = problem_.staged;
+    const Staged& staged = problem_.staged;
     const char* x = staged.x + (matrix_ * matmul.m + first_token_) * staged.pitch;
     const int64_t first_byte = int64_t{k} / S::kK * S::kRowBytes;
     for_each_vector<kTokens * Operand::kPlanes, S::kRowBytes>([&](int line, int byte) {
@@ -135,19 +138,20 @@ class Block {
     });
   }
 
+  template <class Dequantizer>
   __device__ void add_directly(Sums<Operand, kWarpRows, kTiles>& sums, uint32_t stage) const {
     uint32_t a[kWarpRows][kSteps][4];
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const StageCodes codes = codes_of(stage, row);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) codes.fragment(a[row][step], step);
-      if constexpr (!Operand::kQuantized) {
+      for (int span = 0; span < S::kSpans; ++span) {
+        const Dequantizer dequantizer(w_, per_group(stage + S::kScales, span, row),
+                                      per_group(stage + S::kZeros, span, row));
 #pragma unroll
-        for (int span = 0; span < S::kSpans; ++span) {
-          Dequantizer<typename Operand::Element>::template apply<kSpanSteps>(
-              a[row] + span * kSpanSteps, w_, per_group(stage + S::kScales, span, row),
-              per_group(stage + S::kZeros, span, row));
+        for (int step = span * kSpanSteps; step < (span + 1) * kSpanSteps; ++step) {
+          codes.fragment(a[row][step], step);
+          dequantizer.apply(a[row][step]);
         }
       }
     }
@@ -168,7 +172,7 @@ class Block {
           S::kRowBytes);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        factors.add_tile(totals[tile], tile, [&](int i) { return sums.span_sum(tile, i); });
+        factors.add_tile(totals[tile], factors.of_tokens(tile), [&](int i) { return sums.span_sum(tile, i); });
       }
     };
 
@@ -189,8 +193,7 @@ class Block {
 
   template <class Sum>
   __device__ void write(Sum sum) const {
-    float factor = 1.0f / StageCodes::factor();
-    if constexpr (!Operand::kQuantized) factor = Dequantizer<typename Operand::Element>::rest(w_);
+    const float factor = missing_factor<Format, Operand>(w_);
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
@@ -212,7 +215,7 @@ class Block {
     return values + span * S::kScaleBytes + (row_ + row) * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
   }
 
-  const gemm::Problem& problem_;
+  const Problem& problem_;
   const Weights& w_;
   const uint32_t shared_;
   const int64_t matrix_;
@@ -221,7 +224,7 @@ class Block {
 };
 
 template <class Format, class Operand, Span kSpan>
-__global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const gemm::Problem problem) {
+__global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const Problem problem) {
   if constexpr (kArchitecture >= (std::is_same_v<typename Operand::Element, e4m3> ? 89 : 80)) {
     extern __shared__ __align__(128) char shared[];
     Block<Format, Operand, kSpan>(problem, ptx::shared_address(shared)).run();

@@ -1,7 +1,7 @@
 // Scales a GEMM's sums, adds the bias and writes the result.
 #pragma once
 
-#include "cuda/gemm/problem.h"
+#include "cuda/staged.h"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/memory.cuh"
 
@@ -38,18 +38,23 @@ class Output {
   template <int kTiles, class Sum>
   __device__ void write(Sum sum, int first_tile = 0, int stride = 1) const {
     const Matmul& matmul = problem_.matmul;
-    const int n = matmul.weights.n;
-    if (channels_ <= 0) return;
-    if (size_of(matmul.out_dtype) == 2 && n % 2 == 0 && uintptr_t(matmul.out) % 4 == 0) {
-      each_pair<kTiles>(sum, first_tile, stride, [&](int64_t index, float2 y) {
-        static_cast<uint32_t*>(matmul.out)[index >> 1] =
-            matmul.out_dtype == DType::kF16 ? bit_cast<uint32_t>(__float22half2_rn(y))
-                                            : bit_cast<uint32_t>(__float22bfloat162_rn(y));
+    const DType dtype = matmul.out_dtype;
+    auto narrow = [&](float2 y) {
+      const auto halves = bit_cast<uint32_t>(__float22half2_rn(y));
+      return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(__float22bfloat162_rn(y));
+    };
+    // Stores are predicated: the tensor cores idle meanwhile, and branches would double the time.
+    if (dtype != DType::kF32 && matmul.weights.n % 2 == 0 && uintptr_t(matmul.out) % 4 == 0) {
+      each_pair<kTiles>(sum, first_tile, stride, [&](char* out, float2 y, bool inside) {
+        ptx::store_if(inside, out, narrow(y));
       });
     } else {
-      each_pair<kTiles>(sum, first_tile, stride, [&](int64_t index, float2 y) {
-        store_float(matmul.out, matmul.out_dtype, index, y.x);
-        if (channels_ > 1) store_float(matmul.out, matmul.out_dtype, index + 1, y.y);
+      each_pair<kTiles>(sum, first_tile, stride, [&](char* out, float2 y, bool inside) {
+        const bool wide = dtype == DType::kF32, both = inside && channels_ > 1;
+        ptx::store_if(inside && wide, out, __float_as_uint(y.x));
+        ptx::store_if(both && wide, out + 4, __float_as_uint(y.y));
+        ptx::store_if(inside && !wide, out, uint16_t(narrow(y)));
+        ptx::store_if(both && !wide, out + 2, uint16_t(narrow(y) >> 16));
       });
     }
   }
@@ -58,24 +63,31 @@ class Output {
   template <int kTiles, class Sum, class Store>
   __device__ void each_pair(Sum sum, int first_tile, int stride, Store store) const {
     const Matmul& matmul = problem_.matmul;
+    const int lane = threadIdx.x % 32, in_tile = lane % 4 * 2;
     const float scales[] = {scales_[0] * factor_, scales_[1] * factor_};
     const float bias[] = {to_float(bias_bits_[0], matmul.bias_dtype),
                           to_float(bias_bits_[1], matmul.bias_dtype)};
+
+    // The warp's lanes hold the scales of four tiles between them.
+    float token_scales[ceil_div(kTiles, 4)];
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j) {
-      const int token = 8 * (first_tile + j * stride) + threadIdx.x % 4 * 2;
-      float2 token_scales{1, 1};
-      if (token_scales_ && token < tokens_) {
-        token_scales = __ldg(reinterpret_cast<const float2*>(token_scales_ + token));
-      }
+    for (int i = 0; i < ceil_div(kTiles, 4); ++i) {
+      const int token = 8 * (first_tile + (4 * i + lane / 8) * stride) + lane % 8;
+      token_scales[i] = token_scales_ ? token_scales_[min(token, tokens_ - 1)] : 1;
+    }
+
+    const int size = size_of(matmul.out_dtype), first_token = 8 * first_tile + in_tile;
+    const int64_t pitch = int64_t{matmul.weights.n} * size;
+    char* out = static_cast<char*>(matmul.out) + index_ * size + first_token * pitch;
+    const int tokens = channels_ > 0 ? tokens_ - first_token : 0;
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j, out += 8 * stride * pitch) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        auto result = [&](int r) {
-          return scale_and_bias(sum(j, 2 * r + i), scales[r], i ? token_scales.y : token_scales.x,
-                                bias[r]);
-        };
-        const int64_t index = index_ + int64_t{token + i} * matmul.weights.n;
-        if (token + i < tokens_) store(index, float2{result(0), result(1)});
+        const float token_scale = __shfl_sync(~0u, token_scales[j / 4], j % 4 * 8 + in_tile + i);
+        const float2 y{scale_and_bias(sum(j, i), scales[0], token_scale, bias[0]),
+                       scale_and_bias(sum(j, 2 + i), scales[1], token_scale, bias[1])};
+        store(out + i * pitch, y, 8 * j * stride + i < tokens);
       }
     }
   }

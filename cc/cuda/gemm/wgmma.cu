@@ -51,7 +51,7 @@ cudaError_t describe_inputs(wgmma::Params& params) {
   const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
                               cuuint64_t(matmul.weights.stack * matmul.m)};
   const cuuint64_t pitch = staged.pitch;
-  const cuuint32_t box[] = {wgmma::kStageBytes,
+  const cuuint32_t box[] = {wgmma::kLineBytes,
                             cuuint32_t(params.geometry.tokens / params.geometry.peers)};
   const cuuint32_t unit_strides[] = {1, 1};
   const CUresult result =
@@ -64,7 +64,7 @@ cudaError_t describe_inputs(wgmma::Params& params) {
 }  // namespace
 
 template <class Format>
-cudaError_t launch_wgmma(const gemm::Problem& problem, const Plan& plan, const Device& device,
+cudaError_t launch_wgmma(const Problem& problem, const Plan& plan, const Device& device,
                          cudaStream_t stream) {
   wgmma::Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
   if (auto error = describe_inputs(params)) return error;
@@ -73,7 +73,7 @@ cudaError_t launch_wgmma(const gemm::Problem& problem, const Plan& plan, const D
   return launch(select_kernel<Format>(plan), params, shape, device, stream);
 }
 
-template cudaError_t launch_wgmma<JAXQ_FORMAT>(const gemm::Problem&, const Plan&, const Device&,
+template cudaError_t launch_wgmma<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
                                                cudaStream_t);
 
 }  // namespace jaxq::cuda

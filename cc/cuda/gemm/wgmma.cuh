@@ -15,14 +15,13 @@ namespace jaxq::cuda::wgmma {
 
 constexpr int kConsumerThreads = 32 * kRows, kThreads = 128 + kConsumerThreads;
 
-template <class Operand>
-constexpr int kStageK = 8 * kStageBytes / Operand::kBits;
-
 template <class Format, class Operand, int kTokens, Span kSpan>
 class Consumer {
   using Element = typename Operand::Element;
-  using StageCodes = Codes<Format, Operand, kStageK<Operand>>;
-  static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma.
+  static constexpr int kLines = stage_lines(kTokens, Operand::kBits);
+  static constexpr int kStageK = stage_inputs(kTokens, Operand::kBits);
+  using StageCodes = Codes<Format, Operand, kStageK>;
+  static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   using Total = std::conditional_t<kSpan == Span::kAll, typename Operand::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
@@ -30,7 +29,7 @@ class Consumer {
   static_assert(Operand::kBits == 8 || kSpan == Span::kAll, "16-bit weights carry their scales");
 
  public:
-  __device__ Consumer(const Block<kStageK<Operand>>& block, int row)
+  __device__ Consumer(const Block<kStageK>& block, int row)
       : block_(block),
         weights_(block.params.problem.matmul.weights),
         layout_(block.params.layout),
@@ -38,14 +37,15 @@ class Consumer {
         ring_(block.ring()) {}
 
   __device__ void run(const Tile& tile) {
-    float factor = 1.0f / StageCodes::factor();
-    if constexpr (Operand::kBits == 16) factor = Dequantizer<Element>::rest(weights_);
     const int channel = (tile.first_row + row_) * kTileN + threadIdx.x % 32 / 4 * 2;
     const gemm::Output<kTokens> output(block_.params.problem, tile.matrix, tile.first_token,
-                                       channel, factor);
+                                       channel, missing_factor<Format, Operand>(weights_));
     Totals totals = {};
     if constexpr (kSpan == Span::kAll) {
-      sum_directly(totals);
+      visit_dequantizer<Operand>(
+          weights_, [&](auto tag) { sum_directly<typename decltype(tag)::Type>(totals); });
+    } else if constexpr (kSpan == Span::kPlain) {
+      sum_by_stages(totals);
     } else {
       sum_by_spans(totals);
     }
@@ -61,123 +61,147 @@ class Consumer {
   }
 
  private:
-  // One stage is decoded while the tensor cores work on the one before.
+  // The tensor cores sum all of K. One line is decoded while they work on the one before.
+  template <class Dequantizer>
   __device__ void sum_directly(Totals& totals) {
     Fragments even, odd;
     uint32_t previous = 0;
-    auto issue = [&](Fragments& a) {
-      const uint32_t stage = decode(a);
-      ptx::wgmma_fence();
+    auto do_stage = [&](Fragments& first, Fragments& second) {
+      const uint32_t stage = block_.stage(ring_);
+      const StageCodes codes = wait_for_codes();
+      Dequantizer dequantizers[2 * kLines];  // Two steps make the smallest group.
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        ptx::wgmma<Element>(totals, a[step], ptx::swizzled_rows(stage) + 2 * step, true);
+      for (int i = 0; i < 2 * kLines; ++i) {
+        dequantizers[i] = {weights_, per_group(stage + layout_.scales, 2 * i),
+                           per_group(stage + layout_.zeros, 2 * i)};
       }
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
-      if (previous) release(previous);
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        Fragments& a = line ? second : first;
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          codes.fragment(a[step], line * kSteps + step);
+          dequantizers[2 * line + step / 2].apply(a[step]);
+        }
+        multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
+        ptx::wgmma_wait<1>();
+        if (line == 0 && previous) release(previous);
+      }
       previous = ring_.empty();
       ring_.advance();
     };
 
     ptx::pin(totals);
     int stages = block_.end_stage - block_.first_stage;
+    if constexpr (kLines == 2) {
 #pragma unroll 1
-    for (; stages >= 2; stages -= 2) issue(even), issue(odd);
-    if (stages) issue(even);
+      for (; stages > 0; --stages) do_stage(even, odd);
+    } else if constexpr (kStageK < kPadK) {
+#pragma unroll 1
+      for (; stages > 0; stages -= 2) do_stage(even, even), do_stage(odd, odd);
+    } else {
+#pragma unroll 1
+      for (; stages >= 2; stages -= 2) do_stage(even, even), do_stage(odd, odd);
+      if (stages) do_stage(even, even);
+    }
     ptx::wgmma_wait<0>();
     ptx::pin(totals);
     release(previous);
   }
 
-  // One warpgroup adds to its totals while the other has the tensor cores.
+  // Each stage's sums are added to float32 totals, by one warpgroup while the other has the tensor
+  // cores. It goes by parts of 128 tokens, since registers must hold the sums beside the totals.
+  __device__ void sum_by_stages(Totals& totals) {
+    constexpr int kPart = kTiles < 16 ? kTiles : 16;
+    Fragments a;
+    decode(a);
+#pragma unroll 1
+    for (int s = block_.first_stage; s < block_.end_stage; ++s) {
+#pragma unroll
+      for (int first = 0; first < kTiles; first += kPart) {
+        float sums[kPart][4];
+        multiply<kSteps>(sums, a, block_.stage(ring_) + 8 * first * kLineBytes, false);
+        const bool last = first + kPart == kTiles;
+        const uint32_t empty = ring_.empty();
+        if (last) ring_.advance();
+        ptx::wgmma_wait<0>();
+        ptx::pin(sums);
+        // The next codes are on their way during the additions.
+        if (last && s + 1 < block_.end_stage) decode(a);
+        if (last) release(empty);
+#pragma unroll
+        for (int i = 0; i < 4 * kPart; ++i) totals[first + i / 4][i % 4] += sums[i / 4][i % 4];
+      }
+    }
+  }
+
+  // Likewise, but each span's sums are scaled.
   __device__ void sum_by_spans(Totals& totals) {
     constexpr int kSpanSteps = kSpan == Span::kSmall ? 1 : kSteps;
 #pragma unroll 1
     for (int s = block_.first_stage; s < block_.end_stage; ++s, ring_.advance()) {
-      Fragments a;
-      const uint32_t stage = decode(a);
-      auto scales = [&](int step) {
-        const int group = step * Operand::kMmaK >> weights_.group_shift;
-        const uint32_t tokens = stage + layout_.x_scales + 4 * group * kTokens;
-        return SpanScales{group_scales(weights_, per_group(stage + layout_.scales, step)),
-                          weights_.group_scales ? tokens : 0};
-      };
+      const uint32_t stage = block_.stage(ring_);
+      auto add_span = [&](const uint32_t(*a)[4], int step, bool for_zeros) {
+        typename Operand::Sum sums[kTiles][4];
+        multiply<kSpanSteps>(sums, a, stage + 32 * step, false);
+
+        const uint32_t x_scales = stage + layout_.x_scales + 4 * group_of(step) * kTokens;
+        SpanScales scales{group_scales(weights_, per_group(stage + layout_.scales, step)),
+                          weights_.group_scales ? x_scales : 0};
+        if (for_zeros) scales = scales.for_zeros(per_group(stage + layout_.zeros, step));
+        float2 of_tokens[kTiles];
 #pragma unroll
-      for (int step = 0; step < kSteps; step += kSpanSteps) {
-        add_span<kSpanSteps>(totals, a + step, stage, step, [&] { return scales(step); });
-      }
-      if (kSpan != Span::kPlain && weights_.zeros) {
+        for (int j = 0; j < kTiles; ++j) of_tokens[j] = scales.of_tokens(j);
+
+        ptx::wgmma_wait<0>();
+        ptx::pin(sums);
+#pragma unroll
+        for (int j = 0; j < kTiles; ++j) {
+          scales.add_tile(totals[j], of_tokens[j], [&](int i) { return sums[j][i]; });
+        }
+      };
+
+      Fragments a;
+      decode(a);
+#pragma unroll
+      for (int step = 0; step < kSteps; step += kSpanSteps) add_span(a + step, step, false);
+      if (weights_.zeros) {
 #pragma unroll
         for (auto& fragment : a) StageCodes::ones(fragment);
 #pragma unroll 1
-        for (int step = 0; step < kSteps; step += kSpanSteps) {
-          add_span<kSpanSteps>(totals, a, stage, step, [&] {
-            return scales(step).for_zeros(per_group(stage + layout_.zeros, step));
-          });
-        }
+        for (int step = 0; step < kSteps; step += kSpanSteps) add_span(a, step, true);
       }
       release(ring_.empty());
     }
   }
 
-  // By parts of at most 128 tokens, since registers must hold their sums beside the totals.
-  template <int kSpanSteps, class Scales>
-  __device__ void add_span(Totals& totals, const uint32_t (*a)[4], uint32_t stage, int first_step,
-                           Scales make_scales) const {
-    constexpr int kPart = kTiles < 16 ? kTiles : 16;
+  // Starts kCount wgmmas, on x from shared address `x` on.
+  template <int kCount, class Sums>
+  __device__ static void multiply(Sums& sums, const uint32_t (*a)[4], uint32_t x, bool accumulate) {
+    const uint64_t b = ptx::swizzled_rows(x);
+    ptx::wgmma_fence();
 #pragma unroll
-    for (int first = 0; first < kTiles; first += kPart) {
-      typename Operand::Sum sums[kPart][4];
-      const uint64_t b = ptx::swizzled_rows(stage + 8 * first * kStageBytes) + 2 * first_step;
-      ptx::pin(sums);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kSpanSteps; ++i) ptx::wgmma<Element>(sums, a[i], b + 2 * i, i > 0);
-      ptx::wgmma_commit();
-      SpanScales scales;
-      if constexpr (kSpan != Span::kPlain) scales = make_scales();
-      ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-#pragma unroll
-      for (int j = 0; j < kPart; ++j) {
-        if constexpr (kSpan == Span::kPlain) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) totals[first + j][i] += sums[j][i];
-        } else {
-          scales.add_tile(totals[first + j], first + j, [&](int i) { return sums[j][i]; });
-        }
-      }
-    }
+    for (int i = 0; i < kCount; ++i) ptx::wgmma<Element>(sums, a[i], b + 2 * i, accumulate || i > 0);
+    ptx::wgmma_commit();
   }
 
-  // Waits for the next stage, and returns its address.
-  __device__ uint32_t decode(Fragments& a) const {
-    const uint32_t stage = block_.stage(ring_);
+  __device__ StageCodes wait_for_codes() const {
     ring_.wait_full();
-    const StageCodes codes(stage + layout_.codes + row_ * StageCodes::kTileBytes,
-                           kRows * StageCodes::kTileBytes);
+    return {block_.stage(ring_) + layout_.codes + row_ * StageCodes::kTileBytes,
+            kRows * StageCodes::kTileBytes};
+  }
+
+  __device__ void decode(Fragments& a) const {
+    const StageCodes codes = wait_for_codes();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) codes.fragment(a[step], step);
-    if constexpr (Operand::kBits == 16) {
-      auto dequantize = [&](auto count, int step) {
-        Dequantizer<Element>::template apply<count.value>(a + step, weights_,
-                                                          per_group(stage + layout_.scales, step),
-                                                          per_group(stage + layout_.zeros, step));
-      };
-      if (weights_.group_shift > 5) {
-        dequantize(std::integral_constant<int, 4>{}, 0);
-      } else {
-        dequantize(std::integral_constant<int, 2>{}, 0);
-        dequantize(std::integral_constant<int, 2>{}, 2);
-      }
-    }
-    return stage;
   }
+
+  __device__ int group_of(int step) const { return step * Operand::kMmaK >> weights_.group_shift; }
 
   // The address of this lane's two scales or zeros for a step.
   __device__ uint32_t per_group(uint32_t values, int step) const {
-    const int group = step * Operand::kMmaK >> weights_.group_shift;
-    return values + group * Layout::kScaleBytes + row_ * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
+    return values + group_of(step) * Layout::kScaleBytes + row_ * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
   }
 
   // A stage is free once every peer has read its copy.
@@ -219,7 +243,7 @@ class Consumer {
     }
   }
 
-  const Block<kStageK<Operand>>& block_;
+  const Block<kStageK>& block_;
   const Weights& weights_;
   const Layout& layout_;
   const int row_;
@@ -230,7 +254,7 @@ template <class Format, class Operand, int kTokens, Span kSpan>
 __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
-  constexpr int kInputs = kStageK<Operand>;
+  constexpr int kInputs = stage_inputs(kTokens, Operand::kBits);
   const Block<kInputs> block(params, ptx::shared_address(shared));
   const Geometry& g = params.geometry;
   const int warp = ptx::warp_index();
@@ -258,7 +282,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     if (warp == 0 && ptx::elect_one()) load_weights<Format, kInputs, kTokens>(block);
     if (warp == 1) {
       if (g.peers > 1) ptx::cluster_wait();
-      if (ptx::elect_one()) load_inputs<kInputs, kTokens>(block);
+      if (ptx::elect_one()) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
     }
   } else {
     ptx::claim_registers<232>();

@@ -7,8 +7,17 @@ namespace jaxq::cuda::wgmma {
 
 constexpr int kRows = 8;  // Tiles of channels in a block: one for each consumer warp.
 constexpr int kChannels = kRows * kTileN;
-constexpr int kStageBytes = 128;  // Of each token, in a stage.
-constexpr int kMaxDepth = 16;
+constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
+constexpr int kMaxDepth = 8;
+
+// The lines in a stage. Short tiles need two to cover the cost of the barriers.
+JAXQ_INLINE constexpr int stage_lines(int tokens, int input_bits) {
+  return input_bits == 16 && tokens <= 128 ? 2 : 1;
+}
+
+JAXQ_INLINE constexpr int stage_inputs(int tokens, int input_bits) {
+  return stage_lines(tokens, input_bits) * kLineBytes * 8 / input_bits;
+}
 
 struct Geometry {
   int tokens;  // In a tile: 32, 64, 128 or 256.
@@ -24,7 +33,7 @@ struct Geometry {
 struct Layout {
   static constexpr int kScaleBytes = 2 * kChannels;  // Of one group.
 
-  // In a stage, after x [token][kStageBytes]:
+  // In a stage, after x [line][token][kLineBytes]:
   int codes;     // [K tile][row][tile]
   int scales;    // [group][channel]
   int zeros;     // Likewise.
@@ -37,9 +46,9 @@ struct Layout {
 
   Layout() = default;
 
-  // `code_bytes` and `groups` are those of a stage.
-  Layout(const Geometry& g, int code_bytes, int groups, bool has_zeros, bool has_x_scales) {
-    codes = g.tokens * kStageBytes;
+  // `lines`, `code_bytes` and `groups` are those of a stage.
+  Layout(const Geometry& g, int lines, int code_bytes, int groups, bool has_zeros, bool has_x_scales) {
+    codes = lines * g.tokens * kLineBytes;
     scales = codes + code_bytes;
     zeros = scales + groups * kScaleBytes;
     x_scales = zeros + (has_zeros ? groups * kScaleBytes : 0);

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/gemm/problem.h"
+#include "cuda/staged.h"
 #include "cuda/gemm/wgmma_geometry.h"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
@@ -11,8 +11,8 @@
 namespace jaxq::cuda::wgmma {
 
 struct Params {
-  CUtensorMap x;  // Bytes [stack * m][row]. A box is kStageBytes of one peer's share of a tile.
-  gemm::Problem problem;
+  CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of one peer's share of a tile.
+  Problem problem;
   Geometry geometry;
   Layout layout;
 };
@@ -34,7 +34,8 @@ struct Block {
 
   __device__ Block(const Params& kernel_params, uint32_t shared_memory)
       : params(kernel_params), shared(shared_memory), rank(blockIdx.x % params.geometry.cluster()) {
-    const int stages = ceil_div(params.problem.matmul.weights.k, kStageK);
+    // Short stages come in pairs. One past K is all zeros.
+    const int stages = ceil_div(params.problem.matmul.weights.k, kPadK) * (kPadK / kStageK);
     const int split = params.geometry.split, part = rank % split;
     first_stage = stages * part / split;
     end_stage = stages * (part + 1) / split;
@@ -112,11 +113,11 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
 }
 
 // Each peer fetches its share of the tokens, and the copy engine delivers it to all of them.
-template <int kStageK, int kTokens>
+template <int kStageK, int kLines, int kTokens>
 __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
   const Params& params = block.params;
   const Matmul& matmul = params.problem.matmul;
-  const gemm::Staged& staged = params.problem.staged;
+  const Staged& staged = params.problem.staged;
   const Weights& w = matmul.weights;
   const int groups = staged.group_scales ? max(1, kStageK >> w.group_shift) : 0;
   const int peers = params.geometry.peers, skipped = block.rank % peers * (kTokens / peers);
@@ -128,8 +129,11 @@ __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
-      ptx::copy_box(block.stage(ring) + skipped * kStageBytes, &params.x, s * kStageBytes, row,
-                    ring.full(), peers);
+#pragma unroll
+      for (int line = 0; line < kLines; ++line) {
+        ptx::copy_box(block.stage(ring) + (line * kTokens + skipped) * kLineBytes, &params.x,
+                      (s * kLines + line) * kLineBytes, row, ring.full(), peers);
+      }
 #pragma unroll 1
       for (int i = 0; i < groups; ++i) {
         const int64_t group =
@@ -138,7 +142,7 @@ __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
                        staged.group_scales + group * staged.scale_pitch + tile.first_token,
                        scale_bytes, ring.full(), ptx::Reuse::kNormal);
       }
-      ptx::arrive_expecting(ring.full(), kTokens * kStageBytes + groups * scale_bytes);
+      ptx::arrive_expecting(ring.full(), kLines * kTokens * kLineBytes + groups * scale_bytes);
     }
   });
 }

@@ -9,33 +9,27 @@ namespace {
 
 using wgmma::Geometry;
 
-struct Sizes {
-  int stage_k, stages;
-  int code_bytes;  // Of a stage.
-};
-
 int64_t count_tiles(const Workload& work, const Geometry& g) {
   return work.stack * ceil_div(work.m, g.tokens) * ceil_div(work.n, wgmma::kChannels * g.peers) *
          g.peers;
 }
 
-double estimate_cycles(const Workload& work, const Sizes& sizes, const Geometry& g,
+// The constants were fitted on Hopper.
+double estimate_cycles(const Workload& work, int input_bits, const Geometry& g,
                        const Device& device) {
   // Clusters of four cannot use the last few multiprocessors of each group.
   const int slots = g.split == 4 ? device.multiprocessors * 10 / 11 : device.multiprocessors;
   const double waves = ceil_div(count_tiles(work, g), std::max(1, slots / g.split));
-  const double stage = std::max(4.0 * g.tokens + 40, 300.0);
+  const double lines = ceil_div(int64_t{work.k} * input_bits / 8, wgmma::kLineBytes * g.split);
+  const double line = std::max(3.7 * g.tokens + 110, 300.0);
   const double epilogue = 8.0 * g.tokens + (g.split > 1 ? 4000 : 0);
-  return waves * (ceil_div(sizes.stages, g.split) * stage + epilogue);
+  return waves * (lines * line + epilogue);
 }
 
 }  // namespace
 
 void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
-  const FormatInfo format = format_info(work.format);
-  const int stage_k = 8 * wgmma::kStageBytes / encoded_bits(plan.encoding);
-  const Sizes sizes{stage_k, ceil_div(work.k, stage_k),
-                    stage_k / format.tile_k * wgmma::kRows * 4 * format.tile_words};
+  const int input_bits = encoded_bits(plan.encoding);
   const bool scales_spans = plan.span == Span::kScaled || plan.span == Span::kSmall;
 
   Geometry& best = plan.wgmma;
@@ -43,9 +37,9 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   for (int tokens : {256, 128, 64, 32}) {
     if (scales_spans && tokens != 128 && tokens != 64) continue;
     for (int split : {1, 2, 4}) {
-      if (split > 1 && (tokens > 128 || split > sizes.stages)) continue;
+      if (split > 1 && (tokens > 128 || split > ceil_div(work.k, wgmma::stage_inputs(tokens, input_bits)))) continue;
       const Geometry g{tokens, split, 1};
-      if (const double cycles = estimate_cycles(work, sizes, g, device); cycles < least) {
+      if (const double cycles = estimate_cycles(work, input_bits, g, device); cycles < least) {
         least = cycles, best = g;
       }
     }
@@ -59,12 +53,14 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   const int resident = device.multiprocessors / best.peers * best.peers;
   best.blocks = best.split > 1 ? tiles * best.split : std::min<int64_t>(tiles, resident);
 
+  const FormatInfo format = format_info(work.format);
+  const int stage_k = wgmma::stage_inputs(best.tokens, input_bits);
+  const int code_bytes = stage_k / format.tile_k * wgmma::kRows * 4 * format.tile_words;
   const bool grouped = work.group_size != kPerChannel;
   const int groups = grouped ? std::max(1, stage_k / work.group_size) : work.has_zeros;
-  constexpr int kBytesInFlight = 64 * 1024;
-  if (!best.depth) best.depth = std::clamp(kBytesInFlight / sizes.code_bytes, 6, wgmma::kMaxDepth);
-  for (;; --best.depth) {
-    plan.wgmma_layout = {best, sizes.code_bytes, groups, work.has_zeros, grouped && scales_spans};
+  for (best.depth = wgmma::kMaxDepth;; --best.depth) {
+    plan.wgmma_layout = {best,   wgmma::stage_lines(best.tokens, input_bits),
+                         code_bytes, groups, work.has_zeros, grouped && scales_spans};
     if (plan.wgmma_layout.bytes <= device.shared_bytes || best.depth == 2) break;
   }
 }

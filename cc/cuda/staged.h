@@ -1,15 +1,15 @@
-// What the kernels for many tokens share: activations that are ready for the multipliers.
+// Activations that are ready for the multipliers.
 #pragma once
 
 #include "cuda/encoding.h"
 
-namespace jaxq::cuda::gemm {
+namespace jaxq::cuda {
 
 constexpr int kPadK = 128;
 
 // Either x itself, or its encoding in the workspace. Rows are aligned to 16 bytes.
 struct Staged {
-  const char* x;  // [stack * m][plane][row_bytes]
+  const char* x;  // [stack * m][plane][row_bytes]. Null if the decode kernel must encode x itself.
   int64_t row_bytes, pitch;
   const float* token_scales;  // [stack][scale_pitch], or null
   const float* group_scales;  // [stack][groups][scale_pitch], or null
@@ -26,4 +26,4 @@ inline int64_t workspace_per_token(Encoding encoding, int k, int groups) {
   return int64_t{ceil_div(k, kPadK)} * kPadK * encoded_bits(encoding) / 8 + 4 * (1 + groups);
 }
 
-}  // namespace jaxq::cuda::gemm
+}  // namespace jaxq::cuda
