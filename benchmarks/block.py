@@ -70,9 +70,7 @@ def is_ready(name: str, worker: Connection) -> bool:
 
 def measure(workers: dict[str, Connection], tokens: list[int], rounds: int) -> Table:
     """The cases take turns, on an otherwise idle GPU."""
-    table: SWEEP = sorted([2**i for i in range(14)] + [17, 33, 100, 1000])
-
-Table = {name: {} for name in workers}
+    table: Table = {name: {} for name in workers}
     for m in tokens:
         samples: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(rounds):

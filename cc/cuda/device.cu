@@ -11,7 +11,8 @@ constexpr int kWgmmaMark = 64;
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 __launch_bounds__(kWgmmaMark)
 #endif
-__global__ void probe() {}
+    __global__ void probe() {
+}
 
 cudaError_t query(int ordinal, Device& device) {
   // The code that the driver picks may be for an older architecture than the card's.
@@ -19,8 +20,8 @@ cudaError_t query(int ordinal, Device& device) {
   if (auto error = cudaFuncGetAttributes(&attributes, probe)) return error;
   device.architecture = attributes.ptxVersion;
   device.has_wgmma = attributes.maxThreadsPerBlock == kWgmmaMark;
-  if (auto error =
-          cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, ordinal)) {
+  if (auto error = cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount,
+                                          ordinal)) {
     return error;
   }
   return cudaDeviceGetAttribute(&device.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin,

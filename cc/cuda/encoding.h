@@ -12,8 +12,8 @@ enum class Encoding {
   kSplitFloat,  // float32 as two bfloat16 terms.
   kScaledF16,   // float32 as float16, with a power of two per token.
   kInt8,
-  kInt16,      // A signed high byte and an unsigned low byte.
-  kInt4,       // Packed nibbles.
+  kInt16,  // A signed high byte and an unsigned low byte.
+  kInt4,   // Packed nibbles.
   kE4m3,
   kE4m3InBF16  // For multipliers that have no fp8.
 };

@@ -89,7 +89,8 @@ class Dequantizer {
   __device__ Dequantizer(const Weights& w, uint32_t scales, uint32_t zeros) {
     if constexpr (!kScales) return;
     float2 scale = kZeros ? group_scales(w, scales) : unpack_halves(ptx::load_word(scales));
-    if constexpr (std::is_same_v<T, half>) scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
+    if constexpr (std::is_same_v<T, half>)
+      scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
     factor_ = narrow(scale);
     if constexpr (kZeros) {
       // The whole part of a zero comes off exactly, so nothing cancels after a rounding.
@@ -103,10 +104,13 @@ class Dequantizer {
   __device__ void apply(uint32_t (&a)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      auto mine = [&](Pair<T> pair) { return i % 2 ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x); };
+      auto mine = [&](Pair<T> pair) {
+        return i % 2 ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x);
+      };
       const auto codes = bit_cast<Pair<T>>(a[i]);
       if constexpr (kZeros) {
-        a[i] = bit_cast<uint32_t>(__hfma2(__hsub2(codes, mine(whole_)), mine(factor_), mine(part_)));
+        a[i] =
+            bit_cast<uint32_t>(__hfma2(__hsub2(codes, mine(whole_)), mine(factor_), mine(part_)));
       } else if constexpr (kScales) {
         a[i] = bit_cast<uint32_t>(__hmul2(codes, mine(factor_)));
       }

@@ -22,8 +22,9 @@ cudaError_t launch(void (*kernel)(Params), const Params& params, const LaunchSha
   }
   cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
   cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  const cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes),
-                                  stream,     &cluster,            shape.cluster ? 1u : 0u};
+  const cudaLaunchConfig_t config{
+      shape.grid, dim3(shape.threads),    size_t(shape.shared_bytes), stream,
+      &cluster,   shape.cluster ? 1u : 0u};
   return cudaLaunchKernelEx(&config, kernel, params);
 }
 

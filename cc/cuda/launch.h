@@ -3,8 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include "cuda/staged.h"
 #include "cuda/plan.h"
+#include "cuda/staged.h"
 
 namespace jaxq::cuda {
 
@@ -20,8 +20,8 @@ cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream)
 // The parts of launch_matmul. Each format's instance of a template is compiled on its own.
 
 // Encodes x into the workspace, and points `problem.staged` there.
-cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace,
-                         const Device& device, cudaStream_t stream);
+cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, const Device& device,
+                         cudaStream_t stream);
 template <class Format>
 cudaError_t launch_decode(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Format>

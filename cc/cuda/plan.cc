@@ -60,7 +60,8 @@ Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const
                                                                             : Encoding::kE4m3InBF16;
     case Activations::kInt4:
       // From sm_90 on the 4-bit mma is emulated, which is good only for testing it.
-      if (mma && !work.small_groups() && (device.architecture < 90 || forced)) return Encoding::kInt4;
+      if (mma && !work.small_groups() && (device.architecture < 90 || forced))
+        return Encoding::kInt4;
       [[fallthrough]];
     default:
       return Encoding::kInt8;
@@ -100,8 +101,8 @@ const char* kernel_name(Kernel kernel) { return kKernelNames[int(kernel)]; }
 Workload workload_of(const Matmul& matmul) {
   const Weights& w = matmul.weights;
   const int group_size = w.group_scales ? 1 << w.group_shift : kPerChannel;
-  return {w.format, matmul.x_dtype, matmul.activations, w.stack, matmul.m,
-          w.n,      w.k,            group_size,         !!w.zeros, uintptr_t(matmul.x) % 16 == 0};
+  return {w.format,   matmul.x_dtype, matmul.activations,           w.stack, matmul.m, w.n, w.k,
+          group_size, !!w.zeros,      uintptr_t(matmul.x) % 16 == 0};
 }
 
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
@@ -117,8 +118,8 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
   plan.encoding = choose_encoding(plan.kernel, forced != Kernel::kAuto, work, device);
   plan.span = choose_span(plan.kernel, work);
   const bool encodes = needs_encoding(plan.kernel, work);
-  plan.encodes_inputs =
-      encodes && plan.kernel == Kernel::kDecode && (work.m <= kMaxFusedTokens || !work.has_workspace);
+  plan.encodes_inputs = encodes && plan.kernel == Kernel::kDecode &&
+                        (work.m <= kMaxFusedTokens || !work.has_workspace);
   if (encodes && !plan.encodes_inputs) {
     const int groups = work.group_size == kPerChannel ? 1 : ceil_div(work.k, work.group_size);
     plan.workspace_per_token = workspace_per_token(plan.encoding, work.k, groups);
@@ -135,7 +136,8 @@ std::string describe(const Plan& plan) {
   }
   if (plan.kernel == Kernel::kWgmma) {
     text += "; tiles have " + std::to_string(plan.wgmma.tokens) + " tokens";
-    if (plan.wgmma.split > 1) text += ", and K is split " + std::to_string(plan.wgmma.split) + " ways";
+    if (plan.wgmma.split > 1)
+      text += ", and K is split " + std::to_string(plan.wgmma.split) + " ways";
   }
   if (plan.workspace_per_token > 0) text += "; one pass before it prepares the activations";
   return text;

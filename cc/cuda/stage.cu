@@ -70,8 +70,8 @@ __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem proble
 
 }  // namespace
 
-cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace,
-                         const Device& device, cudaStream_t stream) {
+cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, const Device& device,
+                         cudaStream_t stream) {
   using E = Encoding;
   const Matmul& matmul = problem.matmul;
   const Weights& w = matmul.weights;
@@ -79,8 +79,8 @@ cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace,
   const int per_warp = 32 * 8 * (aligned_bf16 ? kRuns<true> : kRuns<false>);
   const int threads = std::min(kMaxThreads, 32 * ceil_div(w.k, per_warp));
   const auto kernel =
-      visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kScaledF16, E::kInt8, E::kInt16, E::kInt4, E::kE4m3,
-                     E::kE4m3InBF16>(encoding, [&](auto tag) {
+      visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kScaledF16, E::kInt8, E::kInt16,
+                     E::kInt4, E::kE4m3, E::kE4m3InBF16>(encoding, [&](auto tag) {
         using Operand = typename decltype(tag)::Type;
         Staged& staged = problem.staged = {};
         staged.x = static_cast<char*>(workspace);

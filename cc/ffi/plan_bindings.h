@@ -15,8 +15,9 @@ inline void export_cuda_plan(nanobind::module_& module) {
   namespace nb = nanobind;
   using namespace nb::literals;
   auto plan = [](const std::string& format_name, const std::string& x_dtype,
-                 const std::string& activations, const std::string& kernel, int64_t stack, int64_t m,
-                 int n, int k, int group_size, bool has_zeros, std::array<int, 4> device) {
+                 const std::string& activations, const std::string& kernel, int64_t stack,
+                 int64_t m, int n, int k, int group_size, bool has_zeros,
+                 std::array<int, 4> device) {
     auto known = [](auto found, const std::string& what) {
       if (!found) throw std::invalid_argument("unknown " + what);
       return *found;
@@ -28,7 +29,12 @@ inline void export_cuda_plan(nanobind::module_& module) {
     const cuda::Workload work{known(find_format(format_name), "format " + format_name),
                               dtype,
                               known(find_activations(activations), "activations " + activations),
-                              stack, m, n, k, group_size, has_zeros};
+                              stack,
+                              m,
+                              n,
+                              k,
+                              group_size,
+                              has_zeros};
     const cuda::Plan plan =
         cuda::plan_matmul(work, {device[0], device[1], device[2], device[3] != 0},
                           known(cuda::find_kernel(kernel), "kernel " + kernel));

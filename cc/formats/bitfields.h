@@ -49,7 +49,7 @@ struct BitFields {
   static constexpr int kTileWords = kTileN * kTileK * kBits / 32;
   static constexpr int kVectors = kTileWords / 128;
   static constexpr int kPairs = 16 / kBits;  // In a word.
-  static constexpr bool kHasZeros = true;  // Whether weights may have them.
+  static constexpr bool kHasZeros = true;    // Whether weights may have them.
   static constexpr int kChunkK = 8 * kPairs;
   static_assert(kTileWords % 128 == 0, "each lane must read whole 16-byte vectors");
 

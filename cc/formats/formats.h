@@ -35,7 +35,8 @@ constexpr bool takes(Activations activations) {
 }
 
 inline bool takes(FormatId id, Activations activations) {
-  return visit_format(id, [=](auto tag) { return takes<typename decltype(tag)::Type>(activations); });
+  return visit_format(id,
+                      [=](auto tag) { return takes<typename decltype(tag)::Type>(activations); });
 }
 
 // What host code needs to know of a format.

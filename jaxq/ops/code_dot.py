@@ -13,6 +13,10 @@ from jaxq.ops.plan import count_tokens
 
 # So many products of an int8 and a byte, signed or not, cannot overflow int32.
 _LONGEST_SPAN = 65536
+# So many products of two bytes sum to at most 2^23.
+_EXACT_IN_FLOAT32 = 512
+# Codes fit bfloat16, so even this precision multiplies them exactly.
+_FASTEST = jax.lax.Precision.DEFAULT
 
 Span = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | None]
 
@@ -64,8 +68,7 @@ def code_dot(x: jax.Array, qw: QArray, activations: str) -> jax.Array:
 def _sum_products(x: jax.Array, w: jax.Array, activations: str) -> jax.Array:
     """Codes [..., M, K] times codes [..., K, N]. Integer sums are exact, and rounded once."""
     if activations == "fp8":
-        # These codes fit bfloat16, so even the fastest precision multiplies them exactly.
-        return jnp.matmul(x, w.astype(jnp.float32), precision=jax.lax.Precision.DEFAULT)
+        return jnp.matmul(x, w.astype(jnp.float32), precision=_FASTEST)
     if activations != "int16":
         return _int8_dot(x, w).astype(jnp.float32)
     x = x.astype(jnp.int32)
@@ -77,4 +80,17 @@ def _sum_products(x: jax.Array, w: jax.Array, activations: str) -> jax.Array:
 
 
 def _int8_dot(x: jax.Array, w: jax.Array) -> jax.Array:
-    return jnp.matmul(x.astype(jnp.int8), w, preferred_element_type=jnp.int32)
+    """An exact int32 product of bytes. XLA's own int8 dot doubled some sums on Hopper GPUs."""
+    length = min(x.shape[-1], _EXACT_IN_FLOAT32)
+    x, w = pad_axis(x, -1, length), pad_axis(w, -2, length)
+
+    def add_part(part: jax.Array, total: jax.Array) -> jax.Array:
+        left, right = (
+            jax.lax.dynamic_slice_in_dim(codes, part * length, length, axis).astype(jnp.float32)
+            for codes, axis in ((x, x.ndim - 1), (w, w.ndim - 2))
+        )
+        return total + jnp.matmul(left, right, precision=_FASTEST).astype(jnp.int32)
+
+    zeros = jnp.zeros((*x.shape[:-1], w.shape[-1]), jnp.int32)
+    sums: jax.Array = jax.lax.fori_loop(0, x.shape[-1] // length, add_part, zeros)
+    return sums

@@ -49,7 +49,9 @@ struct Block {
     return matrix() * matmul.m + (first_token() + token);
   }
 
-  __device__ uint32_t* peaks() const { return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks); }
+  __device__ uint32_t* peaks() const {
+    return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks);
+  }
 
   // A stage holds consecutive inputs: this many, from first_input(step) on.
   __device__ int stage_inputs() const { return kStepK << geometry.log_local_slices(); }

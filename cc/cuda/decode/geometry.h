@@ -42,10 +42,10 @@ struct Layout {
   static constexpr int kScaleBytes = 2 * kTileN;  // Of a row.
 
   // In a stage, after the codes [K tile][row][tile]:
-  int scales;  // [span][row][channel]
-  int zeros;   // Likewise.
+  int scales;    // [span][row][channel]
+  int zeros;     // Likewise.
   int x_scales;  // [span][kMaxTokens]
-  int x;       // [token][plane][input]
+  int x;         // [token][plane][input]
   int x_pitch;
   int stage_bytes;
 

@@ -31,7 +31,19 @@ class Consumer {
   __device__ Consumer(const Block& block, int index)
       : block_(block),
         slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
-        row_(index >> block.geometry.log_local_slices()) {}
+        row_(index >> block.geometry.log_local_slices()) {
+    const int rows = block.geometry.rows, lane = threadIdx.x % 32;
+    codes_ = (slice_ * (kStepK / Format::kTileK) * rows + row_) * StepCodes::kTileBytes;
+    per_group_ = (slice_ * kSpans * rows + row_) * Layout::kScaleBytes + lane / 4 * 4;
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      // The last token stands in for missing ones.
+      const int token = min(8 * tile + lane % 8, block.tokens - 1);
+      x_[tile] = block.layout.x + token * block.layout.x_pitch + slice_ * Operand::bytes(kStepK);
+      ptx::keep(x_[tile]);
+    }
+    ptx::keep(codes_), ptx::keep(per_group_);
+  }
 
   __device__ void run() const {
     const Reducer<Operand, Total<kSpan>, kTokenTiles> reducer(block_, row_, slice_);
@@ -48,12 +60,10 @@ class Consumer {
 
  private:
   __device__ void add_step(Totals& totals, uint32_t stage) const {
-    const int rows = block_.geometry.rows;
-    const int first_tile = slice_ * (kStepK / Format::kTileK) * rows + row_;
-    const StepCodes codes(stage + first_tile * StepCodes::kTileBytes, rows * StepCodes::kTileBytes);
+    const StepCodes codes(stage + codes_, block_.geometry.rows * StepCodes::kTileBytes);
     auto times_codes = [&](int span) {
       return multiply(stage, span,
-                      [&](uint32_t(&a)[4], int, int i) { codes.fragment(a, span * kMmas + i); });
+                      [&](uint32_t (&a)[4], int, int i) { codes.fragment(a, span * kMmas + i); });
     };
 
     if constexpr (kSpan == Span::kAll) {
@@ -69,47 +79,46 @@ class Consumer {
       if (!block_.weights.zeros) return;
 #pragma unroll 1
       for (int span = 0; span < kSpans; ++span) {
-        add_scaled(totals, scales(stage, span).for_zeros(per_group(stage + block_.layout.zeros, span)),
-                   multiply(stage, span, [](uint32_t(&a)[4], int, int) { StepCodes::ones(a); }));
+        add_scaled(totals,
+                   scales(stage, span).for_zeros(per_group(stage + block_.layout.zeros, span)),
+                   multiply(stage, span, [](uint32_t (&a)[4], int, int) { StepCodes::ones(a); }));
       }
     }
   }
 
-  // The last token stands in for missing ones.
   template <class Fragment>
   __device__ SpanSums multiply(uint32_t stage, int span, Fragment fragment) const {
-    const uint32_t x =
-        stage + block_.layout.x + slice_ * Operand::bytes(kStepK) + span * 32 * kMmas;
-    auto token = [&](int tile) {
-      return x + min(8 * tile + int(threadIdx.x % 8), block_.tokens - 1) * block_.layout.x_pitch;
-    };
+    auto token = [&](int tile) { return stage + x_[tile] + span * 32 * kMmas; };
     SpanSums sums;
     sums.template add<kMmas>(fragment, token, Operand::bytes(block_.stage_inputs()));
     return sums;
   }
 
-  __device__ static void add_scaled(Totals& totals, const SpanScales& factors, const SpanSums& sums) {
+  __device__ static void add_scaled(Totals& totals, const SpanScales& factors,
+                                    const SpanSums& sums) {
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
-      factors.add_tile(totals[tile], factors.of_tokens(tile), [&](int i) { return sums.span_sum(tile, i); });
+      factors.add_tile(totals[tile], factors.of_tokens(tile),
+                       [&](int i) { return sums.span_sum(tile, i); });
     }
   }
 
   __device__ SpanScales scales(uint32_t stage, int span) const {
-    const uint32_t tokens = stage + block_.layout.x_scales + (slice_ * kSpans + span) * 4 * kMaxTokens;
+    const uint32_t tokens =
+        stage + block_.layout.x_scales + (slice_ * kSpans + span) * 4 * kMaxTokens;
     return {group_scales(block_.weights, per_group(stage + block_.layout.scales, span)),
             Scaling<Operand>{block_.matmul}.per_group() ? tokens : 0};
   }
 
   // The address of this lane's two scales or zeros.
   __device__ uint32_t per_group(uint32_t values, int span) const {
-    const int row = (slice_ * kSpans + span) * block_.geometry.rows + row_;
-    return values + row * Layout::kScaleBytes + threadIdx.x % 32 / 4 * 4;
+    return values + per_group_ + span * block_.geometry.rows * Layout::kScaleBytes;
   }
 
   const Block& block_;
-  const int slice_;  // Among this block's.
-  const int row_;    // Among this cluster's.
+  const int slice_;                              // Among this block's.
+  const int row_;                                // Among this cluster's.
+  uint32_t codes_, per_group_, x_[kTokenTiles];  // This lane's offsets in a stage.
 };
 
 // All but the first stage's full barrier.
@@ -132,7 +141,8 @@ __device__ __forceinline__ void meet() {
 }
 
 template <class Format, class Operand, int kTokenTiles, Span kSpan>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1) kernel(JAXQ_GRID_CONSTANT const Params params) {
+__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+    kernel(JAXQ_GRID_CONSTANT const Params params) {
   if constexpr (kArchitecture >= 80) {
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
@@ -154,7 +164,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) kernel(JAXQ_GRID_CONSTANT c
       ptx::wait_all_copies();
       return;
     }
-    const bool finds_peaks = !params.problem.staged.x && Scaling<Operand>{params.problem.matmul}.needs_token_peak();
+    const bool finds_peaks =
+        !params.problem.staged.x && Scaling<Operand>{params.problem.matmul}.needs_token_peak();
     if (warp == g.loaders + 1) {
       const Block block(params, shared);
       if (finds_peaks) block.peaks()[threadIdx.x % 32] = 0;

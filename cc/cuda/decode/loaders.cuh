@@ -143,10 +143,10 @@ __device__ __forceinline__ void copy_input_scales(const Block& block, int first_
   }
 }
 
-// Brings activations through registers, to convert or quantize them, or because they are misaligned.
+// Brings activations through registers, to convert or quantize them, or because they are
+// misaligned.
 template <class Operand, int kSpanK>
-__device__ __forceinline__ void encode_inputs(const Block& block, int first_input,
-                                               char* stage) {
+__device__ __forceinline__ void encode_inputs(const Block& block, int first_input, char* stage) {
   constexpr int kBatch = 2;
   const Inputs x(block.matmul);
   const Scaling<Operand> scaling{block.matmul};
@@ -168,7 +168,8 @@ __device__ __forceinline__ void encode_inputs(const Block& block, int first_inpu
       const int vector = first + 32 * i + lane, token = token_of(vector), k = input_of(vector);
       float values[8];
       x.unpack(values, raw[i]);
-      const float scale = scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
+      const float scale =
+          scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
       char* row = stage + block.layout.x + token * block.layout.x_pitch;
       Operand::store({row, k, Operand::bytes(block.stage_inputs()), vector < count}, values);
       if (scaling.per_group() && vector < count && k % kSpanK == 0) {
@@ -187,7 +188,8 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
 #pragma unroll 1
   for (int job = warp - 1; job < parts * block.tokens; job += warps) {
     const int token = job / parts, first = 8 * (job % parts * 32 + lane);
-    const uint32_t peak = max_over_lanes(x.peak_bits(block.token_row(token), first, 256 * parts), 32);
+    const uint32_t peak =
+        max_over_lanes(x.peak_bits(block.token_row(token), first, 256 * parts), 32);
     if (lane == 0) atomicMax(block.peaks() + token, peak);
   }
   ptx::sync_warps(2, warps);
@@ -214,7 +216,8 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
     if (block.staged.x) {
 #pragma unroll
       for (int plane = 0; plane < Operand::kPlanes; ++plane) {
-        bulk_bytes += copy_inputs<Operand>(block, plane, k, block.address(stage + layout.x), ring.full());
+        bulk_bytes +=
+            copy_inputs<Operand>(block, plane, k, block.address(stage + layout.x), ring.full());
       }
       if (Operand::kQuantized && w.group_scales) {
         copy_input_scales<kSpanK>(block, k, block.address(stage + layout.x_scales));

@@ -74,14 +74,13 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 void plan_decode(Plan& plan, const Workload& work, const Device& device) {
   const FormatInfo format = format_info(work.format);
   const bool quantized = work.activations != Activations::kFloat;
-  const decode::Footprint footprint{
-      int(std::clamp<int64_t>(work.m, 1, decode::kMaxTokens)),
-      4 * format.tile_words * decode::kStepK / format.tile_k,
-      plan.span == Span::kSmall ? decode::kStepK / 32 : 1,
-      work.has_zeros,
-      quantized && work.group_size != kPerChannel,
-      encoded_bits(plan.encoding) / 8,
-      plan.span == Span::kAll ? 8 : 4};
+  const decode::Footprint footprint{int(std::clamp<int64_t>(work.m, 1, decode::kMaxTokens)),
+                                    4 * format.tile_words * decode::kStepK / format.tile_k,
+                                    plan.span == Span::kSmall ? decode::kStepK / 32 : 1,
+                                    work.has_zeros,
+                                    quantized && work.group_size != kPerChannel,
+                                    encoded_bits(plan.encoding) / 8,
+                                    plan.span == Span::kAll ? 8 : 4};
   plan.decode = choose_geometry(work, footprint, plan.encodes_inputs, device);
   plan.decode_layout = {plan.decode, footprint};
 }

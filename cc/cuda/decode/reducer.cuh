@@ -36,7 +36,8 @@ class Reducer {
         block.address(block.layout.partials) + (row >> g.log_cluster << g.log_slices) * slice_bytes;
 
     owns_ = owner == block.rank;
-    target_ = partials + slice * slice_bytes + lane % 4 * 2 * kLineBytes + lane / 4 * sizeof(PairBits);
+    target_ =
+        partials + slice * slice_bytes + lane % 4 * 2 * kLineBytes + lane / 4 * sizeof(PairBits);
     if constexpr (kHasClusters) {
       ptx::cluster_wait();
       target_ = ptx::in_block(target_, owner);
@@ -115,9 +116,11 @@ class Reducer {
     if constexpr (!Operand::kQuantized) return 1;
     token += first_token_;
     if (const Staged& staged = block_.staged; staged.x) {
-      return staged.token_scales[block_.matrix() * staged.scale_pitch + block_.first_token() + token];
+      return staged
+          .token_scales[block_.matrix() * staged.scale_pitch + block_.first_token() + token];
     }
-    return Scaling<Operand>{block_.matmul}.token_scale(block_.token_row(token), block_.peaks()[token]);
+    return Scaling<Operand>{block_.matmul}.token_scale(block_.token_row(token),
+                                                       block_.peaks()[token]);
   }
 
   const Block& block_;

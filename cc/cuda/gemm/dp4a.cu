@@ -129,8 +129,9 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
           totals[t][0] += dots.codes[0], totals[t][1] += dots.codes[1];
         } else {
           const float x_scale =
-              staged.group_scales ? staged.group_scales[group * staged.scale_pitch + first_token + t]
-                                  : 1;
+              staged.group_scales
+                  ? staged.group_scales[group * staged.scale_pitch + first_token + t]
+                  : 1;
           totals[t][0] += scale.x * x_scale * fmaf(-zero.x, dots.ones, dots.codes[0]);
           totals[t][1] += scale.y * x_scale * fmaf(-zero.y, dots.ones, dots.codes[1]);
         }

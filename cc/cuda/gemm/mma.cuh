@@ -24,10 +24,10 @@ struct Stage {
   // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
   static constexpr int kPitch = Operand::kPlanes * kRowBytes + 16;
 
-  static constexpr int kCodes = kTokens * kPitch;                                  // After x.
+  static constexpr int kCodes = kTokens * kPitch;                                    // After x.
   static constexpr int kScales = kCodes + kK / Format::kTileK * kRows * kTileBytes;  // [span][N]
-  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                    // [span][N]
-  static constexpr int kXScales = kZeros + kSpans * kScaleBytes;                   // [span][token]
+  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                      // [span][N]
+  static constexpr int kXScales = kZeros + kSpans * kScaleBytes;  // [span][token]
   static constexpr int kBytes = kXScales + (Operand::kQuantized ? kSpans * kTokens * 4 : 0);
 
   static constexpr int kLeastSharedMemory = 99 * 1024;
@@ -92,7 +92,8 @@ class Block {
 #pragma unroll
     for (int first = 0; first < kCount; first += kThreads) {
       const unsigned vector = first + threadIdx.x;
-      if (kCount % kThreads == 0 || vector < kCount) copy(vector / kPerLine, vector % kPerLine * 16);
+      if (kCount % kThreads == 0 || vector < kCount)
+        copy(vector / kPerLine, vector % kPerLine * 16);
     }
   }
 
@@ -156,7 +157,7 @@ class Block {
       }
     }
     sums.template add<kSteps>(
-        [&](uint32_t(&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
+        [&](uint32_t (&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
         [&](int tile) { return x_row(stage, tile); }, S::kRowBytes);
   }
 
@@ -172,14 +173,15 @@ class Block {
           S::kRowBytes);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        factors.add_tile(totals[tile], factors.of_tokens(tile), [&](int i) { return sums.span_sum(tile, i); });
+        factors.add_tile(totals[tile], factors.of_tokens(tile),
+                         [&](int i) { return sums.span_sum(tile, i); });
       }
     };
 
     const StageCodes codes = codes_of(stage, row);
 #pragma unroll
     for (int span = 0; span < S::kSpans; ++span) {
-      add_span(span, scales(span), [&](uint32_t(&a)[4], int, int step) {
+      add_span(span, scales(span), [&](uint32_t (&a)[4], int, int step) {
         codes.fragment(a, span * kSpanSteps + step);
       });
     }
@@ -187,7 +189,7 @@ class Block {
 #pragma unroll 1
     for (int span = 0; span < S::kSpans; ++span) {
       add_span(span, scales(span).for_zeros(per_group(stage + S::kZeros, span, row)),
-               [](uint32_t(&a)[4], int, int) { StageCodes::ones(a); });
+               [](uint32_t (&a)[4], int, int) { StageCodes::ones(a); });
     }
   }
 

@@ -1,9 +1,9 @@
 // Scales a GEMM's sums, adds the bias and writes the result.
 #pragma once
 
-#include "cuda/staged.h"
 #include "cuda/numeric.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/staged.h"
 
 namespace jaxq::cuda::gemm {
 
@@ -25,11 +25,13 @@ class Output {
     for (int r = 0; r < 2; ++r) {
       const int64_t at = matrix * matmul.weights.n + channel + r;
       scales_[r] = r < channels_ ? matmul.weights.channel_scales[at] : 0;
-      bias_bits_[r] = r < channels_ && matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
+      bias_bits_[r] =
+          r < channels_ && matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
     }
     if (staged.token_scales) {
       token_scales_ = staged.token_scales + matrix * staged.scale_pitch + first_token;
-      if (8 * threadIdx.x % 256 < tokens_) ptx::prefetch_to_l1(token_scales_ + 8 * threadIdx.x % 256);
+      if (8 * threadIdx.x % 256 < tokens_)
+        ptx::prefetch_to_l1(token_scales_ + 8 * threadIdx.x % 256);
     }
   }
 

@@ -26,7 +26,8 @@ Function select_kernel(const Plan& plan) {
   const E encoding = plan.encoding == E::kScaledF16 ? E::kF16 : plan.encoding;
   return visit_encoding<E::kBF16, E::kF16, E::kInt8, E::kE4m3>(encoding, [&](auto tag) -> Function {
     using Operand = typename decltype(tag)::Type;
-    constexpr Span kUnscaled = Operand::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
+    constexpr Span kUnscaled =
+        Operand::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
     if constexpr (takes<Format>(Operand::kActivations)) {
       if constexpr (Operand::kQuantized) {
         if (plan.span == Span::kScaled) return select_size<Format, Operand, Span::kScaled>(tokens);
@@ -55,8 +56,8 @@ cudaError_t describe_inputs(wgmma::Params& params) {
                             cuuint32_t(params.geometry.tokens / params.geometry.peers)};
   const cuuint32_t unit_strides[] = {1, 1};
   const CUresult result =
-      encode(&params.x, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<char*>(staged.x), sizes, &pitch,
-             box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&params.x, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<char*>(staged.x), sizes,
+             &pitch, box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

@@ -141,7 +141,7 @@ class Consumer {
 #pragma unroll 1
     for (int s = block_.first_stage; s < block_.end_stage; ++s, ring_.advance()) {
       const uint32_t stage = block_.stage(ring_);
-      auto add_span = [&](const uint32_t(*a)[4], int step, bool for_zeros) {
+      auto add_span = [&](const uint32_t (*a)[4], int step, bool for_zeros) {
         typename Operand::Sum sums[kTiles][4];
         multiply<kSpanSteps>(sums, a, stage + 32 * step, false);
 
@@ -181,7 +181,8 @@ class Consumer {
     const uint64_t b = ptx::swizzled_rows(x);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) ptx::wgmma<Element>(sums, a[i], b + 2 * i, accumulate || i > 0);
+    for (int i = 0; i < kCount; ++i)
+      ptx::wgmma<Element>(sums, a[i], b + 2 * i, accumulate || i > 0);
     ptx::wgmma_commit();
   }
 
@@ -201,7 +202,8 @@ class Consumer {
 
   // The address of this lane's two scales or zeros for a step.
   __device__ uint32_t per_group(uint32_t values, int step) const {
-    return values + group_of(step) * Layout::kScaleBytes + row_ * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
+    return values + group_of(step) * Layout::kScaleBytes + row_ * 2 * kTileN +
+           threadIdx.x % 32 / 4 * 4;
   }
 
   // A stage is free once every peer has read its copy.
@@ -212,7 +214,8 @@ class Consumer {
   }
 
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
-  __device__ void add_up_and_write(const Totals& totals, const gemm::Output<kTokens>& output) const {
+  __device__ void add_up_and_write(const Totals& totals,
+                                   const gemm::Output<kTokens>& output) const {
     const int split = block_.params.geometry.split;
     constexpr int kSlotBytes = 16 * kConsumerThreads;
     const uint32_t slots = block_.shared + layout_.partials + 16 * (32 * row_ + threadIdx.x % 32);
@@ -282,7 +285,8 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     if (warp == 0 && ptx::elect_one()) load_weights<Format, kInputs, kTokens>(block);
     if (warp == 1) {
       if (g.peers > 1) ptx::cluster_wait();
-      if (ptx::elect_one()) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
+      if (ptx::elect_one())
+        load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
     }
   } else {
     ptx::claim_registers<232>();

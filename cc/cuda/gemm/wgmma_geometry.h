@@ -47,7 +47,8 @@ struct Layout {
   Layout() = default;
 
   // `lines`, `code_bytes` and `groups` are those of a stage.
-  Layout(const Geometry& g, int lines, int code_bytes, int groups, bool has_zeros, bool has_x_scales) {
+  Layout(const Geometry& g, int lines, int code_bytes, int groups, bool has_zeros,
+         bool has_x_scales) {
     codes = lines * g.tokens * kLineBytes;
     scales = codes + code_bytes;
     zeros = scales + groups * kScaleBytes;

@@ -3,10 +3,10 @@
 
 #include <cuda.h>
 
-#include "cuda/staged.h"
 #include "cuda/gemm/wgmma_geometry.h"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
+#include "cuda/staged.h"
 
 namespace jaxq::cuda::wgmma {
 

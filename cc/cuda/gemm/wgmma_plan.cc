@@ -21,8 +21,8 @@ double estimate_cycles(const Workload& work, int input_bits, const Geometry& g,
   const int slots = g.split == 4 ? device.multiprocessors * 10 / 11 : device.multiprocessors;
   const double waves = ceil_div(count_tiles(work, g), std::max(1, slots / g.split));
   const double lines = ceil_div(int64_t{work.k} * input_bits / 8, wgmma::kLineBytes * g.split);
-  const double line = std::max(3.7 * g.tokens + 110, 300.0);
-  const double epilogue = 8.0 * g.tokens + (g.split > 1 ? 4000 : 0);
+  const double line = 2.9 * g.tokens + 290;
+  const double epilogue = 16.0 * g.tokens + (g.split > 1 ? 4000 : 0);
   return waves * (lines * line + epilogue);
 }
 
@@ -37,7 +37,9 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   for (int tokens : {256, 128, 64, 32}) {
     if (scales_spans && tokens != 128 && tokens != 64) continue;
     for (int split : {1, 2, 4}) {
-      if (split > 1 && (tokens > 128 || split > ceil_div(work.k, wgmma::stage_inputs(tokens, input_bits)))) continue;
+      if (split > 1 &&
+          (tokens > 128 || split > ceil_div(work.k, wgmma::stage_inputs(tokens, input_bits))))
+        continue;
       const Geometry g{tokens, split, 1};
       if (const double cycles = estimate_cycles(work, input_bits, g, device); cycles < least) {
         least = cycles, best = g;
@@ -45,9 +47,6 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
     }
   }
   if (best.tokens == 256 && work.n > wgmma::kChannels) best.peers = 2;
-#ifdef JAXQ_LAB
-  JAXQ_LAB(best);
-#endif
 
   const int64_t tiles = count_tiles(work, best);
   const int resident = device.multiprocessors / best.peers * best.peers;
@@ -59,8 +58,9 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   const bool grouped = work.group_size != kPerChannel;
   const int groups = grouped ? std::max(1, stage_k / work.group_size) : work.has_zeros;
   for (best.depth = wgmma::kMaxDepth;; --best.depth) {
-    plan.wgmma_layout = {best,   wgmma::stage_lines(best.tokens, input_bits),
-                         code_bytes, groups, work.has_zeros, grouped && scales_spans};
+    plan.wgmma_layout = {best,           wgmma::stage_lines(best.tokens, input_bits),
+                         code_bytes,     groups,
+                         work.has_zeros, grouped && scales_spans};
     if (plan.wgmma_layout.bytes <= device.shared_bytes || best.depth == 2) break;
   }
 }

@@ -26,6 +26,11 @@ namespace ptx {
 // The shuffle tells the compiler that the result is the same in all lanes.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// Keeps a value in a register. The compiler would otherwise compute it again wherever it is used.
+__device__ __forceinline__ void keep(uint32_t& value) {
+  value = __shfl_sync(~0u, value, threadIdx.x % 32);
+}
+
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected = threadIdx.x % 32 == 0;
@@ -58,11 +63,10 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, int rank) {
 
 // sm_90: stores to a block of the cluster, and counts the bytes on a barrier there.
 __device__ __forceinline__ void send(uint32_t target, uint2 words, uint32_t barrier) {
-  asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-      :
-      : "r"(target), "r"(words.x), "r"(words.y), "r"(barrier)
-      : "memory");
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+               :
+               : "r"(target), "r"(words.x), "r"(words.y), "r"(barrier)
+               : "memory");
 }
 
 __device__ __forceinline__ void send(uint32_t target, uint4 words, uint32_t barrier) {

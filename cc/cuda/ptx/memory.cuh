@@ -47,13 +47,15 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[2], uint32_t 
 }
 
 __device__ __forceinline__ void store_if(bool condition, void* target, uint32_t word) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(condition)),
-               "l"(target), "r"(word));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(condition)),
+      "l"(target), "r"(word));
 }
 
 __device__ __forceinline__ void store_if(bool condition, void* target, uint16_t bits) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(int(condition)),
-               "l"(target), "h"(bits));
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2;}" ::"r"(int(condition)),
+      "l"(target), "h"(bits));
 }
 
 __device__ __forceinline__ void prefetch_to_l1(const void* source) {
