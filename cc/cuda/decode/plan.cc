@@ -48,7 +48,8 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  const int least_depth = work.m <= 2 && !encodes ? 2 : work.m <= 8 ? 3 : 4;
+  // Encoding x delays the first step, and a deep ring keeps memory busy meanwhile.
+  const int least_depth = encodes ? 5 : work.m <= 2 ? 2 : work.m <= 8 ? 3 : 4;
   const int deepest = std::min(steps, std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
 
   // While x is small, several blocks on a multiprocessor do better: they drift out of step.

@@ -22,6 +22,10 @@ class Consumer {
   static constexpr int kStageK = stage_inputs(kTokens, Operand::kBits);
   using StageCodes = Codes<Format, Operand, kStageK>;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
+  // Left alone, the warpgroups' wgmmas interleave and end together, and then both scale their sums
+  // while the tensor cores idle.
+  static constexpr bool kTakesTurns = kSpan == Span::kScaled || kSpan == Span::kSmall;
+  static constexpr int kFirstTurn = 1;  // The barrier that warpgroup 0 waits on, before 1's.
   using Total = std::conditional_t<kSpan == Span::kAll, typename Operand::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
@@ -34,7 +38,9 @@ class Consumer {
         weights_(block.params.problem.matmul.weights),
         layout_(block.params.layout),
         row_(row),
-        ring_(block.ring()) {}
+        ring_(block.ring()) {
+    if (kTakesTurns && row >= 4) pass_turn();
+  }
 
   __device__ void run(const Tile& tile) {
     const int channel = (tile.first_row + row_) * kTileN + threadIdx.x % 32 / 4 * 2;
@@ -55,8 +61,10 @@ class Consumer {
     output.template write<kTiles>([&](int j, int i) { return float(totals[j][i]); });
   }
 
-  // Returns once every peer has released every stage.
-  __device__ void wait_for_peers() {
+  // Takes any last turn, and waits for the peers, which may still be releasing this block's stages.
+  __device__ void finish() {
+    if (kTakesTurns && row_ < 4) ptx::sync_warps(kFirstTurn, kRows);
+    if (block_.params.geometry.peers == 1) return;
     for (int i = 0; i < ring_.depth; ++i, ring_.advance()) ring_.wait_empty();
   }
 
@@ -177,14 +185,18 @@ class Consumer {
 
   // Starts kCount wgmmas, on x from shared address `x` on.
   template <int kCount, class Sums>
-  __device__ static void multiply(Sums& sums, const uint32_t (*a)[4], uint32_t x, bool accumulate) {
+  __device__ void multiply(Sums& sums, const uint32_t (*a)[4], uint32_t x, bool accumulate) const {
     const uint64_t b = ptx::swizzled_rows(x);
+    if constexpr (kTakesTurns) ptx::sync_warps(kFirstTurn + row_ / 4, kRows);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       ptx::wgmma<Element>(sums, a[i], b + 2 * i, accumulate || i > 0);
     ptx::wgmma_commit();
+    if constexpr (kTakesTurns) pass_turn();
   }
+
+  __device__ void pass_turn() const { ptx::arrive_warps(kFirstTurn + 1 - row_ / 4, kRows); }
 
   __device__ StageCodes wait_for_codes() const {
     ring_.wait_full();
@@ -293,8 +305,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     ptx::cluster_wait();
     Consumer<Format, Operand, kTokens, kSpan> consumer(block, warp - 4);
     block.template for_each_tile<kTokens>([&](const Tile& tile) { consumer.run(tile); });
-    // A peer may still be releasing this block's stages.
-    if (g.peers > 1) consumer.wait_for_peers();
+    consumer.finish();
   }
 #endif
 }

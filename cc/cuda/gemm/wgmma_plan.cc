@@ -46,7 +46,11 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
       }
     }
   }
-  if (best.tokens == 256 && work.n > wgmma::kChannels) best.peers = 2;
+  // Sharing x saves the power that limits long runs. It costs a little time in a single wave.
+  const bool many_tiles = count_tiles(work, best) > device.multiprocessors;
+  if (many_tiles && best.split == 1 && best.tokens >= 128 && work.n > wgmma::kChannels) {
+    best.peers = 2;
+  }
 
   const int64_t tiles = count_tiles(work, best);
   const int resident = device.multiprocessors / best.peers * best.peers;

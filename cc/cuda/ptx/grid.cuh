@@ -46,6 +46,10 @@ __device__ __forceinline__ void sync_warps(int id, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
+__device__ __forceinline__ void arrive_warps(int id, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
+}
+
 // sm_90. Orders no memory: with cluster_wait, it shows that the other blocks have come this far.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
