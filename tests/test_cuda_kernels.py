@@ -43,12 +43,12 @@ def around(*sizes):
 @pytest.mark.sanitizer
 @every_kernel
 def test_a_few_small_calls(rng, kernel):
-    """The first K is long enough for most pipelines to reuse their stages."""
+    """K is long enough for most pipelines to reuse their stages."""
     m = 9 if kernel == "decode" else 19
     kinds = [
         (1104, Scheme("int4", 32, False), None),
-        (301, Scheme("int8", -1), "int8"),
-        (301, Scheme("fp8", -1), "fp8"),
+        (1101, Scheme("int8", -1), "int8"),
+        (1101, Scheme("fp8", -1), "fp8"),
     ]
     check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 

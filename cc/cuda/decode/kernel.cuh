@@ -140,6 +140,11 @@ __device__ __forceinline__ void meet() {
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 
+// Loaders need nothing from the cluster, but a warp that arrives at its barrier must also wait.
+__device__ __forceinline__ void leave() {
+  if constexpr (kHasClusters) ptx::cluster_wait();
+}
+
 template <class Format, class Operand, int kTokenTiles, Span kSpan>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     kernel(JAXQ_GRID_CONSTANT const Params params) {
@@ -162,6 +167,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 #pragma unroll 1
       for (int step = 1; step < block.steps; ++step) codes.load(step);
       ptx::wait_all_copies();
+      leave();
       return;
     }
     const bool finds_peaks =
@@ -177,6 +183,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     if (finds_peaks) find_peaks(block, warp);
     if (warp <= g.loaders) {
       load_inputs_and_scales<Operand, kSpanK<kSpan>>(block, warp - 1);
+      leave();
     } else {
       Consumer<Format, Operand, kTokenTiles, kSpan>(block, warp - 1 - g.loaders).run();
     }

@@ -293,13 +293,15 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
 
   if (warp < 4) {
     ptx::give_up_registers<40>();
-    // Weights need no other block, so they set off before the cluster has met.
+    // Only an x that is shared has to wait for the cluster to meet.
+    const bool waits_first = warp == 1 && g.peers > 1;
+    if (waits_first) ptx::cluster_wait();
     if (warp == 0 && ptx::elect_one()) load_weights<Format, kInputs, kTokens>(block);
-    if (warp == 1) {
-      if (g.peers > 1) ptx::cluster_wait();
-      if (ptx::elect_one())
-        load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
+    if (warp == 1 && ptx::elect_one()) {
+      load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
     }
+    __syncwarp();
+    if (!waits_first) ptx::cluster_wait();
   } else {
     ptx::claim_registers<232>();
     ptx::cluster_wait();
