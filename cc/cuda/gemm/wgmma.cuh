@@ -222,7 +222,11 @@ class Consumer {
   __device__ void release(uint32_t empty) const {
     const int lane = threadIdx.x % 32, peers = block_.params.geometry.peers;
     __syncwarp();
-    if (lane < peers) ptx::arrive_in_cluster(ptx::in_block(empty, peers > 1 ? lane : block_.rank));
+    if (peers == 1) {
+      if (lane == 0) ptx::arrive(empty);
+    } else if (lane < peers) {
+      ptx::arrive_in_cluster(ptx::in_block(empty, lane));
+    }
   }
 
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
