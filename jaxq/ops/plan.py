@@ -49,7 +49,7 @@ def plan_matmul(
         x_dtype=x_dtype.name,
         activations=activations,
         kernel=kernel,
-        stack=matrices if isinstance(matrices, int) else 1,
+        stack=max(matrices, 1) if isinstance(matrices, int) else 1,
         m=m,
         n=n,
         k=k,
