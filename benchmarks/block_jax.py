@@ -32,8 +32,7 @@ def make_contender(case: Case) -> tuple[Callable[[jax.Array], Any], Layer]:
     quantize = functools.partial(jaxq.quantize, format=case.weights)
     if case.contender == "floor":
         return (lambda w: jax.random.bits(jax.random.key(0), floor_shape(quantize(w)))), read_only
-    options = {"activations": case.activations} if case.activations else {}
-    return quantize, functools.partial(jaxq.matmul, **options)
+    return quantize, functools.partial(jaxq.matmul, activations=case.activations)
 
 
 def floor_shape(qw: Any) -> tuple[int, int]:

@@ -29,8 +29,8 @@ def plan_matmul(
     tokens: int,
     x_dtype: np.dtype,
     qw: QArray,
-    activations: str = "float",
-    kernel: str = "auto",
+    activations: str,
+    kernel: str,
 ) -> Plan:
     """Raises ValueError if `kernel` names one that cannot serve the call."""
     if reason := native.obstacle(platform):
