@@ -16,7 +16,16 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
 file(TO_CMAKE_PATH "${jaxlib_dir}" jaxlib_dir)
 
-include_directories(cc)
+set(dictionary "${PROJECT_SOURCE_DIR}/jaxq/formats/dictionary.py")
+set(generated "${PROJECT_BINARY_DIR}/generated")
+file(MAKE_DIRECTORY "${generated}")
+add_custom_command(OUTPUT "${generated}/sub1_dictionary.inc"
+  COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/cmake/write_dictionary.py" "${dictionary}"
+    "${generated}/sub1_dictionary.inc"
+  DEPENDS cmake/write_dictionary.py "${dictionary}" VERBATIM)
+add_custom_target(sub1_dictionary DEPENDS "${generated}/sub1_dictionary.inc")
+
+include_directories(cc "${generated}")
 include_directories(SYSTEM "${jaxlib_dir}/include")
 
 add_library(jaxq_shared OBJECT cc/ffi/validate.cc
@@ -25,6 +34,7 @@ add_library(jaxq_shared OBJECT cc/ffi/validate.cc
 # The Python module jaxq._<backend>, around the kernels in cc/<backend>.
 function(add_backend backend)
   add_subdirectory(cc/${backend})
+  add_dependencies(jaxq_${backend} sub1_dictionary)
   nanobind_add_module(_${backend} STABLE_ABI NOMINSIZE NB_DOMAIN jaxq cc/ffi/${backend}_module.cc)
   target_link_libraries(_${backend} PRIVATE jaxq_shared jaxq_${backend})
   install(TARGETS _${backend} LIBRARY DESTINATION jaxq)

@@ -21,6 +21,7 @@ JAXQ_INLINE constexpr bool is_integer(DType dtype) {
 constexpr int kPerChannel = -1;
 
 // A stack of quantized matrices. A weight is (code - zero) * group scale * channel scale.
+// sub1 has `streams` in place of codes, and its channel scales are the high levels.
 struct Weights {
   const uint32_t* codes;         // [stack, k_tiles, n_tiles, Format::kTileWords]
   const float* channel_scales;   // [stack, n]
@@ -31,12 +32,17 @@ struct Weights {
   int32_t n_tiles, k_tiles, groups;
   int32_t group_shift;  // Input k is in group k >> group_shift. Per channel, that is always 0.
   FormatId format;
+  sub1::Streams streams;
 };
 
 // out = x @ weights + bias, for each matrix of the stack.
 //
 // Float x is first quantized to `activations`, with a scale per token and group of the weights.
 // Integer x is taken as it is, and `activations` is then its own type.
+//
+// With `group_sizes` the call is ragged: x and out are one matrix each, whose first group_sizes[0]
+// rows meet the stack's first matrix, and so on. A negative size counts as 0, groups are cut off at
+// row m, and rows after the last group give zeros. There is then no bias, and x stays float.
 struct Matmul {
   Weights weights;
   const void* x;     // [stack, m, k]
@@ -47,10 +53,15 @@ struct Matmul {
   Activations activations;
   bool one_x_scale;      // Whether all tokens share x_scale[0].
   const float* x_scale;  // [stack, m], or null. Only for integer x.
+  const int32_t* group_sizes;  // [stack], or null.
+
+  // The matrices in x and in out.
+  JAXQ_INLINE int64_t x_stack() const { return group_sizes ? 1 : weights.stack; }
 };
 
 // out = the float weights, transposed. float16 cannot hold weights of every magnitude, so for
-// that type kHalfHeadroom stands in for the channel scale, and the caller applies the rest.
+// that type kHalfHeadroom stands in for the channel scale, and the caller applies the rest. sub1
+// has no such scale, and cannot be written as float16.
 struct Dequantize {
   Weights weights;
   void* out;  // [stack, n, k]

@@ -102,11 +102,12 @@ Workload workload_of(const Matmul& matmul) {
   const Weights& w = matmul.weights;
   const int group_size = w.group_scales ? 1 << w.group_shift : kPerChannel;
   return {w.format,   matmul.x_dtype, matmul.activations,           w.stack, matmul.m, w.n, w.k,
-          group_size, !!w.zeros,      uintptr_t(matmul.x) % 16 == 0};
+          group_size, !!w.zeros, !!matmul.group_sizes, uintptr_t(matmul.x) % 16 == 0};
 }
 
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
   Plan plan{forced, "it was asked for"};
+  if (work.format == kSub1) return {Kernel::kDequantize, "sub1 is not in tiles"};
   if (forced == Kernel::kAuto) {
     std::tie(plan.kernel, plan.reason) = choose_kernel(work, device);
   } else if (const char* cause = obstacle(forced, work, device)) {

@@ -32,6 +32,7 @@ struct Workload {
   int n, k;
   int group_size;
   bool has_zeros;
+  bool ragged = false;  // Whether the stack's matrices share the m tokens between them.
   bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
   bool has_workspace = true;
 

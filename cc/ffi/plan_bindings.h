@@ -17,7 +17,7 @@ inline void export_cuda_plan(nanobind::module_& module) {
   auto plan = [](const std::string& format_name, const std::string& x_dtype,
                  const std::string& activations, const std::string& kernel, int64_t stack,
                  int64_t m, int n, int k, int group_size, bool has_zeros,
-                 std::array<int, 4> device) {
+                 std::array<int, 4> device, bool ragged) {
     auto known = [](auto found, const std::string& what) {
       if (!found) throw std::invalid_argument("unknown " + what);
       return *found;
@@ -34,7 +34,8 @@ inline void export_cuda_plan(nanobind::module_& module) {
                               n,
                               k,
                               group_size,
-                              has_zeros};
+                              has_zeros,
+                              ragged};
     const cuda::Plan plan =
         cuda::plan_matmul(work, {device[0], device[1], device[2], device[3] != 0},
                           known(cuda::find_kernel(kernel), "kernel " + kernel));
@@ -42,7 +43,7 @@ inline void export_cuda_plan(nanobind::module_& module) {
                           plan.workspace_per_token);
   };
   module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "activations"_a, "kernel"_a,
-             "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a);
+             "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a, "ragged"_a = false);
 }
 
 }  // namespace jaxq

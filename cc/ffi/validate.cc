@@ -95,10 +95,19 @@ Shape stack_shape(const Call& call) {
   return shape;
 }
 
+// The operands are the codes, the high levels, the low levels and the starts.
+sub1::Streams parse_streams(const Call& call, const Shape& stack, int64_t n) {
+  const Shape codes = shape_of(operand(call, 0));
+  const int64_t length = codes.empty() ? 0 : codes.back();
+  require(0 < length && length <= INT32_MAX, "a matrix must have between 1 and 2^31 - 1 codes");
+  return {data_of<uint16_t>(operand(call, 0), "codes", ffi::U16, append(stack, {length})),
+          data_of<int32_t>(operand(call, 3), "starts", ffi::S32, append(stack, {n})),
+          data_of<float>(operand(call, 2), "lows", ffi::F32, append(stack, {n})), int32_t(length)};
+}
+
 Weights parse_weights(const Call& call, int64_t k) {
   const auto format = find_format(attribute<std::string_view>(call, "format"));
   require(format.has_value(), "format is unknown to this build");
-  const FormatInfo info = format_info(*format);
   const auto group_size = attribute<int64_t>(call, "group_size");
   const Shape stack = stack_shape(call);
   const int64_t n = operand(call, 1).dimensions().back();
@@ -110,13 +119,20 @@ Weights parse_weights(const Call& call, int64_t k) {
   w.n = n;
   w.k = k;
   w.n_tiles = ceil_div(n, kTileN);
-  w.k_tiles = ceil_div(k, info.tile_k);
   w.group_shift = group_shift(group_size);
   w.groups = ((k - 1) >> w.group_shift) + 1;
-  w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
-                              append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
   w.channel_scales =
       data_of<float>(operand(call, 1), "channel_scales", ffi::F32, append(stack, {n}));
+  if (w.format == kSub1) {
+    require(group_size == kPerChannel, "sub1 has no groups");
+    w.streams = parse_streams(call, stack, n);
+    return w;
+  }
+
+  const FormatInfo info = format_info(w.format);
+  w.k_tiles = ceil_div(k, info.tile_k);
+  w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
+                              append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
   const Shape per_group = append(stack, {w.groups, w.n_tiles * kTileN});
   if (group_size != kPerChannel) {
     w.group_scales = data_of<uint16_t>(operand(call, 2), "group_scales", ffi::F16, per_group);
@@ -176,11 +192,32 @@ Matmul matmul_of(const Call& call) {
   return matmul;
 }
 
+Matmul ragged_dot_of(const Call& call) {
+  const ffi::AnyBuffer x = operand(call, 4);
+  const Shape experts = stack_shape(call);
+  require(experts.size() == 1 && 0 < experts[0] && experts[0] <= kMaxExtent,
+          "the weights must have shape [experts, K, N], with 1 to 2^30 experts");
+  require(x.dimensions().size() == 2, "x must have shape [M, K]");
+
+  Matmul matmul{};
+  matmul.weights = parse_weights(call, x.dimensions().back());
+  matmul.m = x.dimensions().front();
+  matmul.x = x.untyped_data();
+  matmul.x_dtype = float_dtype(x, "x");
+  matmul.group_sizes = data_of<int32_t>(operand(call, 5), "group_sizes", ffi::S32, experts);
+  require_shape(result(call), "the result", {matmul.m, matmul.weights.n});
+  matmul.out = result(call).untyped_data();
+  matmul.out_dtype = float_dtype(result(call), "the result");
+  return matmul;
+}
+
 Dequantize dequantize_of(const Call& call) {
   require(result(call).dimensions().size() >= 2, "the result must have shape [..., N, K]");
   const Weights weights = parse_weights(call, result(call).dimensions().back());
   require_shape(result(call), "the result", append(stack_shape(call), {weights.n, weights.k}));
-  return {weights, result(call).untyped_data(), float_dtype(result(call), "the result")};
+  const DType dtype = float_dtype(result(call), "the result");
+  require(weights.format != kSub1 || dtype != DType::kF16, "sub1 cannot be written as float16");
+  return {weights, result(call).untyped_data(), dtype};
 }
 
 // No exception may cross into XLA.
@@ -196,6 +233,8 @@ ffi::ErrorOr<Problem> guarded(Problem (*parse)(const Call&), const Call& call) {
 }  // namespace
 
 ffi::ErrorOr<Matmul> parse_matmul(const Call& call) { return guarded(matmul_of, call); }
+
+ffi::ErrorOr<Matmul> parse_ragged_dot(const Call& call) { return guarded(ragged_dot_of, call); }
 
 ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call) { return guarded(dequantize_of, call); }
 

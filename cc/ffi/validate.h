@@ -12,6 +12,7 @@ namespace ffi = xla::ffi;
 
 // Every handler's operands start with codes, channel scales, group scales and zeros, and its
 // attributes give the format and group size. An empty buffer stands for an absent operand.
+// For sub1 the four are codes, high levels, low levels and starts.
 struct Call {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
@@ -21,6 +22,9 @@ struct Call {
 // After the weights come x, the bias and x_scale. The attribute "activations" names the type that
 // a float x is quantized to, or is "float".
 ffi::ErrorOr<Matmul> parse_matmul(const Call& call);
+
+// After the weights come x and the group sizes.
+ffi::ErrorOr<Matmul> parse_ragged_dot(const Call& call);
 
 // After the weights comes an operand that only orders the call, and is not read.
 ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "activations.h"
 #include "portable.h"
@@ -38,6 +39,22 @@ struct AffinePair {
   uint32_t bits, factor, addend;
 };
 
+// A tile in ordinary memory, read at byte offsets. The GPU kernels have another for shared memory.
+struct TileAt {
+  const uint32_t* words;
+
+  JAXQ_INLINE uint32_t byte(int at) const { return reinterpret_cast<const uint8_t*>(words)[at]; }
+  JAXQ_INLINE uint32_t word(int at) const { return words[at / 4]; }
+  JAXQ_INLINE void vector(uint32_t* four, int at) const {
+#ifdef __CUDA_ARCH__
+    const uint4 loaded = *reinterpret_cast<const uint4*>(words + at / 4);
+    memcpy(four, &loaded, 16);
+#else
+    memcpy(four, words + at / 4, 16);
+#endif
+  }
+};
+
 // A tile's words are [vector][g: 8][t: 4][c: 2][r: 2], so lane 4g + t of a warp reads its mma
 // A fragments with one 16-byte load per vector. A word holds channel 2g + r alone, in chunk
 // 2 * vector + c of the tile's inputs. Its field (pair, half) is input 8 * pair + 2t + half of
@@ -51,6 +68,8 @@ struct BitFields {
   static constexpr int kPairs = 16 / kBits;  // In a word.
   static constexpr bool kHasZeros = true;    // Whether weights may have them.
   static constexpr int kChunkK = 8 * kPairs;
+  static constexpr int kLaneWords = 4 * kVectors;
+  static constexpr int kFieldOffset = 0;  // If not 0, fields are unsigned: the code plus this.
   static_assert(kTileWords % 128 == 0, "each lane must read whole 16-byte vectors");
 
   // Neighbouring pairs lie a byte apart, so that one mask gives an 8-bit mma the codes of 16
@@ -70,8 +89,10 @@ struct BitFields {
     return Signed(word << (32 - kBits - shift(pair, half))) >> (32 - kBits);
   }
 
-  JAXQ_INLINE static constexpr int code(const uint32_t* tile, int channel, int k) {
-    return field(tile[word_index(channel, k)], k % kChunkK / 8, k % 2);
+  // A lane's words, [chunk][r].
+  template <class Tile>
+  JAXQ_INLINE static void read_lane(uint32_t* words, const Tile& tile, int lane) {
+    for (int v = 0; v < kVectors; ++v) tile.vector(words + 4 * v, 512 * v + 16 * lane);
   }
 
   // The number that a field stands for.

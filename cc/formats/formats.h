@@ -1,4 +1,4 @@
-// The table of weight formats. Kernels are templates over these decoders.
+// The table of weight formats. Kernels are templates over the decoders of those in tiles.
 #pragma once
 
 #include <optional>
@@ -6,17 +6,21 @@
 #include <tuple>
 
 #include "formats/fp8.h"
+#include "formats/int2.h"
 #include "formats/int4.h"
 #include "formats/int8.h"
+#include "formats/sub1.h"
+#include "formats/ternary.h"
 
 namespace jaxq {
 
-using Formats = std::tuple<Int8, Int4, Fp8>;
+using Formats = std::tuple<Int8, Int4, Fp8, Int2, Ternary>;
 
-using FormatId = int32_t;  // An index into Formats.
+using FormatId = int32_t;  // An index into Formats, or kSub1.
 constexpr FormatId kFormatCount = std::tuple_size_v<Formats>;
+constexpr FormatId kSub1 = kFormatCount;  // It has no tiles, and so has kernels of its own.
 
-// Returns visitor(Tag<Format>{}).
+// Returns visitor(Tag<Format>{}). Not for kSub1.
 template <FormatId kId = 0, class Visitor>
 auto visit_format(FormatId id, Visitor&& visitor) {
   if constexpr (kId + 1 < kFormatCount) {
@@ -35,11 +39,12 @@ constexpr bool takes(Activations activations) {
 }
 
 inline bool takes(FormatId id, Activations activations) {
+  if (id == kSub1) return activations == Activations::kFloat;
   return visit_format(id,
                       [=](auto tag) { return takes<typename decltype(tag)::Type>(activations); });
 }
 
-// What host code needs to know of a format.
+// What host code needs to know of a format in tiles.
 struct FormatInfo {
   const char* name;
   int tile_k, tile_words;
@@ -54,6 +59,7 @@ inline FormatInfo format_info(FormatId id) {
 }
 
 inline std::optional<FormatId> find_format(std::string_view name) {
+  if (name == "sub1") return kSub1;
   for (FormatId id = 0; id < kFormatCount; ++id) {
     if (name == format_info(id).name) return id;
   }

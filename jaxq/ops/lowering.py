@@ -1,17 +1,13 @@
 """What the matmul primitive becomes on each platform."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import DTypeLike
 
 from jaxq.activations import FLOAT
-from jaxq.array import QArray
 from jaxq.codes import dequantize
 from jaxq.ops import native
 from jaxq.ops.code_dot import code_dot
+from jaxq.ops.handlers import call, or_empty
 from jaxq.ops.operands import Operands, Options, result_shape, scale_tokens, spread
 from jaxq.ops.plan import DEQUANTIZE, count_tokens, plan_matmul
 from jaxq.scales import HALF_HEADROOM
@@ -43,8 +39,8 @@ def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) ->
     results = [jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype)]
     if workspace_bytes != 0:
         results.append(jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8))
-    inputs = x, _or_empty(bias, jnp.float32), _or_empty(x_scale, jnp.float32)
-    return _call(
+    inputs = x, or_empty(bias, jnp.float32), or_empty(x_scale, jnp.float32)
+    return call(
         "matmul", results, qw, *inputs, activations=options.activations, kernel=options.kernel
     )
 
@@ -57,7 +53,7 @@ def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> 
     dtype = jnp.float32 if in_float32 else x.dtype
     *stack, k, n = qw.shape
     # The handler ignores x. As an operand it stops XLA from making every layer's matrix at once.
-    weights = _call("dequantize", [jax.ShapeDtypeStruct((*stack, n, k), dtype)], qw, x)
+    weights = call("dequantize", [jax.ShapeDtypeStruct((*stack, n, k), dtype)], qw, x)
     y = _dot(platform, x, weights, options)
     if dtype == jnp.float16:
         y *= spread(qw.channel_scales / HALF_HEADROOM, operands)
@@ -93,27 +89,3 @@ def _finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
     if operands.bias is not None:
         y += spread(operands.bias.astype(jnp.float32), operands)
     return y.astype(options.out_dtype)
-
-
-def _call(
-    operation: str,
-    results: Sequence[jax.ShapeDtypeStruct],
-    qw: QArray,
-    *operands: jax.Array,
-    **attributes: str,
-) -> jax.Array:
-    """A handler's first result. Each takes the weights first, with absent leaves empty."""
-    return jax.ffi.ffi_call(native.target(operation), results)(
-        qw.codes,
-        qw.channel_scales,
-        _or_empty(qw.group_scales, jnp.float16),
-        _or_empty(qw.zeros, jnp.float16),
-        *operands,
-        format=qw.format,
-        group_size=np.int64(qw.group_size),
-        **attributes,
-    )[0]
-
-
-def _or_empty(array: jax.Array | None, dtype: DTypeLike) -> jax.Array:
-    return jnp.zeros(0, dtype) if array is None else array

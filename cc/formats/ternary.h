@@ -1,0 +1,60 @@
+// ternary: five digits to a byte, in PTQ1_0's fixed-point code. Digit d stands for d - 1.
+#pragma once
+
+#include "formats/bitfields.h"
+
+namespace jaxq {
+
+// A tile is words [3][lane] and then bytes [lane]. They expand to the 16 words that the lane would
+// hold in an 8-bit format, with a digit in each byte: word 5i + n has digit n of each byte of
+// stored word i, and word 15 has the four 2-bit fields of the stored byte, the lowest first.
+struct Ternary : BitFields<8, 128> {
+  static constexpr const char* kName = "ternary";
+  static constexpr int kTileWords = 104;
+  static constexpr bool kHasZeros = false;
+  static constexpr Activations kPartners[] = {Activations::kInt8};
+
+  // With P(n) = byte * 3^n >> 8, digit n is P(n + 1) - 3 P(n). The products fit 16-bit lanes.
+  JAXQ_INLINE static void split_digits(uint32_t* digits, uint32_t bytes) {
+    const uint32_t even = bytes & 0x00ff00ff, odd = permute(bytes, 0, 0x4341);
+    uint32_t before = 0, power = 3;
+    for (int n = 0; n < 5; ++n, power *= 3) {
+      const uint32_t prefix = permute(even * power, odd * power, 0x7351);
+      digits[n] = prefix - 3 * before;
+      before = prefix;
+    }
+  }
+
+  template <class Tile>
+  JAXQ_INLINE static void read_lane(uint32_t* words, const Tile& tile, int lane) {
+    for (int i = 0; i < 3; ++i) split_digits(words + 5 * i, tile.word(128 * i + 4 * lane));
+    const uint32_t twice = tile.byte(384 + lane) * 0x1001;
+    words[15] = (twice | twice << 6) & 0x03030303;
+  }
+
+  JAXQ_INLINE static int field(uint32_t word, int pair, int half) {
+    return int(word >> shift(pair, half) & 3) - 1;
+  }
+
+  JAXQ_INLINE static AffinePair bf16_pair(uint32_t word, int pair) {
+    return below_magic(word, pair, kBF16Magic, kBF16One);
+  }
+
+  JAXQ_INLINE static AffinePair f16_pair(uint32_t word, int pair) {
+    return below_magic(word, pair, kF16Magic, kF16One);
+  }
+
+  // A kernel that is short of instructions multiplies by the digits themselves, and takes off the
+  // sum of x.
+  static constexpr int kByteFactor = 1, kFieldOffset = 1;
+  JAXQ_INLINE static uint32_t s8_quad(uint32_t word, int) {
+    return (word + 0x7f7f7f7f) ^ 0x80808080;
+  }
+
+ private:
+  JAXQ_INLINE static AffinePair below_magic(uint32_t word, int pair, uint32_t magic, uint32_t one) {
+    return {permute(word, magic, pair ? 0x7351 : 0x7250), one, (magic + 0x00010001) | kSigns};
+  }
+};
+
+}  // namespace jaxq
