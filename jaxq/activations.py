@@ -19,7 +19,7 @@ def check_activations(activations: object, codec: Format, origin: str | None = N
     if activations is None or (isinstance(activations, str) and activations in codec.activations):
         return
     pairs = "; ".join(
-        f"{name} weights take {', '.join(map(repr, format.activations))}"
+        f"{name} weights take {', '.join(map(repr, format.activations)) or 'none'}"
         for name, format in FORMATS.items()
     )
     origin = origin or f"activations={activations!r}"

@@ -4,14 +4,18 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.layout import LAYOUT_VERSION, PER_CHANNEL, TILE_N, Format, count_groups
+from jaxq.layout import LAYOUT_VERSION, PER_CHANNEL, TILE_N, TileFormat, count_groups
+from jaxq.scales import join_scales
 from jaxq.transform import InputTransform
+
+Codes = tuple[jax.Array, jax.Array, jax.Array | None]  # Plain codes, scales and zeros.
+Leaves = dict[str, tuple[DTypeLike, tuple[int, ...]]]  # The dtype and shape of each field.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -28,7 +32,7 @@ class QArray:
     group_scales: jax.Array | None  # float16 [..., groups, padded N]; None if per channel
     zeros: jax.Array | None  # float16 [..., groups, padded N]; None if symmetric
     transform: InputTransform | None
-    codec: Format
+    codec: TileFormat
     group_size: int
     # Padding rather than sizes, because scan and shard_map slice only the leaves.
     k_padding: int
@@ -36,6 +40,9 @@ class QArray:
 
     # Makes NumPy hand `array @ qw` to __rmatmul__.
     __array_ufunc__ = None
+
+    _MATRIX_AXES: ClassVar[int] = 3  # Those of `codes` that are not the stack's.
+    _dequantizes_to_half: ClassVar[bool] = True  # Whether the dequantize handler writes float16.
 
     @property
     def format(self) -> str:
@@ -67,22 +74,94 @@ class QArray:
 
     def __repr__(self) -> str:
         # JAX also builds QArrays whose leaves are axes, shardings or placeholders.
-        shape = list(self.shape) if len(getattr(self.codes, "shape", ())) >= 3 else "[?]"
+        shape = list(self.shape) if self._has_shape else "[?]"
         groups = "per channel" if self.group_size == PER_CHANNEL else f"groups of {self.group_size}"
         zeros = "" if self.zeros is None else ", with zeros"
         return f"QArray({self.format}{shape}, {groups}{zeros})"
 
+    @property
+    def _has_shape(self) -> bool:
+        return len(getattr(self.codes, "shape", ())) >= self._MATRIX_AXES
 
-_CHILDREN = ("codes", "channel_scales", "group_scales", "zeros", "transform")
-_KEYS = tuple(jax.tree_util.DictKey(f"{name}_v{LAYOUT_VERSION}") for name in _CHILDREN)
-_children = operator.attrgetter(*_CHILDREN)
-_static = operator.attrgetter("codec", "group_size", "k_padding", "n_padding")
+    # The rest is what jaxq's own modules need of a layout. streams.py has the other one.
 
-jax.tree_util.register_pytree_with_keys(
+    def _handler_operands(self) -> tuple[jax.Array, ...]:
+        """The four that every handler takes first, with absent leaves empty."""
+        per_group = (self.group_scales, self.zeros)
+        filled = (jnp.zeros(0, jnp.float16) if leaf is None else leaf for leaf in per_group)
+        return self.codes, self.channel_scales, *filled
+
+    def _expected_leaves(self) -> Leaves:
+        *stack, k, n = self.shape
+        per_group = (*stack, count_groups(k, self.group_size), n + self.n_padding)
+        leaves: Leaves = {
+            "codes": (jnp.uint32, (*self.codes.shape[:-1], self.codec.tile_words)),
+            "channel_scales": (jnp.float32, (*stack, n)),
+        }
+        if self.group_size != PER_CHANNEL:
+            leaves["group_scales"] = jnp.float16, per_group
+        if self.zeros is not None:
+            leaves["zeros"] = jnp.float16, per_group
+        return leaves
+
+    def _unpack(self) -> Codes:
+        k, n = self.shape[-2:]
+        group_scales, zeros = jax.tree.map(
+            lambda padded: padded[..., :n].astype(jnp.float32), (self.group_scales, self.zeros)
+        )
+        codes = self.codec.unpack(self.codes)[..., :k, :n]
+        return codes, join_scales(self.channel_scales, group_scales), zeros
+
+    def _unpack_channels(self, channels: jax.Array) -> Codes:
+        """`_unpack` for the given channels [C] of one matrix, reading only those."""
+        group_scales, zeros = jax.tree.map(
+            lambda per_group: per_group[:, channels], (self.group_scales, self.zeros)
+        )
+        codes = self.codec.unpack_channels(self.codes, channels)[:, : self.shape[0]].T
+        return codes, join_scales(self.channel_scales[channels], group_scales), zeros
+
+    def _scale(self, codes: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
+        """The float32 weights that unpacked codes stand for, without the input transform."""
+
+        def per_input(values: jax.Array) -> jax.Array:
+            values = values.astype(jnp.float32)
+            if self.group_size == PER_CHANNEL:
+                return values
+            return jnp.repeat(values, self.group_size, axis=-2)[..., : codes.shape[-2], :]
+
+        weights = codes.astype(jnp.float32)
+        if zeros is not None:
+            weights -= per_input(zeros)
+        return weights * per_input(scales)
+
+    def _padded_to_stack_with(self, others: Sequence["QArray"]) -> Self:
+        return self
+
+
+def register(cls: type[QArray], children: tuple[str, ...], static: tuple[str, ...]) -> None:
+    """Makes a pytree whose keys carry the layout's version."""
+    keys = tuple(jax.tree_util.DictKey(f"{name}_v{LAYOUT_VERSION}") for name in children)
+    fields = children + static
+    values, split = operator.attrgetter(*fields), len(children)
+
+    def flatten(qw: QArray) -> tuple[Any, Any]:  # Runs for each layer on every call of a jit.
+        both = values(qw)
+        return both[:split], both[split:]
+
+    def flatten_with_keys(qw: QArray) -> tuple[Any, Any]:
+        leaves, rest = flatten(qw)
+        return list(zip(keys, leaves, strict=True)), rest
+
+    def unflatten(rest: Any, leaves: Any) -> QArray:
+        return cls(**dict(zip(fields, (*leaves, *rest), strict=True)))
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+register(
     QArray,
-    lambda qw: (list(zip(_KEYS, _children(qw), strict=True)), _static(qw)),
-    lambda static, children: QArray(*(*children, *static)),
-    lambda qw: (_children(qw), _static(qw)),  # Runs for each layer on every call of a jit.
+    ("codes", "channel_scales", "group_scales", "zeros", "transform"),
+    ("codec", "group_size", "k_padding", "n_padding"),
 )
 
 
@@ -92,8 +171,10 @@ def check_qarray(qw: object, name: str = "qw") -> None:
         raise TypeError(
             f"{name} must be a QArray, got {type(qw).__name__}; make one with jaxq.quantize"
         )
-    if len(getattr(qw.codes, "shape", ())) < 3:
-        raise ValueError(f"{name}.codes must be an array of 3 or more axes, got {qw.codes!r}")
+    if not qw._has_shape:
+        raise ValueError(
+            f"{name}.codes must be an array of {qw._MATRIX_AXES} or more axes, got {qw.codes!r}"
+        )
 
     def expect(field: str, leaf: Any, dtype: DTypeLike, shape: tuple[int, ...]) -> None:
         if getattr(leaf, "dtype", None) != dtype:
@@ -107,14 +188,9 @@ def check_qarray(qw: object, name: str = "qw") -> None:
                 "a QArray's leaves can only be sliced together, at tile and group edges"
             )
 
-    *stack_shape, k, n = qw.shape
-    per_group = (*stack_shape, count_groups(k, qw.group_size), n + qw.n_padding)
-    expect("codes", qw.codes, jnp.uint32, (*qw.codes.shape[:-1], qw.codec.tile_words))
-    expect("channel_scales", qw.channel_scales, jnp.float32, (*stack_shape, n))
-    if qw.group_size != PER_CHANNEL:
-        expect("group_scales", qw.group_scales, jnp.float16, per_group)
-    if qw.zeros is not None:
-        expect("zeros", qw.zeros, jnp.float16, per_group)
+    for field, (dtype, shape) in qw._expected_leaves().items():
+        expect(field, getattr(qw, field), dtype, shape)
+    *stack_shape, k, _ = qw.shape
     if qw.transform is not None:
         for field, dtype in (("permutation", jnp.int32), ("signs", jnp.int8)):
             if (leaf := getattr(qw.transform, field)) is not None:
@@ -128,7 +204,10 @@ def check_qarray(qw: object, name: str = "qw") -> None:
 
 
 def stack(arrays: Sequence[QArray]) -> QArray:
-    """Joins QArrays of one shape and format along a new first axis, for a scan or for experts."""
+    """Joins QArrays of one shape and format along a new first axis, for a scan or for experts.
+
+    sub1's streams are padded to the longest.
+    """
     arrays = list(arrays)
     if not arrays:
         raise ValueError("arrays is empty; stack needs at least one QArray")
@@ -140,5 +219,6 @@ def stack(arrays: Sequence[QArray]) -> QArray:
                 f"arrays[{index}] is {qw!r} but arrays[0] is {arrays[0]!r}; a stack needs one "
                 "shape, format, group size and kind of input transform"
             )
-    stacked: QArray = jax.tree.map(lambda *leaves: jnp.stack(leaves), *arrays)
+    padded = [qw._padded_to_stack_with(arrays) for qw in arrays]
+    stacked: QArray = jax.tree.map(lambda *leaves: jnp.stack(leaves), *padded)
     return stacked

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq.array import QArray, check_qarray
+from jaxq.array import Codes, QArray, check_qarray
 from jaxq.checks import as_array, as_float_array, check_matrix, is_finite_float32, require
 from jaxq.formats import get_format
 from jaxq.layout import (
@@ -14,10 +14,12 @@ from jaxq.layout import (
     PER_CHANNEL,
     TILE_N,
     Format,
+    TileFormat,
     count_groups,
     pad_axis,
 )
-from jaxq.scales import join_scales, split_scales
+from jaxq.scales import split_scales
+from jaxq.streams import pack_streams
 
 
 def from_codes(
@@ -30,9 +32,11 @@ def from_codes(
             without NaN, or other floats that hold such values exactly.
         scales: [..., groups, N], or [..., N] for one per channel. The number of groups gives the
             group size. Per-channel scales are kept in float32; a group's keeps 11 significant
-            bits, so float16 and bfloat16 scales are exact.
+            bits, so float16 and bfloat16 scales are exact. For sub1, one per channel, or
+            [..., 2, N] for the sizes of the negative and the positive level.
         format: the name of a format, such as "int4".
-        zeros: shaped like `scales`, and kept in float16. They may be fractional. Not for fp8.
+        zeros: shaped like `scales`, and kept in float16. They may be fractional. Only for
+            int8, int4 and int2.
     """
     codec = get_format(format)
     codes, scales = as_array(codes, "codes"), as_float_array(scales, "scales")
@@ -47,6 +51,9 @@ def from_codes(
         require(zeros, lambda z: jnp.isfinite(z.astype(jnp.float16)), "zeros must fit float16")
     if scales.ndim == codes.ndim - 1:
         scales, zeros = jax.tree.map(lambda a: a[..., None, :], (scales, zeros))
+    if not isinstance(codec, TileFormat):
+        _check_levels(codes.shape, scales.shape)
+        return pack_streams(codes, scales)
     group_size = _infer_group_size(codes.shape, scales.shape)
     packed: QArray = pack(codes, scales, zeros, codec, group_size)
     return packed
@@ -58,10 +65,10 @@ def to_codes(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     Returns:
         Codes [..., K, N] in int8 (float8_e4m3fn for fp8), float32 scales [..., groups, N], and
         zeros like the scales, or None. If `qw` has an input transform, these multiply the
-        transformed input.
+        transformed input. sub1's scales are [..., 2, N], for the codes -1 and 1.
     """
     check_qarray(qw)
-    unpacked: tuple[jax.Array, jax.Array, jax.Array | None] = _unpack(qw)
+    unpacked: Codes = _unpack(qw)
     return unpacked
 
 
@@ -83,18 +90,12 @@ def dequantize_channels(qw: QArray, channels: jax.Array) -> jax.Array:
     qw = jax.lax.stop_gradient(qw)
     k, n = qw.shape
     flat = jnp.clip(channels.reshape(-1).astype(jnp.int32), 0, n - 1)
-
-    def take(per_group: jax.Array | None) -> jax.Array | None:
-        return None if per_group is None else per_group[:, flat]
-
-    codes = qw.codec.unpack_channels(qw.codes, flat)[:, :k].T
-    scales = join_scales(qw.channel_scales[flat], take(qw.group_scales))
-    return _weights(qw, codes, scales, take(qw.zeros)).T.reshape(*channels.shape, k)
+    return _weights(qw, qw._unpack_channels(flat)).T.reshape(*channels.shape, k)
 
 
 @functools.partial(jax.jit, static_argnames=("codec", "group_size"))
 def pack(
-    codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: Format, group_size: int
+    codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat, group_size: int
 ) -> QArray:
     """`from_codes` for arguments that are known to be valid."""
     k, n = codes.shape[-2:]
@@ -103,7 +104,9 @@ def pack(
         spoiled = jnp.isnan(codes)
         scales = jnp.where(spoiled.any(axis=-2, keepdims=True), jnp.nan, scales)
         codes = jnp.where(spoiled, 0, codes).astype(codec.code_dtype)
-    channel_scales, group_scales = split_scales(scales.astype(jnp.float32), zeros, group_size)
+    channel_scales, group_scales = split_scales(
+        scales.astype(jnp.float32), zeros, codec, group_size
+    )
     return QArray(
         codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
         channel_scales=channel_scales,
@@ -118,34 +121,18 @@ def pack(
 
 
 @jax.jit
-def _unpack(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    qw = jax.lax.stop_gradient(qw)
-    k, n = qw.shape[-2:]
-    group_scales, zeros = jax.tree.map(
-        lambda padded: padded[..., :n].astype(jnp.float32), (qw.group_scales, qw.zeros)
-    )
-    codes = qw.codec.unpack(qw.codes)[..., :k, :n]
-    return codes, join_scales(qw.channel_scales, group_scales), zeros
+def _unpack(qw: QArray) -> Codes:
+    return jax.lax.stop_gradient(qw)._unpack()
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(qw: QArray, dtype: DTypeLike) -> jax.Array:
-    return _weights(qw, *_unpack(qw)).astype(dtype)
+    return _weights(qw, _unpack(qw)).astype(dtype)
 
 
-def _weights(qw: QArray, codes: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
+def _weights(qw: QArray, unpacked: Codes) -> jax.Array:
     """float32 [..., K, channels], from some or all of the unpacked channels of `qw`."""
-
-    def per_input(values: jax.Array) -> jax.Array:
-        values = values.astype(jnp.float32)
-        if qw.group_size == PER_CHANNEL:
-            return values
-        return jnp.repeat(values, qw.group_size, axis=-2)[..., : codes.shape[-2], :]
-
-    weights = codes.astype(jnp.float32)
-    if zeros is not None:
-        weights -= per_input(zeros)
-    weights *= per_input(scales)
+    weights = qw._scale(*unpacked)
     return weights if qw.transform is None else qw.transform.undo(weights.mT).mT
 
 
@@ -166,6 +153,15 @@ def _check_codes(codes: jax.Array, codec: Format) -> None:
 def _are_codes(values: jax.Array, codec: Format) -> jax.Array:
     values = values.astype(jnp.float32)  # Exact near the limits, whatever the integer type.
     return (codec.round(values) == values).all()
+
+
+def _check_levels(codes_shape: tuple[int, ...], scales_shape: tuple[int, ...]) -> None:
+    *stack, _, n = codes_shape
+    if scales_shape not in ((*stack, 1, n), (*stack, 2, n)):
+        raise ValueError(
+            f"scales has shape {scales_shape}, but sub1 codes of shape {codes_shape} need "
+            f"{(*stack, n)}, or {(*stack, 2, n)} for a negative and a positive level"
+        )
 
 
 def _infer_group_size(codes_shape: tuple[int, ...], scales_shape: tuple[int, ...]) -> int:

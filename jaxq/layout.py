@@ -32,12 +32,10 @@ def pad_axis(array: jax.Array, axis: int, multiple: int) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Format(abc.ABC):
-    """How the codes of TILE_N channels by `tile_k` inputs are packed into `tile_words` words."""
+class Format:
+    """The codes that weights are rounded to, and the options that go with them."""
 
     name: str
-    tile_k: int
-    tile_words: int
     min_code: int
     max_code: int
     default_group_size: int
@@ -45,6 +43,7 @@ class Format(abc.ABC):
 
     code_dtype: ClassVar[np.dtype] = np.dtype(np.int8)
     allows_zeros: ClassVar[bool] = True
+    group_sizes: ClassVar[tuple[int, ...]] = GROUP_SIZES
 
     def __repr__(self) -> str:
         return self.name
@@ -53,10 +52,26 @@ class Format(abc.ABC):
         """The nearest codes to float32 values, as float32."""
         return jnp.clip(jnp.round(values), self.min_code, self.max_code)
 
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TileFormat(Format, abc.ABC):
+    """How the codes of TILE_N channels by `tile_k` inputs are packed into `tile_words` words."""
+
+    tile_k: int
+    tile_words: int
+
+    # Whether a scale that all of a channel's groups share keeps its full float32 precision.
+    keeps_shared_scales: ClassVar[bool] = False
+
     @property
     def peak_codes(self) -> np.ndarray:
         """Where the search for a symmetric scale tries to put a group's largest weight."""
         return self.min_code + np.linspace(-1, 1, 17, dtype=np.float32)
+
+    @property
+    def range_steps(self) -> np.ndarray:
+        """Into how many steps the search for a scale and a zero tries to cut a group's range."""
+        return self.max_code - self.min_code + np.linspace(-0.5, 1.5, 17, dtype=np.float32)
 
     @abc.abstractmethod
     def pack(self, codes: jax.Array) -> jax.Array:

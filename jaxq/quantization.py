@@ -1,6 +1,7 @@
 """Rounds float weights to a format."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ from jaxq.array import QArray
 from jaxq.checks import as_float_array, check_matrix, is_finite_float32, require
 from jaxq.codes import pack
 from jaxq.formats import get_format
-from jaxq.layout import GROUP_SIZES, PER_CHANNEL, Format, pad_axis
+from jaxq.formats.ternary import TERNARY
+from jaxq.layout import GROUP_SIZES, PER_CHANNEL, Format, TileFormat, pad_axis
 from jaxq.scales import join_scales, round_to_half, split_scales
 from jaxq.search import nearest_codes, search_asymmetric, search_symmetric
+from jaxq.streams import StreamArray, pack_streams, require_concrete
 
 
 def quantize(
@@ -23,10 +26,11 @@ def quantize(
     Args:
         w: floats [..., K, N], as Flax stores a kernel. NaN and Inf are refused. Under `jit`,
             where they cannot be seen, they make their channel's outputs NaN.
-        format: "int8", "int4" or "fp8".
+        format: "int8", "fp8", "int4", "int2", "ternary" or "sub1". The last three ruin weights
+            that were not trained or calibrated for them. sub1 needs a concrete `w`.
         group_size: how many inputs share a scale: 32, 64, 128, or -1 for all of them. The
-            default is -1 for 8-bit formats and 128 for the others.
-        symmetric: if False, each group also gets a zero point. Not for fp8.
+            default is -1 for 8-bit formats and 128 for the others. sub1 has only -1.
+        symmetric: if False, each group also gets a zero point. Only for int8, int4 and int2.
     """
     codec = get_format(format)
     group_size = resolve_group_size(codec, group_size)
@@ -34,8 +38,44 @@ def quantize(
     w = as_float_array(w, "w")
     check_matrix(w, "w")
     require(w, is_finite_float32, "w holds NaN or Inf, or values too large for float32")
-    qw: QArray = _quantize_stack(w, codec, group_size, bool(symmetric))
+    qw = round_weights(w, codec, group_size, bool(symmetric))
+    warn_if_too_dense(qw)
     return qw
+
+
+def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
+    """`quantize` for arguments that are known to be valid, without its warning."""
+    if isinstance(codec, TileFormat):
+        qw: QArray = _quantize_stack(w, codec, group_size, symmetric)
+        return qw
+    require_concrete(w, "weights")
+    with jax.ensure_compile_time_eval():
+        return pack_streams(*_round_to_extremes(w))
+
+
+def compare_with_ternary(qw: QArray) -> str | None:
+    """Both sizes in words, if `qw` is sub1 and ternary would be no larger."""
+    if not isinstance(qw, StreamArray):
+        return None
+    ternary = jax.eval_shape(
+        lambda w: round_weights(w, TERNARY, TERNARY.default_group_size, True),
+        jax.ShapeDtypeStruct(qw.shape, jnp.float32),
+    )
+    if qw.nbytes < ternary.nbytes:
+        return None
+    return " but ".join(
+        f"{a.nbytes} bytes ({a.bits_per_weight:.2f} bits a weight) in {a.format}"
+        for a in (qw, ternary)
+    )
+
+
+def warn_if_too_dense(qw: QArray) -> None:
+    if sizes := compare_with_ternary(qw):
+        warnings.warn(
+            f"these weights take {sizes}; sub1 is smaller only where over about 70% of them "
+            "round to zero, and channels are long",
+            stacklevel=3,
+        )
 
 
 def resolve_group_size(codec: Format, group_size: int | None) -> int:
@@ -43,6 +83,8 @@ def resolve_group_size(codec: Format, group_size: int | None) -> int:
         return codec.default_group_size
     if group_size not in GROUP_SIZES:
         raise ValueError(f"group_size must be 32, 64, 128 or -1 (per channel); got {group_size!r}")
+    if group_size not in codec.group_sizes:
+        raise ValueError(f"group_size must be -1 for {codec.name}, which has no groups")
     return int(group_size)
 
 
@@ -51,8 +93,17 @@ def check_symmetric(codec: Format, symmetric: bool) -> None:
         raise ValueError(f"symmetric must be True for {codec.name}, which has no zero points")
 
 
+@jax.jit
+def _round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """QMoE's grid: 0 and each channel's extremes. Gives codes, and the levels' sizes [..., 2, N]."""
+    w = w.astype(jnp.float32)
+    low, high = w.min(axis=-2, keepdims=True, initial=0), w.max(axis=-2, keepdims=True, initial=0)
+    codes = (w > high / 2).astype(jnp.int8) - (w < low / 2).astype(jnp.int8)
+    return codes, jnp.where(low == high, 1, jnp.concatenate([-low, high], axis=-2))
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize_stack(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
+def _quantize_stack(w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool) -> QArray:
     if w.ndim == 2:
         return _quantize_matrix(jax.lax.stop_gradient(w), codec, group_size, symmetric)
     # One matrix at a time, so that the search's temporaries stay small.
@@ -60,7 +111,7 @@ def _quantize_stack(w: jax.Array, codec: Format, group_size: int, symmetric: boo
     return qw
 
 
-def _quantize_matrix(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
+def _quantize_matrix(w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool) -> QArray:
     k, n = w.shape
     length = k if group_size == PER_CHANNEL else group_size
     groups = pad_axis(w, 0, length).reshape(-1, length, n).astype(jnp.float32)
@@ -73,7 +124,7 @@ def _quantize_matrix(w: jax.Array, codec: Format, group_size: int, symmetric: bo
     scales = jnp.where(jnp.isfinite(groups).all(axis=1), scales, jnp.nan)
 
     # Choose the codes for the scales as they will be stored.
-    scales = join_scales(*split_scales(scales, zeros, group_size))
+    scales = join_scales(*split_scales(scales, zeros, codec, group_size))
     codes = nearest_codes(groups, scales, zeros, codec).reshape(-1, n)[:k]
     qw: QArray = pack(codes, scales, zeros, codec, group_size)
     return qw

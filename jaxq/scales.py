@@ -1,12 +1,13 @@
 """How scales are stored: float16 per group, times a float32 power of two per channel.
 
 That holds float16 checkpoints' scales exactly, and weights of any magnitude, in 16 bits a group.
+In ternary, a channel whose groups share a scale that float16 cannot hold keeps it in float32.
 """
 
 import jax
 import jax.numpy as jnp
 
-from jaxq.layout import PER_CHANNEL
+from jaxq.layout import PER_CHANNEL, TileFormat
 
 # A channel's largest group scale is raised to 2^14 or more, which leaves the most range below it.
 _PEAK_EXPONENT = 15
@@ -16,7 +17,7 @@ HALF_HEADROOM = 2.0**-9
 
 
 def split_scales(
-    scales: jax.Array, zeros: jax.Array | None, group_size: int
+    scales: jax.Array, zeros: jax.Array | None, codec: TileFormat, group_size: int
 ) -> tuple[jax.Array, jax.Array | None]:
     """float32 [..., groups, N] -> (float32 [..., N], float16 [..., groups, N] or None)."""
     if group_size == PER_CHANNEL:
@@ -29,7 +30,19 @@ def split_scales(
     # Halving scales that already fit float16 would round its subnormal ones.
     exponent = jnp.where(peak <= _HALF_MAX, jnp.minimum(exponent, 0), exponent)
     group_scales = scales * _power_of_two(-exponent)[..., None, :]
-    return _power_of_two(exponent), round_to_half(group_scales)
+    channel_scales, halves = _power_of_two(exponent), round_to_half(group_scales)
+    if not codec.keeps_shared_scales:
+        return channel_scales, halves
+
+    shared = ((reach == peak[..., None, :]) | (reach == 0)).all(axis=-2)
+    moves = shared & (halves.astype(jnp.float32) != group_scales).any(axis=-2)
+    # The groups keep a power of two, as large as leaves the channel's scale a normal number.
+    shift = jnp.clip(jnp.frexp(peak)[1] + 125, 0, _PEAK_EXPONENT - 1)
+    signs = (jnp.sign(scales) * _power_of_two(shift)[..., None, :]).astype(jnp.float16)
+    return (
+        jnp.where(moves, peak * _power_of_two(-shift), channel_scales),
+        jnp.where(moves[..., None, :], signs, halves),
+    )
 
 
 def join_scales(channel_scales: jax.Array, group_scales: jax.Array | None) -> jax.Array:

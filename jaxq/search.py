@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.layout import Format
+from jaxq.layout import TileFormat
 
 Grid = tuple[jax.Array, jax.Array | None]  # Scales, and zeros if there are any.
 
@@ -20,7 +20,7 @@ _ENERGY_FLOOR = 1 / 16
 
 
 def nearest_codes(
-    groups: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: Format
+    groups: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat
 ) -> jax.Array:
     """The codes, as floats, whose values lie nearest to the weights."""
     steps = groups / jnp.where(scales == 0, 1, scales)[:, None]
@@ -29,8 +29,10 @@ def nearest_codes(
     return codec.round(steps)
 
 
-def search_symmetric(groups: jax.Array, codec: Format) -> jax.Array:
+def search_symmetric(groups: jax.Array, codec: TileFormat) -> jax.Array:
     """Scales, signed so that a group's largest weight can use an extra negative code."""
+    if codec.max_code == -codec.min_code == 1:
+        return _least_squares_ternary(groups)
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = jnp.where(high > -low, high, low if codec.min_code < -codec.max_code else -low)
     unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
@@ -46,7 +48,7 @@ def search_symmetric(groups: jax.Array, codec: Format) -> jax.Array:
     return scales * peak
 
 
-def search_asymmetric(groups: jax.Array, codec: Format) -> tuple[jax.Array, jax.Array]:
+def search_asymmetric(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, jax.Array]:
     """Scales and fractional zeros, starting from a range that includes 0."""
     peak = jnp.abs(groups).max(axis=1)
     unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
@@ -67,10 +69,27 @@ def search_asymmetric(groups: jax.Array, codec: Format) -> tuple[jax.Array, jax.
         drift = importance * (offsets - _divide(unit, scales[:, None]))
         return scales, zeros + _divide(drift.sum(axis=1), importance.sum(axis=1))
 
-    steps = full_steps + np.linspace(-0.5, 1.5, 17, dtype=np.float32)
-    scales, zeros = _best_grid(unit, importance, codec, spanning(full_steps), refit, steps)
+    baseline = spanning(full_steps)
+    scales, zeros = _best_grid(unit, importance, codec, baseline, refit, codec.range_steps)
     assert zeros is not None
     return scales * peak, zeros
+
+
+def _least_squares_ternary(groups: jax.Array) -> jax.Array:
+    """The exact optimum: the mean of the j largest magnitudes, for the j that removes most error.
+
+    That is (their sum)^2 / j. Rounding to the nearest code then keeps just those j.
+    """
+    magnitudes = jnp.abs(groups).mT
+    peak = magnitudes.max(axis=-1, keepdims=True)
+    # As integers, magnitudes keep their order and sort faster.
+    ordered = jnp.sort(magnitudes.view(jnp.int32), stable=False)[..., ::-1].view(jnp.float32)
+    sums = _divide(ordered, peak).cumsum(axis=-1)
+    means = sums / jnp.arange(1, groups.shape[1] + 1, dtype=jnp.float32)[None, None]
+    best = jnp.take_along_axis(means, (sums * means).argmax(axis=-1, keepdims=True), axis=-1)
+    # A GPU's division is not exact enough to leave a ternary group's scale as it is.
+    is_ternary = ((magnitudes == peak) | (magnitudes == 0)).all(axis=-1, keepdims=True)
+    return jnp.where(is_ternary, peak, best * peak)[..., 0]
 
 
 def _importance(unit: jax.Array) -> jax.Array:
@@ -88,7 +107,7 @@ def _importance(unit: jax.Array) -> jax.Array:
 def _best_grid(
     unit: jax.Array,
     importance: jax.Array,
-    codec: Format,
+    codec: TileFormat,
     baseline: Grid,
     propose: Callable[[jax.Array], Grid],
     candidates: np.ndarray,

@@ -19,6 +19,7 @@ from oracle import (
     LARGEST_CODES,
     PAIRS,
     SCHEMES,
+    WITHOUT_ZEROS,
     Call,
     Scheme,
     Weights,
@@ -27,7 +28,13 @@ from oracle import (
     random_x,
 )
 
-USUAL_SCHEMES = {"int4": Scheme("int4", 128), "int8": Scheme("int8", -1), "fp8": Scheme("fp8", -1)}
+USUAL_SCHEMES = {
+    "int4": Scheme("int4", 128),
+    "int8": Scheme("int8", -1),
+    "fp8": Scheme("fp8", -1),
+    "int2": Scheme("int2", 128),
+    "ternary": Scheme("ternary", 128),
+}
 FLOAT_AND_QUANTIZED = [(format, None) for format in FORMATS] + PAIRS
 
 
@@ -89,7 +96,7 @@ def awkward_tokens(rng, m):
     """Needs 7 tokens. Their sizes differ so much that only the check of each element counts."""
     calls = []
     for index, (format, activations) in enumerate(FLOAT_AND_QUANTIZED):
-        schemes = [USUAL_SCHEMES[format], Scheme(format, 32, format == "fp8")]
+        schemes = [USUAL_SCHEMES[format], Scheme(format, 32, format in WITHOUT_ZEROS)]
         for scheme, dtype in zip(schemes, [BF16, F32][:: (-1) ** index], strict=True):
             weights = random_weights(rng, (205, 40), scheme)
             call = random_call(rng, weights, m, activations, dtype)

@@ -12,17 +12,34 @@ import numpy as np
 import pytest
 
 import jaxq
-from jaxq.formats import get_format
+from jaxq.formats import dictionary, get_format
+from jaxq.streams import StreamArray
 
 BF16, F16, F32 = DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, np.float16, np.float32)]
 E4M3, INT8, INT16 = (np.dtype(dtype) for dtype in (jnp.float8_e4m3fn, np.int8, np.int16))
-CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8}
-FORMATS = list(CODE_BITS)
+CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "int2": 2}
+FORMATS = [*CODE_BITS, "ternary"]  # Those in tiles, which is all but sub1.
+TILE_K = {"int4": 64, "int8": 64, "fp8": 64, "int2": 128, "ternary": 128}
+WITHOUT_ZEROS = ["fp8", "ternary", "sub1"]
 GROUP_SIZES = [32, 64, 128, -1]
 MANY_TOKENS = 300  # More than any back end streams the weights for.
-ACTIVATIONS = {"int4": ["int8", "int4", "fp8"], "int8": ["int8", "int16"], "fp8": ["fp8"]}
+ACTIVATIONS = {
+    "int4": ["int8", "int4", "fp8"],
+    "int8": ["int8", "int16"],
+    "fp8": ["fp8"],
+    "int2": ["int8"],
+    "ternary": ["int8"],
+    "sub1": [],
+}
 PAIRS = [(format, activations) for format in FORMATS for activations in ACTIVATIONS[format]]
-INTEGER_DTYPES = {"int4": [INT8], "int8": [INT8, INT16], "fp8": []}
+INTEGER_DTYPES = {
+    "int4": [INT8],
+    "int8": [INT8, INT16],
+    "fp8": [],
+    "int2": [INT8],
+    "ternary": [INT8],
+    "sub1": [],
+}
 LARGEST_CODES = {"int4": 7, "int8": 127, "int16": 32767, "fp8": 448}
 
 
@@ -39,8 +56,9 @@ class Scheme(NamedTuple):
 SCHEMES = [
     Scheme(format, group_size, symmetric)
     for format, group_size, symmetric in itertools.product(FORMATS, GROUP_SIZES, [True, False])
-    if symmetric or format != "fp8"
+    if symmetric or format not in WITHOUT_ZEROS
 ]
+SUB1 = Scheme("sub1", -1)
 # Between them, each integer format in groups and per channel, with and without zeros.
 FEW_SCHEMES = [
     Scheme("int4", 128, True),
@@ -48,6 +66,7 @@ FEW_SCHEMES = [
     Scheme("int8", 32, False),
     Scheme("int8", -1, True),
 ]
+LOW_BIT_SCHEMES = [Scheme("int2", 64, False), Scheme("ternary", 128), SUB1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +90,7 @@ class Weights:
     def qw(self):
         """Packed in NumPy, which compiles nothing. test_codes.py holds `from_codes` to it."""
         *_, k, n = self.codes.shape
+        format, tile_k = self.scheme.format, TILE_K[self.scheme.format]
         channel_scales, group_scales = self.scales[..., 0, :], None
         if self.scheme.group_size != -1:
             channel_scales = _channel_scales(self.scales, self.zeros)
@@ -79,9 +99,60 @@ class Weights:
             None if array is None else _pad(array.astype(F16), 1, 16)
             for array in (group_scales, self.zeros)
         ]
-        words = _pack_words(_pad(self.codes.view(np.uint8), 64, 16), CODE_BITS[self.scheme.format])
-        static = get_format(self.scheme.format), self.scheme.group_size, -k % 64, -n % 16
+        fields = _pad(self.codes.view(np.uint8), tile_k, 16)
+        words = _pack_digits(fields) if format == "ternary" else _pack_words(fields, format)
+        static = get_format(format), self.scheme.group_size, -k % tile_k, -n % 16
         return jax.device_put(jaxq.QArray(words, channel_scales.copy(), *per_group, None, *static))
+
+
+class SparseWeights(Weights):
+    """sub1. The scales are [..., 2, N]: the sizes of the negative and the positive level."""
+
+    @functools.cached_property
+    def dense(self):
+        negative, positive = np.split(float64(self.scales), 2, axis=-2)
+        return (self.codes > 0) * positive - (self.codes < 0) * negative
+
+    @functools.cached_property
+    def qw(self):
+        *stack, k, n = self.codes.shape
+        symbols = np.array([0, 2, 1], np.uint8)[self.codes].swapaxes(-1, -2).reshape(-1, n, k)
+        streams, offsets = zip(*map(encode_rows, symbols), strict=True)
+        longest = max(map(len, streams))
+        codes = np.stack([np.pad(stream, (0, longest - len(stream))) for stream in streams])
+        return jax.device_put(
+            StreamArray(
+                codes=codes.reshape(*stack, longest),
+                channel_scales=self.scales[..., 1, :].copy(),
+                lows=-self.scales[..., 0, :],
+                starts=np.stack(offsets)[:, :-1].reshape(*stack, n),
+                k=k,
+            )
+        )
+
+
+@functools.cache
+def _extensions():
+    """[entry, pair] -> the entry that is one pair longer, or -1. The last row is the empty run."""
+    index = {entry: code for code, entry in enumerate([*dictionary.entries(), ()])}
+    table = np.full((len(index), 9), -1)
+    for code, entry in enumerate(dictionary.entries()):
+        table[index[entry[:-2]], entry[-2] + 3 * entry[-1]] = code
+    return table
+
+
+def encode_rows(symbols):
+    """QMoE's longest-match code of symbols [N, K]: uint16 codes, and int32 offsets [N + 1]."""
+    symbols, table = _pad(symbols, 1, 2), _extensions()
+    pairs = (symbols[:, ::2] + 3 * symbols[:, 1::2]).T
+    ended, entry = np.empty(pairs.shape, np.int32), table[-1, pairs[0]]
+    for step, pair in enumerate(pairs[1:]):  # All rows at once.
+        longer = table[entry, pair]
+        ended[step] = np.where(longer < 0, entry, -1)
+        entry = np.where(longer < 0, table[-1, pair], longer)
+    ended[-1] = entry
+    offsets = np.append(0, (ended >= 0).sum(axis=0).cumsum())
+    return ended.T[ended.T >= 0].astype(np.uint16), offsets.astype(np.int32)
 
 
 def _pad(array, rows, columns):
@@ -96,26 +167,56 @@ def _channel_scales(scales, zeros):
     return np.ldexp(np.float32(1), np.where(peak <= 65504, np.minimum(exponent, 0), exponent))
 
 
-def _pack_words(fields, bits):
+def _pack_words(fields, format):
     *stack, k, n = fields.shape
+    bits, tile_k = CODE_BITS[format], TILE_K[format]
     pairs = 16 // bits
     # [matrix and K tile, vector, c, pair, t, half, N tile, g, r]
-    fields = (fields & (2**bits - 1)).reshape(-1, bits // 4, 2, pairs, 4, 2, n // 16, 8, 2)
+    fields = (fields & (2**bits - 1)).reshape(
+        -1, bits * tile_k // 256, 2, pairs, 4, 2, n // 16, 8, 2
+    )
     words = sum(
         fields[:, :, :, pair, :, half].astype(np.uint32)
         << (16 * half + 8 * (pair % 2) + bits * (pair // 2))
         for pair, half in np.ndindex(pairs, 2)
     )
-    return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, k // 64, n // 16, -1)
+    return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, k // tile_k, n // 16, -1)
+
+
+def _pack_digits(fields):
+    *stack, k, n = fields.shape
+    tiles = (fields + np.uint8(1)).reshape(*stack, k // 128, 128, n // 16, 16).swapaxes(-2, -3)
+    lane, byte = np.ogrid[:32, :4]
+
+    def expanded(word):
+        """The digits [..., lane, byte] of a word that an 8-bit format would have."""
+        inputs = word // 2 * 16 + byte % 2 * 8 + lane % 4 * 2 + byte // 2
+        return tiles[..., inputs, lane // 4 * 2 + word % 2].astype(np.uint16)
+
+    values = [sum(expanded(5 * i + n) * 3 ** (4 - n) for n in range(5)) for i in range(3)]
+    parts = [((256 * value + 242) // 243).reshape(*tiles.shape[:-2], 128) for value in values]
+    parts.append(sum(expanded(15)[..., field] << 2 * field for field in range(4)))
+    return np.concatenate(parts, axis=-1).astype(np.uint8, order="C").view(np.uint32)
+
+
+def sparse_weights(rng, shape, magnitude=None, share_of_zeros=0.885):
+    """sub1 weights. The share of zeros may be an array, such as one for each channel."""
+    *stack, k, n = shape
+    codes = rng.choice(np.array([-1, 1], INT8), shape) * (rng.random(shape) >= share_of_zeros)
+    sizes = rng.uniform(1, 5, (*stack, 2, n)) * (magnitude or k**-0.5)
+    return SparseWeights(codes, sizes.astype(F32), None, SUB1)
 
 
 def random_weights(rng, shape, scheme=None, magnitude=None):
     """Weights of about the given magnitude, by default K^-0.5, which jaxq can store exactly."""
     scheme = scheme or Scheme()
+    if scheme.format == "sub1":
+        return sparse_weights(rng, shape, magnitude)
     *stack, k, n = shape
-    limit = 2 ** (CODE_BITS[scheme.format] - 1)
+    is_ternary = scheme.format == "ternary"
+    limit = 1 if is_ternary else 2 ** (CODE_BITS[scheme.format] - 1)
     groups = (*stack, 1 if scheme.group_size == -1 else -(-k // scheme.group_size), n)
-    codes = rng.integers(-limit, limit, shape, np.int8)
+    codes = rng.integers(-limit, limit, shape, np.int8, endpoint=is_ternary)
     if scheme.format == "fp8":
         codes = np.where(codes & 127 == 127, codes - 1, codes).view(E4M3)  # All but NaN.
     mantissas = (rng.uniform(0.5, 2.5, groups) * rng.choice([-1, 1], groups)).astype(F16)
@@ -128,7 +229,8 @@ def random_weights(rng, shape, scheme=None, magnitude=None):
 def weights_of(qw):
     """For QArrays that `quantize` made. test_codes.py checks `to_codes` itself."""
     codes, scales, zeros = jax.device_get(jax.jit(jaxq.to_codes)(qw))
-    return Weights(codes, scales, zeros, Scheme(qw.format, qw.group_size, zeros is None))
+    kind = SparseWeights if qw.format == "sub1" else Weights
+    return kind(codes, scales, zeros, Scheme(qw.format, qw.group_size, zeros is None))
 
 
 def normal(rng, shape, dtype=F32):

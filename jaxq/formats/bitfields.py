@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.layout import TILE_N, Format
+from jaxq.layout import TILE_N, TileFormat
 
 
-class BitFields(Format):
+class BitFields(TileFormat):
     """Codes in the order of an mma A fragment.
 
     A tile's words are [vector][g: 8][t: 4][c: 2][r: 2]. Each holds channel 2g + r alone, in

@@ -18,12 +18,9 @@ def call(
     *operands: jax.Array,
     **attributes: str,
 ) -> jax.Array:
-    """A handler's first result. Each takes the weights first, with absent leaves empty."""
+    """A handler's first result. Each takes the weights first."""
     return jax.ffi.ffi_call(native.target(operation), results)(
-        qw.codes,
-        qw.channel_scales,
-        or_empty(qw.group_scales, jnp.float16),
-        or_empty(qw.zeros, jnp.float16),
+        *qw._handler_operands(),
         *operands,
         format=qw.format,
         group_size=np.int64(qw.group_size),

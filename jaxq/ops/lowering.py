@@ -49,7 +49,8 @@ def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> 
     x, qw = operands.x, operands.qw
     # float16 cannot hold weights of every magnitude, so its channel scales come after the dot.
     # Transposed, they would come before it, where they could overflow just the same.
-    in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and options.transposed)
+    half_serves = qw._dequantizes_to_half and not options.transposed
+    in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and not half_serves)
     dtype = jnp.float32 if in_float32 else x.dtype
     *stack, k, n = qw.shape
     # The handler ignores x. As an operand it stops XLA from making every layer's matrix at once.

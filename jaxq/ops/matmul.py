@@ -38,8 +38,8 @@ def matmul(
         qw: [K, N], or a stack [..., K, N], which broadcasts against `x` as in `jnp.matmul`.
         bias: floats [N], or [..., N] with the leading axes of `qw`.
         activations: quantize a float `x` first, with a scale per token and group of the weights.
-            int8 weights take "int8" or "int16"; int4 weights "int8", "int4" or "fp8"; and fp8
-            weights "fp8".
+            int8 weights take "int8" or "int16"; int4 weights "int8", "int4" or "fp8"; fp8
+            weights "fp8"; int2 and ternary weights "int8"; and sub1 weights none.
         x_scale: what an integer `x` is multiplied by: a scalar, or one per token, as [...] or
             [..., 1].
         out_dtype: the result's float type; by default that of `x`, or float32 for an integer `x`.

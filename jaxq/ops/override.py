@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import jax
 
 AUTO = "auto"
-_NAMES = (AUTO, "decode", "wgmma", "mma", "dp4a", "dequantize")
+_NAMES = (AUTO, "decode", "wgmma", "mma", "dp4a", "gather", "dequantize")
 _VARIABLE = "JAXQ_KERNEL"
 
 # Part of the key of JAX's caches, so a jitted function is traced again when it changes.
@@ -17,9 +17,9 @@ def use_kernel(name: str) -> AbstractContextManager[None]:
     """A context in which `matmul` takes the named CUDA kernel, whatever it would have chosen.
 
     Args:
-        name: "decode", "wgmma", "mma", "dp4a", "dequantize", or "auto" for jaxq's own choice.
-            Only "dequantize" has an effect on other platforms. Outside any such context the
-            name comes from the environment variable JAXQ_KERNEL, as it was on import.
+        name: "decode", "wgmma", "mma", "dp4a", "gather" (sub1's), "dequantize", or "auto" for
+            jaxq's own choice. Only "dequantize" has an effect on other platforms. Outside any such
+            context the name comes from the environment variable JAXQ_KERNEL, as it was on import.
     """
     context: AbstractContextManager[None] = _forced(_checked(name, "the kernel's name"))
     return context
