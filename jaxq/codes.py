@@ -11,7 +11,6 @@ from jaxq.checks import as_array, as_float_array, check_matrix, is_finite_float3
 from jaxq.formats import get_format
 from jaxq.layout import (
     GROUP_SIZES,
-    PER_CHANNEL,
     TILE_N,
     Format,
     TileFormat,

@@ -95,7 +95,7 @@ def check_symmetric(codec: Format, symmetric: bool) -> None:
 
 @jax.jit
 def _round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """QMoE's grid: 0 and each channel's extremes. Gives codes, and the levels' sizes [..., 2, N]."""
+    """QMoE's grid: 0 and each channel's extremes. Gives the arguments of `pack_streams`."""
     w = w.astype(jnp.float32)
     low, high = w.min(axis=-2, keepdims=True, initial=0), w.max(axis=-2, keepdims=True, initial=0)
     codes = (w > high / 2).astype(jnp.int8) - (w < low / 2).astype(jnp.int8)

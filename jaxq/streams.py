@@ -61,7 +61,8 @@ class StreamArray(QArray):
         return codes.T, self._sizes[:, channels], None
 
     def _scale(self, codes: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
-        return codes.astype(jnp.float32) * jnp.where(codes < 0, *jnp.split(scales, 2, axis=-2))
+        negative, positive = jnp.split(scales, 2, axis=-2)
+        return codes.astype(jnp.float32) * jnp.where(codes < 0, negative, positive)
 
     def _padded_to_stack_with(self, others: Sequence[QArray]) -> Self:
         missing = max(other.codes.shape[-1] for other in others) - self.codes.shape[-1]

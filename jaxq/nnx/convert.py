@@ -12,9 +12,14 @@ from jaxq.nnx.plan import Keep, Pack, plan_layers
 from jaxq.nnx.report import print_report
 from jaxq.nnx.rules import Rule, Scheme, check_rules, parse_rule
 from jaxq.nnx.survey import Site, find_sites
-from jaxq.nnx.weights import Packed, pack_kernel
+from jaxq.nnx.weights import Packed, pack_kernel_quietly, rounding_error
+from jaxq.quantization import compare_with_ternary
 
 Model = TypeVar("Model")
+
+_FEW_LEVELS = 4
+# Rounding ordinary weights to so few levels costs 30% or more. 16-bit floats cost well under 1%.
+_ON_THE_GRID = 0.02
 
 _QUANTIZED: dict[type, type] = {
     nnx.Linear: layers.Linear,
@@ -41,7 +46,8 @@ def quantize_model(
 
     Args:
         model: an NNX module, which may be abstract.
-        format: "int8", "int4" or "fp8".
+        format: as in `jaxq.quantize`. "int2", "ternary" and "sub1" ruin an ordinary model, and
+            warn unless its weights are on their grid already. "sub1" needs concrete weights.
         group_size: as in `jaxq.quantize`, for the layers that end up in `format`. Layers in
             another format take that format's default, unless their rule says otherwise.
         symmetric: likewise.
@@ -67,10 +73,12 @@ def quantize_model(
             key = id(originals[site]), step
             if key not in packed:
                 name = f"the {site.attribute} of layer {site.name!r}"
-                packed[key] = pack_kernel(site.weights.get_value(), step.folding, step.scheme, name)
+                kernel = site.weights.get_value()
+                packed[key] = pack_kernel_quietly(kernel, step.folding, step.scheme, name)
             # In place, so that every reference to the layer sees the change, whatever holds it.
             setattr(site.layer, site.attribute, packed[key])
             object.__setattr__(site.layer, "__class__", _quantized_class(site.layer.__class__))
+    _warn_of_low_bits({site: originals[site] for site in plan if isinstance(plan[site], Pack)})
     if verbose:
         print_report(model, plan, originals)
     return model
@@ -110,6 +118,34 @@ def _warn_of_surprises(plan: dict[Site, Pack | Keep]) -> None:
             "Skip them with rules={path: None} to silence this warning.",
             stacklevel=3,
         )
+
+
+def _warn_of_low_bits(originals: dict[Site, Any]) -> None:
+    """One warning for the whole model. `originals` holds the weights that packed layers had."""
+    errors, sizes = {}, {}
+    for site, original in originals.items():
+        qw = site.weights.get_value().matrix
+        if qw.codec.max_code - qw.codec.min_code < _FEW_LEVELS:
+            if (error := rounding_error(original, site.weights) or 0) > _ON_THE_GRID:
+                errors[site.name] = error
+            if comparison := compare_with_ternary(qw):
+                sizes[site.name] = comparison
+    parts = []
+    if errors:
+        worst = max(errors, key=errors.__getitem__)
+        parts.append(
+            "Rounding an ordinary model to 2 bits or fewer ruins it: these formats are for models "
+            f"trained or calibrated for them. The weights of {len(errors)} of the layers were not "
+            f"on the format's grid, and those of {worst} changed by {errors[worst]:.0%}."
+        )
+    if sizes:
+        name, comparison = next(iter(sizes.items()))
+        parts.append(
+            f"sub1 is no smaller than ternary for {len(sizes)} of the layers: {name} takes "
+            f"{comparison}."
+        )
+    if parts:
+        warnings.warn(" ".join(parts), stacklevel=3)
 
 
 @functools.cache

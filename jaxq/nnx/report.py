@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from rich import box
 from rich.console import Console
@@ -12,10 +11,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from jaxq.codes import dequantize
 from jaxq.nnx.plan import Keep, Pack
 from jaxq.nnx.survey import Site
-from jaxq.nnx.weights import Packed, PackedKernel
+from jaxq.nnx.weights import Packed, rounding_error
 
 
 def print_report(model: Any, plan: dict[Site, Pack | Keep], originals: dict[Site, Any]) -> None:
@@ -60,14 +58,5 @@ def _count_bytes(*variables: Any) -> int:
 
 
 def _describe_error(original: nnx.Variable[Any], packed: Packed) -> str:
-    if any(isinstance(a, jax.core.Tracer | jax.ShapeDtypeStruct) for a in jax.tree.leaves(packed)):
-        return ""
-    return f"{float(_relative_error(original.get_value(), packed.get_value())):.2%}"
-
-
-@jax.jit
-def _relative_error(kernel: jax.Array, packed: PackedKernel) -> jax.Array:
-    exact = packed.folding.fold(kernel).astype(jnp.float32)
-    peak = jnp.abs(exact).max()  # Dividing by it keeps the squares in range.
-    error = jnp.linalg.norm((dequantize(packed.matrix) - exact) / peak)
-    return jnp.where(peak == 0, 0, error / jnp.linalg.norm(exact / peak))
+    error = rounding_error(original, packed)
+    return "" if error is None else f"{error:.2%}"

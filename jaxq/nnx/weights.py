@@ -8,15 +8,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxq.array import QArray
-from jaxq.checks import is_finite_float32, require
+from jaxq.checks import as_float_array, is_finite_float32, require
 from jaxq.codes import dequantize
 from jaxq.contraction import Folding
+from jaxq.formats import get_format
+from jaxq.layout import TileFormat
 from jaxq.nnx.rules import Scheme
-from jaxq.quantization import quantize
+from jaxq.quantization import round_weights, warn_if_too_dense
 
 _CURE = (
     "call the layer (`embed.attend(x)` for a tied head), or keep it in float with "
@@ -115,18 +118,40 @@ class Packed(nnx.Variable[PackedKernel]):
 
 def pack_kernel(kernel: Any, folding: Folding, scheme: Scheme, name: str) -> Packed:
     """Quantizes an array, or gives the abstract result for a ShapeDtypeStruct."""
+    packed = pack_kernel_quietly(kernel, folding, scheme, name)
+    warn_if_too_dense(packed.get_value().matrix)
+    return packed
+
+
+def pack_kernel_quietly(kernel: Any, folding: Folding, scheme: Scheme, name: str) -> Packed:
+    # Only tiles have a size that is known without the values.
+    pack = _traced_pack if isinstance(get_format(scheme.format), TileFormat) else _pack
     if isinstance(kernel, jax.ShapeDtypeStruct):
-        return Packed(jax.eval_shape(lambda array: _pack(array, folding, scheme), kernel))
+        return Packed(jax.eval_shape(lambda array: pack(array, folding, scheme), kernel))
     require(kernel, is_finite_float32, f"{name} holds NaN or Inf, or values too large for float32")
-    return Packed(_pack(kernel, folding, scheme))
+    return Packed(pack(kernel, folding, scheme))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+def rounding_error(original: nnx.Variable[Any], packed: Packed) -> float | None:
+    """The relative L2 error of the packed weights, or None if they are abstract."""
+    if any(isinstance(a, jax.core.Tracer | jax.ShapeDtypeStruct) for a in jax.tree.leaves(packed)):
+        return None
+    with jax.ensure_compile_time_eval():
+        return float(_relative_error(original.get_value(), packed.get_value()))
+
+
 def _pack(kernel: jax.Array, folding: Folding, scheme: Scheme) -> PackedKernel:
-    matrix = quantize(
-        folding.fold(kernel),
-        scheme.format,
-        group_size=scheme.group_size,
-        symmetric=scheme.symmetric,
-    )
+    matrices = as_float_array(folding.fold(kernel), "the kernel")
+    matrix = round_weights(matrices, get_format(scheme.format), scheme.group_size, scheme.symmetric)
     return PackedKernel(matrix, folding, kernel.dtype, scheme.activations)
+
+
+_traced_pack = jax.jit(_pack, static_argnums=(1, 2))
+
+
+@jax.jit
+def _relative_error(kernel: jax.Array, packed: PackedKernel) -> jax.Array:
+    exact = packed.folding.fold(kernel).astype(jnp.float32)
+    peak = jnp.abs(exact).max()  # Dividing by it keeps the squares in range.
+    error = jnp.linalg.norm((dequantize(packed.matrix) - exact) / peak)
+    return jnp.where(peak == 0, 0, error / jnp.linalg.norm(exact / peak))

@@ -31,6 +31,7 @@ def plan_matmul(
     qw: QArray,
     activations: str,
     kernel: str,
+    ragged: bool = False,
 ) -> Plan:
     """Raises ValueError if `kernel` names one that cannot serve the call."""
     if reason := native.obstacle(platform):
@@ -41,7 +42,7 @@ def plan_matmul(
     m = tokens if isinstance(tokens, int) else 2**20
     cpu = native.module("cpu")
     if platform == "cpu":
-        return Plan(*cpu.plan_cpu(m, activations))
+        return Plan(*cpu.plan_cpu(m, activations, format=qw.format))
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
     name, reason, workspace_per_token = cpu.plan_cuda(
@@ -56,6 +57,8 @@ def plan_matmul(
         group_size=qw.group_size,
         has_zeros=qw.zeros is not None,
         device=native.cuda_device(),
+        ragged=ragged,
     )
-    workspace_bytes = workspace_per_token and workspace_per_token * matrices * (tokens + 3)
+    x_matrices = 1 if ragged else matrices
+    workspace_bytes = workspace_per_token and workspace_per_token * x_matrices * (tokens + 3)
     return Plan(DEQUANTIZE if name == "dequantize" else name, reason, workspace_bytes)
