@@ -11,20 +11,22 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import oracle
+from jaxq.formats import dictionary
 from jaxq.ops import native
 
 ISAS = ["baseline", "avx2", "avx512"]
 HALVES = [jnp.bfloat16, jnp.float16]
 E4M3 = jnp.float8_e4m3fn
 LARGEST_CODE = {"int8": 127, "int16": 32767, "int4": 7, "fp8": 448}
-PARTNERS = {"int8": ["int8", "int16"], "int4": ["int8", "int4", "fp8"], "fp8": ["fp8"]}
-PAIRS = [(format, partner) for format in PARTNERS for partner in PARTNERS[format]]
+CODE_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "int2": (-2, 1), "ternary": (-1, 1)}
 ABSENT = np.zeros(0, np.float32)
 
 
@@ -45,17 +47,9 @@ def pad(array, *multiples):
     return np.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])
 
 
-def pack(codes, bits):
-    """The tiles of cc/formats/bitfields.h."""
-    fields = pad(codes.view(np.uint8), 64, 16).astype(np.uint32) % 2**bits
-    *stack, k, n = fields.shape
-    pairs = 16 // bits
-    # [matrix and K tile, vector, c, pair, t, half, N tile, g, r]
-    fields = fields.reshape(-1, 4 // pairs, 2, pairs, 4, 2, n // 16, 8, 2)
-    pair, half = np.ogrid[:pairs, :2]
-    shifts = np.uint32(16 * half + 8 * (pair % 2) + bits * (pair // 2))
-    words = (fields.transpose(0, 6, 1, 7, 4, 2, 8, 3, 5) << shifts).sum((-2, -1), np.uint32)
-    return words.reshape(*stack, k // 64, n // 16, -1)
+def pack(codes, format):
+    scales = np.ones((*codes.shape[:-2], 1, codes.shape[-1]), np.float32)
+    return np.asarray(oracle.Weights(codes, scales, None, oracle.Scheme(format, -1)).qw.codes)
 
 
 @dataclasses.dataclass
@@ -70,7 +64,7 @@ class Weights:
     def __post_init__(self):
         *stack, _, n = self.codes.shape
         self.channel_scales = np.full((*stack, n), self.channel_scales, np.float32)
-        self.operands = [pack(self.codes, 4 if self.format == "int4" else 8), self.channel_scales]
+        self.operands = [pack(self.codes, self.format), self.channel_scales]
         self.operands += [
             ABSENT if a is None else pad(a, 16) for a in (self.group_scales, self.zeros)
         ]
@@ -95,9 +89,33 @@ class Weights:
         return np.asarray(call(*self.operands, *operands, **attributes))
 
 
+class Sub1Weights(Weights):
+    """The codes are symbols."""
+
+    def __post_init__(self):
+        *stack, k, n = self.codes.shape
+        rows = np.ascontiguousarray(self.codes.mT).reshape(-1, n, k)
+        streams, offsets = zip(*map(native.module("cpu").encode_sub1, rows), strict=True)
+        longest = max(map(len, streams))
+        codes = np.reshape([pad(stream, longest) for stream in streams], (*stack, longest))
+        starts = np.stack(offsets)[:, :-1].reshape(*stack, n)
+        sizes = np.random.default_rng(0).uniform(0.5, 2, (2, *stack, n)).astype(np.float32)
+        self.levels = [0, -sizes[0][..., None, :], sizes[1][..., None, :]]
+        self.operands = [codes, sizes[1], -sizes[0], starts]
+
+    @property
+    def matrix(self):
+        return np.choose(self.codes, self.levels).astype(np.float64)
+
+
 def matmul(x, w, activations="float", bias=ABSENT, x_scale=ABSENT, out_dtype=np.float32):
     result = jax.ShapeDtypeStruct((*x.shape[:-1], w.codes.shape[-1]), out_dtype)
     return w.call("matmul", result, x, bias, x_scale, activations=activations)
+
+
+def ragged_dot(x, w, sizes):
+    result = jax.ShapeDtypeStruct((len(x), w.codes.shape[-1]), np.float32)
+    return w.call("ragged_dot", result, x, np.int32(sizes))
 
 
 def dequantize(w, dtype=np.float32):
@@ -107,15 +125,22 @@ def dequantize(w, dtype=np.float32):
 def random_weights(shape, format="int4", group_size=32, with_zeros=False):
     rng = np.random.default_rng(0)
     *stack, k, n = shape
+    if format == "sub1":
+        return Sub1Weights(format, random_symbols(shape, np.resize([0.885, 0, 1, 0.5, 0.99], n)))
     if format == "fp8":
         codes = rng.choice(every_e4m3(), shape)
     else:
-        codes = rng.integers(~LARGEST_CODE[format], LARGEST_CODE[format] + 1, shape, np.int8)
+        codes = rng.integers(*CODE_RANGES[format], shape, np.int8, endpoint=True)
     per_group = (*stack, 1 if group_size == -1 else -(-k // group_size), n)
     scales = None if group_size == -1 else rng.uniform(0.5, 2, per_group).astype(np.float16)
     zeros = rng.uniform(-3, 3, per_group).astype(np.float16) if with_zeros else None
-    channel_scales = rng.uniform(0.5, 2, (*stack, n)) / LARGEST_CODE[format]
+    channel_scales = rng.uniform(0.5, 2, (*stack, n)) / LARGEST_CODE.get(format, 1)
     return Weights(format, codes, channel_scales, group_size, scales, zeros)
+
+
+def random_symbols(shape, share_of_zeros):
+    rng = np.random.default_rng(0)
+    return rng.integers(1, 3, shape, np.uint8) * (rng.random(shape) >= share_of_zeros)
 
 
 def every_e4m3():
@@ -151,14 +176,14 @@ def assert_product(y, x, w, activations="float"):
 
 @pytest.mark.parametrize(
     ("format", "group_size", "with_zeros"),
-    [(format, size, False) for format in PARTNERS for size in (64, 128, -1)]
-    + [("int4", 32, True), ("int4", -1, True), ("int8", 32, True), ("int8", -1, True)]
-    + [("fp8", 32, False)],
+    [(format, size, False) for format in oracle.FORMATS for size in (64, 128, -1)]
+    + [(format, size, True) for format in ("int2", "int4", "int8") for size in (32, -1)]
+    + [("fp8", 32, False), ("ternary", 32, False), ("sub1", -1, False)],
 )
 def test_every_encoding(format, group_size, with_zeros):
     k, n = 512 + 65, 83  # Several times the kernels' depth, and ending inside a tile and a group.
     w = random_weights((2, k, n), format, group_size, with_zeros)
-    for activations in ["float", *PARTNERS[format]]:
+    for activations in ["float", *oracle.ACTIVATIONS[format]]:
         for m in (1, 11, 29):
             x = random_inputs(2, m, k)
             assert_product(matmul(x, w, activations), x, w, activations)
@@ -169,6 +194,19 @@ def test_every_fp8_weight_is_decoded_exactly():
     w = Weights("fp8", every_e4m3()[None])
     np.testing.assert_array_equal(dequantize(w), w.matrix)
     np.testing.assert_array_equal(matmul(np.ones((1, 1), np.float32), w), w.matrix)
+
+
+def test_every_ternary_byte_is_decoded_in_every_place():
+    w = Weights("ternary", np.zeros((128, 16 * 256), np.int8))
+    byte = np.arange(256)[:, None]
+    w.operands[0] = np.repeat(np.uint32(byte * 0x01010101), 104, axis=1)[None]
+    k, channel = np.ogrid[:128, :16]
+    word = k // 16 * 2 + channel % 2
+    digits = (byte[..., None] * 3 ** (word % 5) % 256 * 3) >> 8
+    fields = byte[..., None] >> (k % 2 * 4 + k // 8 % 2 * 2) & 3
+    expected = np.hstack(np.where(word == 15, fields, digits)) - 1
+    np.testing.assert_array_equal(dequantize(w), expected)
+    np.testing.assert_array_equal(matmul(np.eye(128, dtype=np.int8), w, "int8"), expected)
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
@@ -222,10 +260,10 @@ def test_every_activation_code_and_tie_rounds_as_in_numpy(activations):
     np.testing.assert_array_equal(matmul(x, w, activations), expected)
 
 
-@pytest.mark.parametrize(("format", "activations"), PAIRS)
+@pytest.mark.parametrize(("format", "activations"), oracle.PAIRS)
 @pytest.mark.parametrize("group_size", [32, -1])
 def test_awkward_activations(format, activations, group_size):
-    w = random_weights((300, 21), format, group_size, with_zeros=format != "fp8")
+    w = random_weights((300, 21), format, group_size, with_zeros=format not in oracle.WITHOUT_ZEROS)
     x = random_inputs(8, 300)
     x[0] = 0
     x[1, 32:64] = 0
@@ -276,9 +314,14 @@ def test_integer_x_meets_groups_and_zeros(format, dtype):
     assert_product(matmul(x, w, x.dtype.name, x_scale=np.float32(0.25)), x / 4, w)
 
 
-@pytest.mark.parametrize("activations", ["float", "int8", "fp8"])
-def test_a_tokens_bits_do_not_depend_on_its_batch(activations):
-    w = random_weights((2500, 200), with_zeros=True)  # Threaded only at the larger M.
+@pytest.mark.parametrize(
+    ("format", "group_size", "activations"),
+    [("int4", 32, activations) for activations in ("float", "int8", "fp8")]
+    + [("int2", 64, "float"), ("ternary", 128, "float"), ("sub1", -1, "float")],
+)
+def test_a_tokens_bits_do_not_depend_on_its_batch(format, group_size, activations):
+    # Threaded only at the larger M.
+    w = random_weights((2500, 200), format, group_size, with_zeros=format == "int4")
     x = random_inputs(16, 2500)
     together = matmul(x, w, activations)
     for m in (1, 2, 3, 4, 5, 6, 7, 13):
@@ -331,6 +374,121 @@ def test_no_tokens(activations):
     assert matmul(random_inputs(0, 37), random_weights((37, 21)), activations).shape == (0, 21)
 
 
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (31, 17), (1024, 5), (2049, 21), (100, 1100)])
+def test_sub1_takes_any_shape(k, n):
+    w = random_weights((k, n), "sub1")
+    for m in (0, 1, 2, 24, 33, 300):
+        x = random_inputs(m, k)
+        assert_product(matmul(x, w), x, w)
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_sub1_takes_16_bit_types_and_a_bias(dtype):
+    w = random_weights((2, 1100, 21), "sub1")
+    x, bias = random_inputs(2, 3, 1100, dtype=dtype), random_inputs(2, 21, dtype=dtype)
+    y = matmul(x, w)
+    assert_product(y, x, w)
+    expected = (y + np.float32(bias)[:, None]).astype(dtype)
+    np.testing.assert_array_equal(matmul(x, w, bias=bias, out_dtype=dtype), expected)
+
+
+def test_a_long_sub1_sum_does_not_drift():
+    symbols = np.uint8(np.arange(131072)[:, None] % np.arange(1, 17) == 0)
+    w, x = Sub1Weights("sub1", symbols), np.full((1, 131072), 0.1, np.float32)
+    assert_product(matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("place", [0, 1030, 2098])
+def test_sub1_does_not_skip_nan_or_inf(place):
+    w, x = random_weights((2099, 21), "sub1"), random_inputs(6, 2099)
+    x[::2, place] = np.nan, np.inf, -np.inf
+    y = matmul(x, w)
+    assert not np.isfinite(y[::2]).any()
+    assert not np.isfinite(matmul(x[2:3], w)).any()
+    assert_product(y[1::2], x[1::2], w)
+
+
+@pytest.mark.parametrize("k", [1, 27, 1025, 3000])
+@pytest.mark.parametrize("starts", ["kept", "shuffled", "random"])
+def test_a_corrupt_sub1_stream_still_stands_for_one_matrix(k, starts, rng):
+    w = random_weights((2, k, 70), "sub1")
+    codes, *_, kept = w.operands
+    w.operands[0] = rng.integers(0, 2**16, codes.shape, np.uint16)
+    w.operands[3] = {
+        "kept": kept,
+        "shuffled": rng.permuted(kept, axis=1),
+        "random": rng.integers(-(2**31), 2**31, kept.shape, np.int32),
+    }[starts]
+    decoded = dequantize(w)
+    w.codes = (decoded < 0) + 2 * (decoded > 0)
+    np.testing.assert_array_equal(decoded, w.matrix)
+    for m in (1, 35):
+        x = random_inputs(2, m, k)
+        assert_product(matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("format", [*oracle.FORMATS, "sub1"])
+def test_ragged_groups(format):
+    w = random_weights((4, 150, 83), format)
+    x = random_inputs(300, 150)
+    for sizes in ([1, 0, 17, 282], [0, 0, 300, 0], [0] * 4, [5, -9, 3, 0], [40] + [2**31 - 1] * 3):
+        *groups, rest = np.split(np.arange(300), np.maximum(sizes, 0).cumsum())
+        y = ragged_dot(x, w, sizes)
+        np.testing.assert_array_equal(y[rest], 0)
+        for rows, matrix in zip(groups, w.matrix, strict=True):
+            assert_product(y[rows], x[rows], types.SimpleNamespace(matrix=matrix))
+    assert ragged_dot(x[:0], w, [1] * 4).shape == (0, 83)
+
+
+@pytest.mark.parametrize("format", ["int4", "sub1"])
+def test_a_small_group_gives_the_bits_of_its_own_matmul(format):
+    w, x = random_weights((3, 1100, 600), format), random_inputs(3, 16, 1100)
+    y = ragged_dot(np.concatenate(x), w, [16] * 3)
+    np.testing.assert_array_equal(y, np.concatenate(matmul(x, w)))
+
+
+def test_the_codec_has_the_generated_dictionary():
+    words = native.module("cpu").sub1_dictionary()
+    np.testing.assert_array_equal(words, np.uint32(dictionary.sparse_entries()), strict=True)
+
+
+@pytest.mark.parametrize("k", [1, 2, 27, 28, 29, 1001])
+def test_the_codec_takes_the_longest_match(k):
+    symbols = random_symbols((200, k), np.linspace(0, 1, 200)[:, None])
+    encoded = native.module("cpu").encode_sub1(symbols)
+    for actual, expected in zip(encoded, oracle.encode_rows(symbols), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_the_codec_gives_each_entry_its_own_code():
+    entries = dictionary.entries()
+    for length in range(2, dictionary.MAX_SYMBOLS + 1, 2):
+        codes = [code for code, entry in enumerate(entries) if len(entry) == length]
+        encoded, _ = native.module("cpu").encode_sub1(np.uint8([entries[code] for code in codes]))
+        np.testing.assert_array_equal(encoded, codes)
+
+
+def test_the_codec_matches_qmoe():
+    symbols = np.zeros((1, 40), np.uint8)
+    symbols[0, [3, 10, 37]] = 1, 2, 2
+    codes, offsets = native.module("cpu").encode_sub1(symbols)
+    assert (codes.tolist(), offsets.tolist()) == ([7427, 85], [0, 2])
+
+
+@pytest.mark.parametrize("place", [0, 1, 4])
+def test_the_codec_refuses_other_symbols(place):
+    symbols = np.zeros((3, 5), np.uint8)
+    symbols[2, place] = 3
+    with pytest.raises(ValueError, match="must be 0, 1 or 2, but row 2 holds 3"):
+        native.module("cpu").encode_sub1(symbols)
+
+
+def test_the_plan_names_sub1s_kernel():
+    kernel, _ = native.module("cpu").plan_cpu(1, format="sub1")
+    assert kernel == f"sparse ({active_isa()})"
+
+
 def test_dequantize_refuses_16_bit_results():
     with pytest.raises(Exception, match="must be float32"):
         dequantize(random_weights((37, 21)), np.float16)
@@ -355,7 +513,7 @@ def run_python(isa, *arguments):
 def test_other_instruction_sets(isa):
     if ISAS.index(isa) >= ISAS.index(active_isa()):
         pytest.skip(f"this process runs {active_isa()}")
-    child = run_python(isa, "-m", "pytest", "-q", __file__, "-k", "not instruction_set")
+    child = run_python(isa, "-m", "pytest", "-q", __file__, "-k", "not (instruction_set or codec)")
     assert child.returncode == 0, child.stdout + child.stderr
 
 

@@ -4,7 +4,7 @@ if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "jaxq's CPU kernels use vector extensions: build with GCC or Clang")
 endif()
 
-add_library(jaxq_cpu STATIC isa.cc job.cc)
+add_library(jaxq_cpu STATIC isa.cc job.cc ragged.cc sub1_codec.cc)
 target_include_directories(jaxq_cpu PUBLIC ..)
 target_compile_features(jaxq_cpu PUBLIC cxx_std_17)
 set_target_properties(jaxq_cpu PROPERTIES POSITION_INDEPENDENT_CODE ON)

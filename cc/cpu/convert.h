@@ -106,4 +106,9 @@ JAXQ_INLINE void store_up_to(void* array, DType dtype, int64_t index, int count,
   std::memcpy(to, padded, count * size_of(dtype));
 }
 
+// Without a bias this gives -0, and adding that changes nothing, not even the sign of a zero.
+JAXQ_INLINE Floats load_bias(const Matmul& matmul, int64_t index, int count) {
+  return matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, index, count) : -Floats{};
+}
+
 }  // namespace jaxq::cpu::JAXQ_ISA

@@ -1,5 +1,5 @@
 // Turns a tile's packed codes into vectors whose lanes are channels.
-// This is all that the CPU kernels know about formats.
+// With ternary.h, this is all that the CPU kernels know about tiles.
 #pragma once
 
 #include "cpu/convert.h"
@@ -11,19 +11,24 @@ namespace jaxq::cpu::JAXQ_ISA {
 // decoded together, in an order that suits the format. No run crosses a multiple of 32 inputs, the
 // smallest group, and the runs of earlier groups come first.
 //
-// In a BitFields format a run is a word.
-template <class Format>
-struct WordRuns {
-  static constexpr int kRunK = 2 * Format::kPairs;
-  static constexpr int kRuns = Format::kTileK / kRunK;
+// Here a run is kRunPairs pairs of neighbouring inputs, with 8 inputs from one pair to the next.
+template <int kTileK, int kPairs>
+struct Runs {
+  static constexpr int kRunPairs = kPairs;
+  static constexpr int kRunK = 2 * kRunPairs;
+  static constexpr int kRuns = kTileK / kRunK;
 
   // Code `i` of a run belongs to input first_input(run) + input_offset(i) of the tile.
   JAXQ_INLINE static constexpr int first_input(unsigned run) {
-    return run / 4 * Format::kChunkK + run % 4 * 2;
+    return run / 4 * (8 * kRunPairs) + run % 4 * 2;
   }
-  JAXQ_INLINE static constexpr int input_offset(int i) {
-    return i % Format::kPairs * 8 + i / Format::kPairs;
-  }
+  JAXQ_INLINE static constexpr int input_offset(int i) { return i % kRunPairs * 8 + i / kRunPairs; }
+};
+
+// In a BitFields format a run is a word, or the part of it that lies within 32 inputs.
+template <class Format>
+class WordRuns : public Runs<Format::kTileK, min(Format::kPairs, 4)> {
+  static constexpr int kParts = Format::kPairs / WordRuns::kRunPairs;
 
  protected:
   // Calls keep(run, words) for each run. Takes the tile from [vector][g][t][c][r] to
@@ -43,7 +48,11 @@ struct WordRuns {
       JAXQ_UNROLL
       for (int i = 0; i < kSide; ++i) {
         const int vector = (column + i) / 8, t = (column + i) % 8 / 2, c = i % 2;
-        keep(vector * 8 + c * 4 + t, Words(square[i]));
+        JAXQ_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          keep(((vector * 2 + c) * kParts + part) * 4 + t,
+               Words(square[i]) >> Format::shift(part * WordRuns::kRunPairs));
+        }
       }
     }
   }
@@ -63,11 +72,11 @@ class TileCodes : public WordRuns<Format> {
   // Format::field as a float, in two instructions rather than three. One mask keeps the field and
   // the exponent that makes its lowest bit worth 1, and an exact subtraction leaves the code.
   JAXQ_INLINE Floats code(int run, int i) const {
-    const int shift = Format::shift(i % Format::kPairs);
+    const int shift = Format::shift(i % TileCodes::kRunPairs);
     const uint32_t exponent = uint32_t(127 + 23 - shift) << 23;
     const uint32_t field = ((1u << Format::kBits) - 1) << shift;
     const float offset = (1 << (23 - shift)) + (1 << (Format::kBits - 1));
-    return Floats(halves_[run][i / Format::kPairs] & (exponent | field)) - offset;
+    return Floats(halves_[run][i / TileCodes::kRunPairs] & (exponent | field)) - offset;
   }
 
  private:

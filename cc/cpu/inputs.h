@@ -27,7 +27,7 @@ class Inputs {
  public:
   Inputs(const Matmul& matmul, const Block& block)
       : matmul_(matmul),
-        first_row_(block.matrix * matmul.m + block.first_token),
+        first_row_(first_row(matmul, block)),
         tokens_(block.tokens),
         quantizes_(matmul.activations != Activations::kFloat && !is_integer(matmul.x_dtype)) {
     for (int token = 0; token < tokens_; ++token) per_token_[token] = scaling_of_token(token);

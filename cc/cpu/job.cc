@@ -1,15 +1,17 @@
 #include "cpu/job.h"
 
 #include <algorithm>
+#include <memory>
 #include <stdexcept>
+#include <vector>
 
 #include "cpu/isa.h"
+#include "cpu/ragged.h"
+#include "cpu/sub1_codec.h"
 
 namespace jaxq::cpu {
 namespace {
 
-// A block decodes its weights and converts its inputs for itself, so large blocks repeat less.
-constexpr int kMaxBlockChannels = 512;
 constexpr int kMinBlockTokens = 48;
 
 // Spare blocks let the others make up for a thread that starts late.
@@ -19,31 +21,54 @@ constexpr int kBlocksPerWorker = 8;
 constexpr double kWorkPerWorker = 1 << 20;
 constexpr int kDecodeCost = 2;  // Of a weight, in multiply-adds.
 
-constexpr int kCacheLine = 64;
+// Every worker's Scratch. Copies share the memory.
+class Workspace {
+ public:
+  Workspace(const Weights& w, int tokens, int channels, int sum_bytes, int workers) {
+    constexpr int kCacheLine = 64;
+    const bool sparse = w.format == kSub1;
+    const size_t rows = sparse ? kSparseTokens : tokens;
+    x_bytes_ = sizeof(float) * rows * (sparse ? kSparseWindow : kRowStride);
+    worker_bytes_ = x_bytes_ + sum_bytes * rows * channels;
+
+    const size_t bytes = worker_bytes_ * workers;
+    size_t space = bytes + kCacheLine;
+    memory_.reset(new char[space]);
+    void* start = memory_.get();
+    aligned_ = static_cast<char*>(std::align(kCacheLine, bytes, start, space));
+  }
+
+  Scratch operator[](int worker) const {
+    char* own = aligned_ + worker * worker_bytes_;
+    return {own, own + x_bytes_};
+  }
+
+ private:
+  std::shared_ptr<char[]> memory_;
+  char* aligned_;
+  size_t x_bytes_, worker_bytes_;
+};
 
 bool streams(int64_t m) { return m <= kMaxStreamingTokens; }
 
-MatmulKernel choose_kernel(const Matmul& matmul) {
+MatmulKernel choose_kernel(const Matmul& matmul, int64_t m) {
   const Kernels& kernels = *active_isa().kernels;
+  if (matmul.weights.format == kSub1) return kernels.sparse;
   if (is_integer(matmul.activations)) return kernels.integer;
-  return streams(matmul.m) ? kernels.streaming : kernels.panel;
+  return streams(m) ? kernels.streaming : kernels.panel;
 }
 
-int count_workers(const Weights& w, int64_t m, int64_t threads) {
-  const double work = double(w.stack) * w.n * w.k * (double(m) + kDecodeCost);
+// `tokens` counts those of all the matrices.
+int count_workers(const Weights& w, double matrices, double tokens, int64_t threads) {
+  const double work = double(w.n) * w.k * (tokens + matrices * kDecodeCost);
   return int(std::max(1.0, std::min(double(threads), work / kWorkPerWorker)));
 }
 
-// The size of the fewest equal parts of `total` that are at most `limit`.
-int even_part(int64_t total, int limit) {
-  return total == 0 ? 1 : int(ceil_div(total, ceil_div(total, limit)));
-}
-
 // The grid changes no result: an output's order of summation is fixed by the kernel and K.
-Grid make_grid(const Weights& w, int64_t m, int workers) {
-  Grid grid{w.stack, m, w.n, even_part(m, kMaxBlockTokens), kMaxBlockChannels};
+Grid make_grid(int64_t stack, int64_t m, int32_t n, int workers) {
+  Grid grid{stack, m, n, even_part(m, kMaxBlockTokens), kMaxBlockChannels};
   const int64_t wanted = workers > 1 ? int64_t{workers} * kBlocksPerWorker : 0;
-  while (grid.channels > kChannelStep && (grid.size() < wanted || grid.channels / 2 >= w.n)) {
+  while (grid.channels > kChannelStep && (grid.size() < wanted || grid.channels / 2 >= n)) {
     grid.channels /= 2;
   }
   while (grid.tokens >= 2 * kMinBlockTokens && grid.size() < workers) {
@@ -58,9 +83,12 @@ int useful_workers(int workers, const Grid& grid) {
 
 }  // namespace
 
-Description describe_matmul(int64_t m, Activations activations) {
+Description describe_matmul(int64_t m, Activations activations, bool is_sub1) {
   const std::string isa = std::string(" (") + active_isa().name + ")";
   const std::string limit = std::to_string(kMaxStreamingTokens);
+  if (is_sub1) {
+    return {"sparse" + isa, "sub1's codes are looked up as they stream in, and zeros are skipped"};
+  }
   if (is_integer(activations)) {
     return {"integer GEMM" + isa, "integer activations meet the codes in exact integer sums"};
   }
@@ -82,23 +110,39 @@ Block Grid::operator[](int64_t index) const {
 }
 
 Job::Job(const Matmul& matmul, int64_t threads) {
-  const int workers = count_workers(matmul.weights, matmul.m, threads);
-  grid_ = make_grid(matmul.weights, matmul.m, workers);
+  matmul.group_sizes ? plan_ragged(matmul, threads) : plan_dense(matmul, threads);
+}
+
+void Job::plan_dense(const Matmul& matmul, int64_t threads) {
+  const Weights& w = matmul.weights;
+  const int workers = count_workers(w, w.stack, double(w.stack) * matmul.m, threads);
+  grid_ = make_grid(w.stack, matmul.m, w.n, workers);
   workers_ = useful_workers(workers, grid_);
 
-  const MatmulKernel kernel = choose_kernel(matmul);
-  const size_t x_bytes = sizeof(float) * grid_.tokens * kRowStride;
-  const size_t worker_bytes = x_bytes + kernel.sum_bytes * grid_.tokens * grid_.channels;
+  const MatmulKernel kernel = choose_kernel(matmul, matmul.m);
+  const Workspace workspace(w, grid_.tokens, grid_.channels, kernel.sum_bytes, workers_);
+  run_ = [=](const Block& block, int worker) { kernel.run(matmul, block, workspace[worker]); };
+}
 
-  const size_t bytes = worker_bytes * workers_;
-  size_t space = bytes + kCacheLine;
-  memory_.reset(new char[space]);
-  void* start = memory_.get();
-  char* aligned = static_cast<char*>(std::align(kCacheLine, bytes, start, space));
+// The grid takes each band of rows for a matrix with one token, and so cuts only its channels.
+void Job::plan_ragged(const Matmul& matmul, int64_t threads) {
+  const Weights& w = matmul.weights;
+  const int most_workers = count_workers(w, 1, matmul.m, threads);
+  const int max_tokens = make_grid(1, matmul.m, w.n, most_workers).tokens;
+  std::vector<Band> bands = cut_into_bands(matmul, max_tokens);
+  const int workers = count_workers(w, bands.size(), matmul.m, threads);
+  grid_ = make_grid(bands.size(), 1, w.n, workers);
+  workers_ = useful_workers(workers, grid_);
 
-  run_ = [=](const Block& block, int worker) {
-    char* own = aligned + worker * worker_bytes;
-    kernel.run(matmul, block, {own, own + x_bytes});
+  // Both kernels that a band can take have sums of this size.
+  const int sum_bytes = choose_kernel(matmul, max_tokens).sum_bytes;
+  const Workspace workspace(w, max_tokens, grid_.channels, sum_bytes, workers_);
+  run_ = [=, bands = std::move(bands)](const Block& cell, int worker) {
+    const Band& band = bands[cell.matrix];
+    const Block block{band.matrix, band.first_token, cell.first_channel, band.tokens,
+                      cell.channels};
+    if (band.matrix == kNoMatrix) return write_zeros(matmul, block);
+    choose_kernel(matmul, band.tokens).run(matmul, block, workspace[worker]);
   };
 }
 
@@ -107,12 +151,12 @@ Job::Job(const Dequantize& dequantize, int64_t threads) {
     throw std::invalid_argument("on a CPU the result of dequantize must be float32");
   }
   constexpr int kStoreCost = 8;  // Of a weight, in multiply-adds.
-  const int workers = count_workers(dequantize.weights, kStoreCost, threads);
-  grid_ = make_grid(dequantize.weights, 1, workers);
+  const Weights& w = dequantize.weights;
+  const int workers = count_workers(w, w.stack, double(w.stack) * kStoreCost, threads);
+  grid_ = make_grid(w.stack, 1, w.n, workers);
   workers_ = useful_workers(workers, grid_);
-  run_ = [dequantize, kernel = active_isa().kernels->dequantize](const Block& block, int) {
-    kernel(dequantize, block);
-  };
+  const auto kernel = w.format == kSub1 ? dequantize_sub1 : active_isa().kernels->dequantize;
+  run_ = [=](const Block& block, int) { kernel(dequantize, block); };
 }
 
 bool Job::work(int worker) {

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <string>
 
 #include "cpu/kernels.h"
@@ -16,7 +15,7 @@ struct Description {
   std::string kernel, reason;
 };
 
-Description describe_matmul(int64_t m, Activations activations);
+Description describe_matmul(int64_t m, Activations activations, bool is_sub1);
 
 // How the [stack, m, n] outputs are cut into blocks of at most `tokens` by `channels`.
 struct Grid {
@@ -44,9 +43,11 @@ class Job {
   bool work(int worker);
 
  private:
+  void plan_dense(const Matmul& matmul, int64_t threads);
+  void plan_ragged(const Matmul& matmul, int64_t threads);
+
   int workers_;
   Grid grid_;
-  std::unique_ptr<char[]> memory_;
   std::function<void(const Block&, int worker)> run_;
   std::atomic<int64_t> started_{0}, finished_{0};
 };

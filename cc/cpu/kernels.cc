@@ -4,6 +4,7 @@
 #include "cpu/inputs.h"
 #include "cpu/integer.h"
 #include "cpu/panel.h"
+#include "cpu/sparse.h"
 #include "cpu/streaming.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
@@ -14,7 +15,10 @@ template <class Visitor>
 void visit_encoding(const Weights& weights, Visitor&& visitor) {
   visit_format(weights.format, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    weights.zeros ? visitor(Encoding<Format, true>{}) : visitor(Encoding<Format, false>{});
+    if constexpr (Format::kHasZeros) {
+      if (weights.zeros) return visitor(Encoding<Format, true>{});
+    }
+    visitor(Encoding<Format, false>{});
   });
 }
 
@@ -35,12 +39,10 @@ void write_outputs(const Matmul& matmul, const Block& block, const Inputs& input
     const int channel = block.first_channel + i, count = block.channels - i;
     const int64_t in_stack = block.matrix * w.n + channel;
     const Floats scale = load_up_to(w.channel_scales, DType::kF32, in_stack, count);
-    // Adding -0 changes nothing, not even the sign of a zero.
-    const Floats bias =
-        matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, in_stack, count) : -Floats{};
+    const Floats bias = load_bias(matmul, in_stack, count);
     const Sum* column = sums + (i - i % strip_channels) * block.tokens + i % strip_channels;
     for (int token = 0; token < block.tokens; ++token) {
-      const int64_t row = block.matrix * matmul.m + block.first_token + token;
+      const int64_t row = first_row(matmul, block) + token;
       const Floats sum = load_sums(column + token * strip_channels);
       const Floats y = sum * scale * inputs.token_scale(token) + bias;
       store_up_to(matmul.out, matmul.out_dtype, row * w.n + channel, count, y);
@@ -107,6 +109,7 @@ void dequantize_block(const Dequantize& dequantize, const Block& block) {
 const Kernels kKernels = {{float_block<StreamingKernel>, sizeof(float)},
                           {float_block<PanelKernel>, sizeof(float)},
                           {integer_block, sizeof(double)},
+                          {sparse_block, sizeof(float)},
                           dequantize_block};
 
 }  // namespace jaxq::cpu::JAXQ_ISA

@@ -14,7 +14,19 @@ struct Block {
   int32_t tokens, channels;
 };
 
+// The block's first row in x and in the result.
+JAXQ_INLINE int64_t first_row(const Matmul& matmul, const Block& block) {
+  return (matmul.group_sizes ? 0 : block.matrix * matmul.m) + block.first_token;
+}
+
+// A block decodes its weights and converts its inputs for itself, so large blocks repeat less.
+constexpr int kMaxBlockChannels = 512;
 constexpr int kMaxBlockTokens = 264;  // Their inputs to a panel still fit the L2 cache.
+
+// The size of the fewest equal parts of `total` that are at most `limit`.
+JAXQ_INLINE int even_part(int64_t total, int limit) {
+  return total == 0 ? 1 : int(ceil_div(total, ceil_div(total, limit)));
+}
 
 // Every kernel's strip of channels divides this.
 constexpr int kChannelStep = 4 * kTileN;
@@ -28,11 +40,16 @@ constexpr int kDepth = 256;
 // An extra cache line keeps the rows of Scratch::x out of each other's cache sets.
 constexpr int kRowStride = kDepth + 16;
 
+// The sparse kernel takes this many tokens at most, and the codes that start in kSparseDepth
+// inputs. Those can reach a little further.
+constexpr int kSparseTokens = 32, kSparseDepth = 1024, kSparseWindow = kSparseDepth + 32;
+
 JAXQ_INLINE constexpr bool is_integer(Activations type) {
   return type != Activations::kFloat && type != Activations::kFp8;
 }
 
-// A thread's working memory, aligned to cache lines.
+// A thread's working memory, aligned to cache lines. The sparse kernel has room for kSparseTokens
+// whatever the block holds, and for kSparseWindow floats of each.
 struct Scratch {
   void* x;     // For each token, the room of kRowStride floats.
   void* sums;  // tokens * channels, with channels rounded up to kChannelStep.
@@ -44,8 +61,8 @@ struct MatmulKernel {
 };
 
 struct Kernels {
-  MatmulKernel streaming, panel, integer;
-  void (*dequantize)(const Dequantize&, const Block&);
+  MatmulKernel streaming, panel, integer, sparse;
+  void (*dequantize)(const Dequantize&, const Block&);  // Of formats in tiles.
 };
 
 namespace baseline {

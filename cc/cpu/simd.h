@@ -42,6 +42,8 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using ShortPairs = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+using HalfOfWords = uint32_t __attribute__((vector_size(2 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
@@ -90,6 +92,28 @@ JAXQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// The same for one number, with the rounding of a lane.
+JAXQ_INLINE float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// The upper 16 bits of each product.
+JAXQ_INLINE UnsignedPairs multiply_high(UnsignedPairs a, uint16_t b) {
+#if defined(__AVX512F__)
+  return UnsignedPairs(_mm512_mulhi_epu16(__m512i(a), _mm512_set1_epi16(b)));
+#elif defined(__AVX2__)
+  return UnsignedPairs(_mm256_mulhi_epu16(__m256i(a), _mm256_set1_epi16(b)));
+#elif defined(__x86_64__)
+  return UnsignedPairs(_mm_mulhi_epu16(__m128i(a), _mm_set1_epi16(b)));
+#else
+  return UnsignedPairs((Words(a) & 0xffff) * b >> 16 | ((Words(a) >> 16) * b & 0xffff0000));
+#endif
+}
+
 // a[2i] * b[2i] + a[2i + 1] * b[2i + 1] in lane i.
 JAXQ_INLINE Ints dot_pairs(ShortPairs a, ShortPairs b) {
 #if defined(__AVX512F__)
@@ -127,7 +151,7 @@ JAXQ_INLINE Vector shuffle(Vector a, Vector b) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, kFrom...);
 #else
-  return __builtin_shuffle(a, b, Vector{kFrom...});
+  return __builtin_shuffle(a, b, decltype(a < b){kFrom...});
 #endif
 }
 

@@ -46,24 +46,28 @@ class StreamingKernel {
 
   // Stands in for a strip, with its current span decoded ahead.
   struct DecodedSpan {
+    static constexpr unsigned kRuns = kMaxSpanK / Codes::kRunK;
+
     JAXQ_INLINE DecodedSpan(const Channels& strip, Span span) : strip(strip) {
       for (int run = span.first_run; run < span.end_run; ++run) {
         strip.prefetch(run);
         JAXQ_UNROLL
         for (int i = 0; i < Codes::kRunK; ++i) {
           JAXQ_UNROLL
-          for (int v = 0; v < kVectors; ++v) values[run][i][v] = strip.unscaled(v, run, i);
+          for (int v = 0; v < kVectors; ++v) values[run % kRuns][i][v] = strip.unscaled(v, run, i);
         }
       }
     }
 
-    JAXQ_INLINE Floats unscaled(int vector, int run, int i) const { return values[run][i][vector]; }
+    JAXQ_INLINE Floats unscaled(int vector, int run, int i) const {
+      return values[run % kRuns][i][vector];
+    }
     JAXQ_INLINE Floats scale(int vector) const { return strip.scale(vector); }
     template <int>
     JAXQ_INLINE void prefetch(int, int) const {}
 
     const Channels& strip;
-    Floats values[Encoding::Format::kTileK / Codes::kRunK][Codes::kRunK][kVectors];
+    Floats values[kRuns][Codes::kRunK][kVectors];
   };
 
   template <int kTokens>

@@ -4,6 +4,7 @@
 #include "cpu/convert.h"
 #include "cpu/decode.h"
 #include "cpu/kernels.h"
+#include "cpu/ternary.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
@@ -38,7 +39,9 @@ JAXQ_INLINE Region region_at(const Weights& w, const Block& block, Corner corner
   return {w, block.matrix, corner, next};
 }
 
-// The inputs that share a tile and a group. The last span may reach past K, into the padding.
+constexpr int kMaxSpanK = 64;  // Decoded ahead, a longer span would crowd the L1 cache.
+
+// Inputs that share a tile and a group. The last span may reach past K, into the padding.
 struct Span {
   int tile_offset;  // The tile's first input, counted from the region's.
   int first_run, end_run;
@@ -53,6 +56,7 @@ class Strip {
   static constexpr int kChannels = kVectors * kLanes;
   static_assert(kChannels % kTileN == 0, "a strip is made of whole tiles");
   static_assert(kChannelStep % kChannels == 0, "a block is made of whole strips");
+  static_assert(Format::kTileK % kMaxSpanK == 0, "a tile is made of whole spans");
   static_assert(kDepth % Format::kTileK == 0, "a region is made of whole tiles");
 
   JAXQ_INLINE explicit Strip(const Region& region) : w_(region.weights), region_(region) {}
@@ -60,7 +64,7 @@ class Strip {
   // Calls body(span) for each span, in order.
   template <class Body>
   JAXQ_INLINE void for_each_span(Body&& body) {
-    const int span_k = int(min<int64_t>(int64_t{1} << w_.group_shift, Format::kTileK));
+    const int span_k = int(min<int64_t>(int64_t{1} << w_.group_shift, kMaxSpanK));
     for (int offset = 0, depth = region_.depth(); offset < depth; offset += span_k) {
       const int in_tile = unsigned(offset) % Format::kTileK;
       if (in_tile == 0) read_tiles(region_.corner.k + offset);

@@ -10,6 +10,7 @@
 #include "cpu/job.h"
 #include "ffi/module.h"
 #include "ffi/plan_bindings.h"
+#include "ffi/sub1_bindings.h"
 #include "ffi/validate.h"
 
 namespace jaxq {
@@ -49,21 +50,28 @@ ffi::Future handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remai
   return future;
 }
 
-nanobind::tuple plan(int64_t m, const std::string& name) {
+nanobind::tuple plan(int64_t m, const std::string& name, const std::string& format) {
   const auto activations = find_activations(name);
   if (!activations) throw std::invalid_argument("unknown activations " + name);
-  const auto [kernel, reason] = cpu::describe_matmul(m, *activations);
+  const auto id = find_format(format);
+  if (!id && !format.empty()) throw std::invalid_argument("unknown format " + format);
+  const auto [kernel, reason] = cpu::describe_matmul(m, *activations, id == kSub1);
   return nanobind::make_tuple(kernel, reason);
 }
 
 XLA_FFI_DEFINE_HANDLER(kMatmul, handle<parse_matmul>, bind_call<ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kRaggedDot, handle<parse_ragged_dot>, bind_call<ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kDequantize, handle<parse_dequantize>, bind_call<ffi::ThreadPool>());
 
 }  // namespace
 }  // namespace jaxq
 
 NB_MODULE(_cpu, module) {
-  jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul}, {"dequantize", jaxq::kDequantize}});
+  jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul},
+                                 {"ragged_dot", jaxq::kRaggedDot},
+                                 {"dequantize", jaxq::kDequantize}});
   jaxq::export_cuda_plan(module);
-  module.def("plan_cpu", jaxq::plan, nanobind::arg("m"), nanobind::arg("activations") = "float");
+  jaxq::export_sub1_codec(module);
+  module.def("plan_cpu", jaxq::plan, nanobind::arg("m"), nanobind::arg("activations") = "float",
+             nanobind::arg("format") = "");
 }

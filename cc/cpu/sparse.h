@@ -1,0 +1,133 @@
+// The kernel for sub1: each code is looked up, and only its non-zeros meet x. Lanes are tokens.
+//
+// An output is three chains of additions for every kSparseDepth inputs, one for each non-zero of
+// an entry, in an order that is the same for any number of tokens.
+#pragma once
+
+#include "cpu/convert.h"
+#include "cpu/kernels.h"
+#include "cpu/sub1_codec.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+static_assert(kSparseWindow >= kSparseDepth + sub1::kMaxLength, "the last code must fit");
+
+// Multiplies up to kTokens tokens, which fill kCount of `Lanes`: vectors, or a single float.
+template <class Lanes, int kCount>
+class SparseKernel {
+ public:
+  static constexpr int kTokens = kCount * sizeof(Lanes) / sizeof(float);
+  static_assert(kTokens <= kSparseTokens, "the tokens must fit Scratch");
+
+  JAXQ_NOINLINE static void run(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+    const Weights& w = matmul.weights;
+    auto* x = static_cast<float*>(scratch.x);
+    auto* sums = static_cast<float*>(scratch.sums);
+    std::memset(sums, 0, sizeof(float) * kTokens * block.channels);
+    if (block.tokens < kTokens) std::memset(x, 0, sizeof(float) * kTokens * kSparseWindow);
+
+    Cursor cursors[kMaxBlockChannels];
+    for (int i = 0; i < block.channels; ++i) {
+      const auto [codes, count] = w.streams.channel(block.matrix, w.n, block.first_channel + i);
+      cursors[i] = {codes, codes + count, 0};
+    }
+    Floats spoilers[kTokens] = {};
+    const int64_t first = block.matrix * w.n + block.first_channel;
+    for (int begin = 0; begin < w.k; begin += kSparseDepth) {
+      gather(matmul, block, begin, x, spoilers);
+      for (int i = 0; i < block.channels; ++i) {
+        const char* ahead =
+            reinterpret_cast<const char*>(cursors[min(i + 4, block.channels - 1)].next);
+        __builtin_prefetch(ahead);
+        __builtin_prefetch(ahead + 64);
+        const float levels[] = {0, w.streams.lows[first + i], w.channel_scales[first + i], 0};
+        add_codes(cursors[i], levels, min(kSparseDepth, w.k - begin), x, sums + i * kTokens);
+      }
+    }
+    write_outputs(matmul, block, sums, spoilers);
+  }
+
+ private:
+  // How far a channel has come.
+  struct Cursor {
+    const uint16_t *next, *end;
+    int input;  // Where `next` starts, counted from the window's first input.
+  };
+
+  // Fills x[kSparseWindow][kTokens] from input `begin` on. Past K come zeros.
+  // Skipped zeros would hide a NaN or Inf, so either turns a lane of its token's spoiler into NaN.
+  JAXQ_INLINE static void gather(const Matmul& matmul, const Block& block, int begin, float* x,
+                                 Floats* spoilers) {
+    const int k = matmul.weights.k, count = min(kSparseWindow, k - begin + sub1::kMaxLength);
+    for (int i = 0; i < count; i += kLanes) {
+      for (int token = 0; token < block.tokens; ++token) {
+        const int64_t at = (first_row(matmul, block) + token) * k + begin + i;
+        const Floats values = load_up_to(matmul.x, matmul.x_dtype, at, k - begin - i);
+        spoilers[token] += values * 0;
+        JAXQ_UNROLL
+        for (int lane = 0; lane < kLanes; ++lane) x[(i + lane) * kTokens + token] = values[lane];
+      }
+    }
+  }
+
+  // sums[kTokens] += x @ the codes that start within `depth` inputs
+  JAXQ_INLINE static void add_codes(Cursor& cursor, const float* levels, int depth, const float* x,
+                                    float* sums) {
+    if (cursor.next == cursor.end) return;
+    Lanes chains[sub1::kMaxNonzeros][kCount] = {};
+    const uint16_t* next = cursor.next;
+    const float* at = x + cursor.input * kTokens;
+    for (; at < x + depth * kTokens && next != cursor.end; ++next) {
+      const sub1::Entry entry = kSub1Dictionary[*next];
+      JAXQ_UNROLL
+      for (int i = 0; i < sub1::kMaxNonzeros; ++i) {
+        const Lanes level = levels[entry.symbol(i)] - Lanes{};
+        const float* row = at + entry.place(i) * kTokens;
+        JAXQ_UNROLL
+        for (int v = 0; v < kCount; ++v) {
+          chains[i][v] = multiply_add(level, load<Lanes>(row + v * kLanes), chains[i][v]);
+        }
+      }
+      at += entry.length() * kTokens;
+    }
+    cursor.next = next;
+    cursor.input = int(at - x) / kTokens - depth;
+    JAXQ_UNROLL
+    for (int v = 0; v < kCount; ++v) {
+      const Lanes total = chains[0][v] + chains[1][v] + chains[2][v];
+      store(sums + v * kLanes, load<Lanes>(sums + v * kLanes) + total);
+    }
+  }
+
+  JAXQ_INLINE static void write_outputs(const Matmul& matmul, const Block& block, const float* sums,
+                                        const Floats* spoilers) {
+    const int n = matmul.weights.n;
+    for (int token = 0; token < block.tokens; ++token) {
+      float spoiler = 0;
+      for (int lane = 0; lane < kLanes; ++lane) spoiler += spoilers[token][lane];
+      const int64_t row = first_row(matmul, block) + token;
+      for (int i = 0; i < block.channels; i += kLanes) {
+        const int channel = block.first_channel + i, count = min(kLanes, block.channels - i);
+        Floats y{};
+        for (int lane = 0; lane < count; ++lane) y[lane] = sums[(i + lane) * kTokens + token];
+        y = y + spoiler + load_bias(matmul, block.matrix * n + channel, count);
+        store_up_to(matmul.out, matmul.out_dtype, row * n + channel, count, y);
+      }
+    }
+  }
+};
+
+inline void sparse_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+  constexpr int kMaxVectors = min(4, kSparseTokens / kLanes);  // Their chains fit the registers.
+  for (int first = 0; first < block.tokens; first += kMaxVectors * kLanes) {
+    Block pass = block;
+    pass.first_token += first;
+    pass.tokens = min(kMaxVectors * kLanes, block.tokens - first);
+    if (pass.tokens == 1) return SparseKernel<float, 1>::run(matmul, pass, scratch);
+    with_constant<kMaxVectors>(ceil_div(pass.tokens, kLanes), [&](auto vectors) {
+      SparseKernel<Floats, decltype(vectors)::value>::run(matmul, pass, scratch);
+    });
+  }
+}
+
+}  // namespace jaxq::cpu::JAXQ_ISA
