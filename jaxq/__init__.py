@@ -5,6 +5,7 @@ from jaxq.codes import dequantize, from_codes, to_codes
 from jaxq.ops.explain import explain
 from jaxq.ops.matmul import matmul
 from jaxq.ops.override import use_kernel
+from jaxq.ops.ragged_dot import ragged_dot
 from jaxq.quantization import quantize
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "from_codes",
     "matmul",
     "quantize",
+    "ragged_dot",
     "stack",
     "to_codes",
     "use_kernel",

@@ -1,0 +1,146 @@
+"""`ragged_dot` under vmap, differentiation, scan and shard_map."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxq
+from oracle import BF16, DTYPES, F32, abstract_qarray, normal, random_weights
+from ragged_cases import INT32, SCHEMES, assert_ragged, awkward_routings, spoil
+
+E, M, K, N = 3, 9, 70, 21
+ROUTINGS = np.int32([[2, 0, 4], [0, INT32.max, INT32.max], [3, -2, 6], [0, 0, 0]])
+
+
+def index(tree, position):
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[position], tree)
+
+
+@pytest.mark.parametrize("format", ["int4", "sub1"])
+def test_vmap_over_any_operands(rng, format):
+    weights, x = random_weights(rng, (4, E, K, N), SCHEMES[format]), normal(rng, (4, M, K), BF16)
+    x[0, 8, 3] = x[2, 1, 0] = np.nan
+    choices = [axes for axes in itertools.product([0, None], repeat=3) if 0 in axes]
+    choices = choices if format == "int4" else choices[:1]
+
+    @jax.jit
+    def run(stacked, first):
+        def operands(axes):
+            return [(first if a is None else stacked)[i] for i, a in enumerate(axes)]
+
+        return [jax.vmap(jaxq.ragged_dot, axes)(*operands(axes)) for axes in choices]
+
+    stacked = x, weights.qw, ROUTINGS
+    for axes, y in zip(choices, jax.device_get(run(stacked, index(stacked, 0))), strict=True):
+        for call in range(4):
+            of_x, of_weights, of_sizes = (0 if axis is None else call for axis in axes)
+            assert_ragged(y[call], x[of_x], weights.dense[of_weights], ROUTINGS[of_sizes])
+
+
+def test_nested_vmap_over_inner_axes(rng):
+    weights, x = random_weights(rng, (E, K, N)), normal(rng, (M, 2, K, 4))
+    over_x = jax.vmap(jaxq.ragged_dot, (1, None, None))
+    y = np.asarray(jax.jit(jax.vmap(over_x, (3, None, 1)))(x, weights.qw, ROUTINGS.T))
+    for outer, inner in np.ndindex(4, 2):
+        assert_ragged(y[outer, inner], x[:, inner, :, outer], weights.dense, ROUTINGS[outer])
+
+
+@pytest.mark.parametrize("axes", [(0, None, None), (0, None, 0), (0, 0, 0)], ids=str)
+@pytest.mark.parametrize(("calls", "m"), [(2, 5), (0, 5), (2, 0)])
+def test_vmap_is_one_call_of_any_size(axes, calls, m):
+    single = jnp.ones((m, K), BF16), abstract_qarray((E, K, N)), jnp.ones(E, jnp.int32)
+
+    def widen(leaf):
+        return jax.ShapeDtypeStruct((calls, *leaf.shape), leaf.dtype)
+
+    operands = [
+        operand if axis is None else jax.tree.map(widen, operand)
+        for operand, axis in zip(single, axes, strict=True)
+    ]
+    traced = jax.jit(jax.vmap(jaxq.ragged_dot, axes)).trace(*operands)
+    assert str(traced.jaxpr).count("jaxq_ragged_dot") == 1
+    assert traced.lower().out_info.shape == (calls, m, N)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), list(zip(SCHEMES.values(), itertools.cycle(DTYPES))), ids=str
+)
+def test_derivatives(rng, scheme, dtype):
+    weights = random_weights(rng, (5, K, N), scheme)
+    x, tangent, cotangent = (normal(rng, (40, width), dtype) for width in (K, K, N))
+    cotangent[7, 2] = np.nan
+
+    @jax.jit
+    def run(qw, sizes):
+        def multiply(x):
+            return jaxq.ragged_dot(x, qw, sizes)
+
+        return jax.jvp(multiply, (x,), (tangent,))[1], *jax.vjp(multiply, x)[1](cotangent)
+
+    cases = [(weights.qw, sizes) for sizes in awkward_routings(rng, 40)]
+    for qw, sizes in [*cases, (spoil(weights.qw, (0, 2, 4)), [0, 20, 0, 3, 0])]:
+        y_dot, x_bar = run(jax.device_put(qw), np.int32(sizes))
+        assert y_dot.dtype == x_bar.dtype == dtype
+        assert_ragged(y_dot, tangent, weights.dense, sizes)
+        assert_ragged(x_bar, cotangent, weights.dense.mT, sizes)
+
+
+def test_gradients_under_vmap_and_of_second_order(rng):
+    weights, x, cotangent = random_weights(rng, (E, K, N)), normal(rng, (M, K)), normal(rng, (M, N))
+
+    def gradient(cotangent, sizes):
+        return jax.grad(lambda x: (jaxq.ragged_dot(x, weights.qw, sizes) * cotangent).sum())(x)
+
+    @jax.jit
+    def run(cotangent):
+        second = jax.grad(lambda cotangent: (gradient(cotangent, ROUTINGS[0]) * x).sum())
+        return jax.vmap(gradient, (None, 0))(cotangent, ROUTINGS), second(cotangent)
+
+    first, second = jax.device_get(run(cotangent))
+    for x_bar, sizes in zip(first, ROUTINGS, strict=True):
+        assert_ragged(x_bar, cotangent, weights.dense.mT, sizes)
+    assert_ragged(second, x, weights.dense, ROUTINGS[0])
+
+
+def test_weights_are_frozen(rng):
+    qw, x = random_weights(rng, (E, K, N)).qw, normal(rng, (M, K))
+    grad = jax.grad(lambda qw: jaxq.ragged_dot(x, qw, ROUTINGS[0]).sum(), allow_int=True)
+    leaves = [leaf for leaf in jax.tree.leaves(grad(qw)) if leaf.dtype != jax.dtypes.float0]
+    assert leaves
+    assert not any(np.asarray(leaf).any() for leaf in leaves)
+
+
+@pytest.mark.parametrize("format", ["int4", "sub1"])
+def test_scan_over_layers(rng, format):
+    weights, x = random_weights(rng, (4, E, K, N), SCHEMES[format]), normal(rng, (M, K))
+    layers = weights.qw, ROUTINGS
+    y = np.asarray(jax.lax.map(lambda layer: jaxq.ragged_dot(x, *layer), layers))
+    for layer, sizes in enumerate(ROUTINGS):
+        assert_ragged(y[layer], x, weights.dense[layer], sizes)
+
+
+def test_shard_map_and_its_gradient(rng):
+    weights, x, cotangent = random_weights(rng, (E, K, N)), normal(rng, (M, K)), normal(rng, (M, N))
+    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    split = jax.P("data")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(split, jax.P(), split, split), out_specs=split)
+    def run(x, qw, sizes, cotangent):
+        y, pull_back = jax.vjp(lambda x: jaxq.ragged_dot(x, qw, sizes), x)
+        return y, *pull_back(cotangent)
+
+    y, x_bar = run(x, jax.device_get(weights.qw), ROUTINGS[0], cotangent)
+    assert_ragged(y, x, weights.dense, ROUTINGS[0])
+    assert_ragged(x_bar, cotangent, weights.dense.mT, ROUTINGS[0])
+
+
+def test_the_gradient_holds_one_float_expert_at_a_time():
+    experts, width = 64, 2048
+    x, sizes = jax.ShapeDtypeStruct((64, width), BF16), jax.ShapeDtypeStruct((experts,), np.int32)
+    grad = jax.grad(lambda *operands: jaxq.ragged_dot(*operands).astype(F32).sum())
+    compiled = jax.jit(grad).lower(x, abstract_qarray((experts, width, width)), sizes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * width * width * 4
