@@ -102,15 +102,16 @@ JAXQ_INLINE float multiply_add(float a, float b, float c) {
 }
 
 // The upper 16 bits of each product.
-JAXQ_INLINE UnsignedPairs multiply_high(UnsignedPairs a, uint16_t b) {
+JAXQ_INLINE UnsignedPairs multiply_high(UnsignedPairs a, UnsignedPairs b) {
 #if defined(__AVX512F__)
-  return UnsignedPairs(_mm512_mulhi_epu16(__m512i(a), _mm512_set1_epi16(b)));
+  return UnsignedPairs(_mm512_mulhi_epu16(__m512i(a), __m512i(b)));
 #elif defined(__AVX2__)
-  return UnsignedPairs(_mm256_mulhi_epu16(__m256i(a), _mm256_set1_epi16(b)));
+  return UnsignedPairs(_mm256_mulhi_epu16(__m256i(a), __m256i(b)));
 #elif defined(__x86_64__)
-  return UnsignedPairs(_mm_mulhi_epu16(__m128i(a), _mm_set1_epi16(b)));
+  return UnsignedPairs(_mm_mulhi_epu16(__m128i(a), __m128i(b)));
 #else
-  return UnsignedPairs((Words(a) & 0xffff) * b >> 16 | ((Words(a) >> 16) * b & 0xffff0000));
+  const Words low = (Words(a) & 0xffff) * (Words(b) & 0xffff) >> 16;
+  return UnsignedPairs(low | ((Words(a) >> 16) * (Words(b) >> 16) & 0xffff0000));
 #endif
 }
 

@@ -12,6 +12,18 @@ namespace jaxq::cpu::JAXQ_ISA {
 
 static_assert(kSparseWindow >= kSparseDepth + sub1::kMaxLength, "the last code must fit");
 
+constexpr int kPlaces = 32;  // The byte of a non-zero is symbol * kPlaces + place.
+
+// A channel's weight for each such byte.
+struct Levels {
+  JAXQ_INLINE void set(sub1::Symbol symbol, float level) {
+    for (int i = 0; i < kPlaces; i += kLanes)
+      store(by_byte + symbol * kPlaces + i, broadcast(level));
+  }
+
+  alignas(64) float by_byte[(sub1::kHigh + 1) * kPlaces];
+};
+
 // Multiplies up to kTokens tokens, which fill kCount of `Lanes`: vectors, or a single float.
 template <class Lanes, int kCount>
 class SparseKernel {
@@ -32,6 +44,7 @@ class SparseKernel {
       cursors[i] = {codes, codes + count, 0};
     }
     Floats spoilers[kTokens] = {};
+    Levels levels{};
     const int64_t first = block.matrix * w.n + block.first_channel;
     for (int begin = 0; begin < w.k; begin += kSparseDepth) {
       gather(matmul, block, begin, x, spoilers);
@@ -40,7 +53,8 @@ class SparseKernel {
             reinterpret_cast<const char*>(cursors[min(i + 4, block.channels - 1)].next);
         __builtin_prefetch(ahead);
         __builtin_prefetch(ahead + 64);
-        const float levels[] = {0, w.streams.lows[first + i], w.channel_scales[first + i], 0};
+        levels.set(sub1::kLow, w.streams.lows[first + i]);
+        levels.set(sub1::kHigh, w.channel_scales[first + i]);
         add_codes(cursors[i], levels, min(kSparseDepth, w.k - begin), x, sums + i * kTokens);
       }
     }
@@ -71,24 +85,25 @@ class SparseKernel {
   }
 
   // sums[kTokens] += x @ the codes that start within `depth` inputs
-  JAXQ_INLINE static void add_codes(Cursor& cursor, const float* levels, int depth, const float* x,
+  JAXQ_INLINE static void add_codes(Cursor& cursor, const Levels& levels, int depth, const float* x,
                                     float* sums) {
     if (cursor.next == cursor.end) return;
     Lanes chains[sub1::kMaxNonzeros][kCount] = {};
     const uint16_t* next = cursor.next;
     const float* at = x + cursor.input * kTokens;
     for (; at < x + depth * kTokens && next != cursor.end; ++next) {
-      const sub1::Entry entry = kSub1Dictionary[*next];
+      // Loading each byte takes fewer instructions than cutting it from the word.
+      const auto* entry = reinterpret_cast<const uint8_t*>(kSub1Dictionary + *next);
       JAXQ_UNROLL
       for (int i = 0; i < sub1::kMaxNonzeros; ++i) {
-        const Lanes level = levels[entry.symbol(i)] - Lanes{};
-        const float* row = at + entry.place(i) * kTokens;
+        const Lanes level = levels.by_byte[entry[i]] - Lanes{};
+        const float* row = at + size_t{entry[i]} % kPlaces * kTokens;
         JAXQ_UNROLL
         for (int v = 0; v < kCount; ++v) {
           chains[i][v] = multiply_add(level, load<Lanes>(row + v * kLanes), chains[i][v]);
         }
       }
-      at += entry.length() * kTokens;
+      at += size_t{entry[sub1::kMaxNonzeros]} * kTokens;
     }
     cursor.next = next;
     cursor.input = int(at - x) / kTokens - depth;
