@@ -35,7 +35,7 @@ def random_matrix(format: str, k: int, n: int) -> Any:
         signs = (draws < tail).astype(np.float32) - (draws >= 1 - tail)
         return jaxq.quantize(signs * np.float32((2 * tail * k) ** -0.5), format)
     codec = get_format("int8" if format in ("bf16", "fp8") else format)
-    codes = rng.integers(codec.min_code, codec.max_code, (k, n), np.int8, endpoint=True)
+    codes = rng.integers(-codec.max_code, codec.max_code, (k, n), np.int8, endpoint=True)
     scale = np.float32(k**-0.5 / np.sqrt(np.square(codes[:64], dtype=np.float32).mean()))
     if format == "bf16":
         return jax.device_put((codes * scale).astype(jnp.bfloat16))

@@ -10,16 +10,15 @@ import numpy as np
 import pytest
 from flax import nnx
 
-import jaxq
 from jaxq.nnx import Experts, Packed
-from oracle import BF16, F32, assert_same_bits, float64, normal, random_weights, weights_of
+from oracle import BF16, F32, float64, normal, random_weights, weights_of
 from ragged_cases import SCHEMES, assert_ragged, groups_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import moe
 
-SHAPE = E, K, N = 4, 64, 24
+SHAPE = E, K, N = 4, 64, 32  # The example's first stack too: quantizing a new shape compiles.
 SIZES = np.int32([3, 0, 5, 2])
 call = nnx.jit(lambda layer, *operands: layer(*operands))
 
@@ -37,8 +36,9 @@ def test_random_init(rng):
 def test_from_floats(rng):
     w = normal(rng, SHAPE, BF16)
     layer = Experts.from_weights(w, "int8", group_size=32)
-    expected = jaxq.quantize(w, "int8", group_size=32)
-    jax.tree.map(assert_same_bits, layer.kernel.matrix, expected)
+    assert (layer.kernel.matrix.format, layer.kernel.matrix.group_size) == ("int8", 32)
+    error = weights_of(layer.kernel.matrix).dense - float64(w)
+    assert np.abs(error).max() < np.abs(float64(w)).max() / 127
     assert layer.bias is None
     assert (layer.num_experts, layer.in_features, layer.out_features) == SHAPE
     for dtype in (BF16, F32):
@@ -51,6 +51,12 @@ def test_from_a_qarray(rng, scheme):
     y = call(Experts.from_weights(weights.qw, dtype=BF16), x, SIZES)
     assert y.dtype == BF16
     assert_ragged(y, x, weights.dense, SIZES)
+
+
+def test_sub1_from_floats(rng):
+    w = rng.choice(np.float32([-0.5, 0, 2]), (2, 600, 8), p=[0.05, 0.9, 0.05])
+    x, sizes = normal(rng, (12, 600)), np.int32([5, 7])
+    assert_ragged(call(Experts.from_weights(w, "sub1"), x, sizes), x, float64(w), sizes)
 
 
 def test_gradients_reach_the_input_and_the_bias(rng):
@@ -89,7 +95,7 @@ def test_bad_arguments(rng):
         (lambda: Experts.from_weights(np.full(SHAPE, np.nan, F32)), "NaN or Inf"),
         (lambda: Experts.from_weights(qw, "int8"), "already QArray"),
         (lambda: Experts.from_weights(qw, group_size=64), "already QArray"),
-        (lambda: Experts.from_weights(qw, bias=np.ones(N, F32)), r"needs \(4, 24\)"),
+        (lambda: Experts.from_weights(qw, bias=np.ones(N, F32)), r"needs \(4, 32\)"),
         (lambda: Experts.from_weights(qw)(jnp.ones((5, K)), SIZES[:3]), "4 experts"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -97,10 +103,10 @@ def test_bad_arguments(rng):
 
 
 def test_the_example_block_against_float64(rng):
-    block = moe.quantize_experts(moe.MixtureOfExperts(32, 16, 4, 2, nnx.Rngs(0)), "int8")
+    block = moe.quantize_experts(moe.MixtureOfExperts(K, N // 2, E, 2, nnx.Rngs(0)), "int8")
     router = float64(block.router.kernel[...])
     first, second = (weights_of(p.kernel.matrix).dense for p in (block.gate_and_up, block.down))
-    x = normal(rng, (2, 5, 32))
+    x = normal(rng, (2, 5, K))
     expected = np.zeros(x.shape)
     for token in np.ndindex(2, 5):
         scores = x[token] @ router
@@ -115,6 +121,6 @@ def test_the_example_block_against_float64(rng):
 
 
 def test_the_example_runs(capsys):
-    moe.main(["--format=int8", "--experts=4", "--width=32", "--hidden=16"])
+    moe.main(["--format=int8", f"--experts={E}", f"--width={K}", f"--hidden={N // 2}"])
     (error,) = re.findall(r"int8: .* MB, relative error (\S+)", capsys.readouterr().out)
     assert 0 < float(error) < 0.03

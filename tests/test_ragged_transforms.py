@@ -122,15 +122,20 @@ def test_scan_over_layers(rng, format):
         assert_ragged(y[layer], x, weights.dense[layer], sizes)
 
 
-def test_shard_map_and_its_gradient(rng):
+@pytest.mark.parametrize("split", ["rows", "experts"])
+def test_shard_map_and_its_gradient(rng, split):
     weights, x, cotangent = random_weights(rng, (E, K, N)), normal(rng, (M, K)), normal(rng, (M, N))
-    mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
-    split = jax.P("data")
+    mesh = jax.make_mesh((1,), ("devices",), (jax.sharding.AxisType.Auto,))
+    sharded, replicated = jax.P("devices"), jax.P()
+    of_x, of_weights = (sharded, replicated) if split == "rows" else (replicated, sharded)
 
     @jax.jit
-    @jax.shard_map(mesh=mesh, in_specs=(split, jax.P(), split, split), out_specs=split)
+    @jax.shard_map(
+        mesh=mesh, in_specs=(of_x, of_weights, sharded, sharded), out_specs=(sharded, of_x)
+    )
     def run(x, qw, sizes, cotangent):
         y, pull_back = jax.vjp(lambda x: jaxq.ragged_dot(x, qw, sizes), x)
+        assert jax.typeof(y).manual_axis_type.varying == {"devices"}
         return y, *pull_back(cotangent)
 
     y, x_bar = run(x, jax.device_get(weights.qw), ROUTINGS[0], cotangent)

@@ -60,7 +60,7 @@ def ragged_dot(
         raise TypeError(f"preferred_element_type must be a floating-point type, got {out_dtype}")
     full_precision = _is_above_default(precision) and x.dtype.itemsize >= 4
 
-    x = x.astype(_kernel_dtype(x.dtype))
+    x = _vary_with(x.astype(_kernel_dtype(x.dtype)), (qw, sizes))
     if qw.transform is not None:
         x, qw = _transform_rows(x, qw.transform, sizes), dataclasses.replace(qw, transform=None)
     options = RaggedOptions(_kernel_dtype(out_dtype), forced_kernel(), full_precision)
@@ -95,6 +95,14 @@ def _is_above_default(precision: jax.lax.PrecisionLike) -> bool:
             f"jaxq's kernels choose their own dot algorithm; got {precision!r}"
         ) from None
     return {of_x, of_weights} != {jax.lax.Precision.DEFAULT}
+
+
+def _vary_with(x: jax.Array, others: Any) -> jax.Array:
+    """Under shard_map, a replicated x meets each device's experts, and its gradient sums them."""
+    own, *rest = (jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves((x, others)))
+    if missing := frozenset().union(*rest) - own:
+        x = jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
+    return x
 
 
 def _transform_rows(x: jax.Array, transform: InputTransform, sizes: jax.Array) -> jax.Array:

@@ -24,7 +24,7 @@ def as_group_sizes(value: ArrayLike, experts: int) -> jax.Array:
         raise ValueError(
             f"group_sizes has shape {sizes.shape}, but {experts} experts need {(experts,)}"
         )
-    if jnp.iinfo(sizes.dtype).max > _LARGEST:
+    if sizes.dtype in (jnp.uint32, jnp.int64, jnp.uint64):
         sizes = sizes.clip(0, _LARGEST)
     return sizes.astype(jnp.int32)
 
