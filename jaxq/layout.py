@@ -52,6 +52,11 @@ class Format:
         """The nearest codes to float32 values, as float32."""
         return jnp.clip(jnp.round(values), self.min_code, self.max_code)
 
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it has four levels or fewer."""
+        return self.max_code - self.min_code < 4
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class TileFormat(Format, abc.ABC):

@@ -23,7 +23,7 @@ def nearest_codes(
     groups: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat
 ) -> jax.Array:
     """The codes, as floats, whose values lie nearest to the weights."""
-    steps = groups / jnp.where(scales == 0, 1, scales)[:, None]
+    steps = _in_units(groups, scales[:, None])
     if zeros is not None:
         steps += zeros[:, None]
     return codec.round(steps)
@@ -35,8 +35,8 @@ def search_symmetric(groups: jax.Array, codec: TileFormat) -> jax.Array:
         return _least_squares_ternary(groups)
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = jnp.where(high > -low, high, low if codec.min_code < -codec.max_code else -low)
-    unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
-    importance = _importance(unit)
+    unit = _in_units(groups, peak[:, None])
+    importance = _importance(unit, codec)
 
     def refit(peak_code: jax.Array) -> Grid:
         codes = nearest_codes(unit, jnp.full_like(peak, 1 / peak_code), None, codec)
@@ -51,8 +51,8 @@ def search_symmetric(groups: jax.Array, codec: TileFormat) -> jax.Array:
 def search_asymmetric(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, jax.Array]:
     """Scales and fractional zeros, starting from a range that includes 0."""
     peak = jnp.abs(groups).max(axis=1)
-    unit = groups / jnp.where(peak == 0, 1, peak)[:, None]
-    importance = _importance(unit)
+    unit = _in_units(groups, peak[:, None])
+    importance = _importance(unit, codec)
     low, high = jnp.minimum(unit.min(axis=1), 0), jnp.maximum(unit.max(axis=1), 0)
     full_steps = codec.max_code - codec.min_code
 
@@ -70,6 +70,8 @@ def search_asymmetric(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, 
         return scales, zeros + _divide(drift.sum(axis=1), importance.sum(axis=1))
 
     baseline = spanning(full_steps)
+    if codec.is_coarse:  # An outlier drags so few levels away from the rest of its group.
+        baseline = search_symmetric(unit, codec), jnp.zeros_like(peak)
     scales, zeros = _best_grid(unit, importance, codec, baseline, refit, codec.range_steps)
     assert zeros is not None
     return scales * peak, zeros
@@ -84,7 +86,7 @@ def _least_squares_ternary(groups: jax.Array) -> jax.Array:
     peak = magnitudes.max(axis=-1, keepdims=True)
     # As integers, magnitudes keep their order and sort faster.
     ordered = jnp.sort(magnitudes.view(jnp.int32), stable=False)[..., ::-1].view(jnp.float32)
-    sums = _divide(ordered, peak).cumsum(axis=-1)
+    sums = _in_units(ordered, peak).cumsum(axis=-1)
     means = sums / jnp.arange(1, groups.shape[1] + 1, dtype=jnp.float32)[None, None]
     best = jnp.take_along_axis(means, (sums * means).argmax(axis=-1, keepdims=True), axis=-1)
     # A GPU's division is not exact enough to leave a ternary group's scale as it is.
@@ -92,16 +94,18 @@ def _least_squares_ternary(groups: jax.Array) -> jax.Array:
     return jnp.where(is_ternary, peak, best * peak)[..., 0]
 
 
-def _importance(unit: jax.Array) -> jax.Array:
+def _importance(unit: jax.Array, codec: TileFormat) -> jax.Array:
     """A guess, without data, at how much each weight's squared error costs the model.
 
-    Large weights matter more. So do rows that are small in every channel: in the trained model
-    of docs/accuracy.md, favouring them lowers the error of its predictions.
+    Large weights matter more, though a coarse grid cannot afford to follow them. So do rows that
+    are small in every channel: in the trained model of docs/accuracy.md, favouring them lowers the
+    error of its predictions.
     """
     # A channel that holds NaN must not spoil the others.
     energy = jnp.square(jnp.where(jnp.isfinite(unit), unit, 0)).mean(axis=2, keepdims=True)
     relative = _divide(energy, energy.mean(axis=1, keepdims=True))
-    return jnp.abs(unit) / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / unit.shape[2])
+    size = jnp.ones_like(unit) if codec.is_coarse else jnp.abs(unit)
+    return size / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / unit.shape[2])
 
 
 def _best_grid(
@@ -135,6 +139,13 @@ def _best_grid(
 
     (_, grid), _ = jax.lax.scan(keep_better, (least, baseline), jnp.asarray(candidates))
     return grid
+
+
+def _in_units(values: jax.Array, units: jax.Array) -> jax.Array:
+    """values / units, where a unit of 0 counts as 1."""
+    # XLA multiplies by the reciprocal, which it flushes to zero for the largest floats.
+    shrink = jnp.where(jnp.abs(units) > 2.0**126, np.float32(0.25), np.float32(1))
+    return values * shrink / jnp.where(units == 0, 1, units * shrink)
 
 
 def _divide(a: jax.Array, b: jax.Array) -> jax.Array:

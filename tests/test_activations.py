@@ -22,6 +22,7 @@ from oracle import (
     LARGEST_CODES,
     MANY_TOKENS,
     PAIRS,
+    WITHOUT_ZEROS,
     Call,
     Scheme,
     assert_same_bits,
@@ -88,7 +89,7 @@ def test_any_number_of_tokens(rng, format, activations):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_token_ignores_its_batch(rng, format):
-    schemes = [USUAL_SCHEMES[format], Scheme(format, 32, format == "fp8")]
+    schemes = [USUAL_SCHEMES[format], Scheme(format, 32, format in WITHOUT_ZEROS)]
     kinds = [(kind, BF16) for name, kind in PAIRS if name == format]
     kinds += [(None, dtype) for dtype in INTEGER_DTYPES[format]]
     batches = [slice(None), slice(15, 16), slice(1, 6), slice(3, 12)]
@@ -135,7 +136,7 @@ def test_activations_are_quantized_after_the_input_transform(rng):
 @cpu_only
 def test_x64_and_strict_dtype_promotion(rng):
     matrices = {
-        format: random_weights(rng, (90, 40), Scheme(format, 64, format == "fp8"))
+        format: random_weights(rng, (90, 40), Scheme(format, 64, format in WITHOUT_ZEROS))
         for format in FORMATS
     }
     kinds = [("int4", "int8", np.float64), ("fp8", "fp8", BF16), ("int8", None, INT16)]

@@ -12,8 +12,10 @@ from oracle import (
     E4M3,
     F32,
     FEW_SCHEMES,
-    FORMATS,
+    LOW_BIT_SCHEMES,
     SCHEMES,
+    SUB1,
+    TILE_K,
     Scheme,
     abstract_qarray,
     assert_same_bits,
@@ -43,19 +45,37 @@ def test_round_trip_and_dequantize(rng, scheme):
     np.testing.assert_allclose(dense, weights.dense, rtol=FLOAT32_ROUNDINGS)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", CODE_BITS)
 def test_words_follow_the_documented_layout(rng, format):
     """Decodes in plain Python, by the comment in cc/formats/bitfields.h."""
     weights, bits = random_weights(rng, (150, 60), Scheme(format)), CODE_BITS[format]
     pairs = 16 // bits
-    words = np.asarray(weights.qw.codes).reshape(3, 4, -1, 8, 4, 2, 2)
-    decoded = np.full((192, 64), 999)
+    tile_k = TILE_K[format]
+    words = np.asarray(weights.qw.codes).reshape(-(-150 // tile_k), 4, -1, 8, 4, 2, 2)
+    decoded = np.full((len(words) * tile_k, 64), 999)
     for (k_tile, n_tile, vector, g, t, c, r), word in np.ndenumerate(words):
         for pair, half in np.ndindex(pairs, 2):
             field = int(word) >> (16 * half + 8 * (pair % 2) + bits * (pair // 2)) & (2**bits - 1)
-            k = 64 * k_tile + (2 * vector + c) * 8 * pairs + 8 * pair + 2 * t + half
+            k = tile_k * k_tile + (2 * vector + c) * 8 * pairs + 8 * pair + 2 * t + half
             decoded[k, 16 * n_tile + 2 * g + r] = field - (field >> (bits - 1) << bits)
-    np.testing.assert_array_equal(decoded, np.pad(weights.codes.view(np.int8), [(0, 42), (0, 4)]))
+    padded = np.pad(weights.codes.view(np.int8), [(0, -150 % tile_k), (0, 4)])
+    np.testing.assert_array_equal(decoded, padded)
+
+
+def test_ternary_bytes_follow_the_documented_layout(rng):
+    """Decodes in plain Python, by the comment in cc/formats/ternary.h."""
+    weights = random_weights(rng, (150, 20), Scheme("ternary"))
+    tiles, decoded = np.asarray(weights.qw.codes).view(np.uint8), np.full((256, 32), 999)
+    for k_tile, n_tile, g, t, word, half, pair in np.ndindex(2, 2, 8, 4, 16, 2, 2):
+        tile, lane, byte = tiles[k_tile, n_tile], 4 * g + t, 2 * half + pair
+        if word == 15:
+            digit = int(tile[384 + lane]) >> 2 * byte & 3
+        else:
+            fraction = int(tile[word // 5 * 128 + 4 * lane + byte])
+            digit = 3 * (fraction * 3 ** (word % 5) % 256) // 256
+        k = 128 * k_tile + word // 2 * 16 + 8 * pair + 2 * t + half
+        decoded[k, 16 * n_tile + 2 * g + word % 2] = digit - 1
+    np.testing.assert_array_equal(decoded, np.pad(weights.codes, [(0, 106), (0, 12)]))
 
 
 @pytest.mark.parametrize("dtype", [E4M3, BF16, F32], ids=str)
@@ -73,7 +93,9 @@ def test_traced_nan_codes_spoil_their_channel():
     np.testing.assert_array_equal(multiply(codes), [64, np.nan, 64])
 
 
-@pytest.mark.parametrize("scheme", [Scheme(symmetric=False), Scheme("fp8")], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [Scheme(symmetric=False), Scheme("fp8"), Scheme("ternary"), SUB1], ids=str
+)
 def test_x64_and_strict_dtype_promotion(rng, scheme):
     weights = random_weights(rng, (70, 20), scheme)
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
@@ -102,7 +124,7 @@ def test_dequantize_to_bfloat16(rng):
     np.testing.assert_allclose(float64(dense), weights.dense, rtol=2**-8)
 
 
-@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, Scheme("fp8", 64)], ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES, Scheme("fp8", 64)], ids=str)
 def test_dequantize_channels_clamps_its_indices(rng, scheme):
     weights, channels = random_weights(rng, (150, 41), scheme), np.array([[0, 17, 40], [41, -5, 8]])
     rows = jax.jit(dequantize_channels)(weights.qw, channels)
@@ -142,6 +164,12 @@ def test_dequantize_to_an_integer_type():
             ValueError,
             "zeros must be None for fp8",
         ),
+        ({"format": "int2", "codes": np.full((64, 4), 2)}, ValueError, r"values in \[-2, 1\]"),
+        ({"format": "ternary", "codes": np.full((64, 4), -2)}, ValueError, r"in \[-1, 1\]"),
+        ({"format": "ternary", "zeros": np.ones((2, 4), F32)}, ValueError, "None for ternary"),
+        ({"format": "sub1", "codes": np.full((64, 4), 2)}, ValueError, r"values in \[-1, 1\]"),
+        ({"format": "sub1", "zeros": np.ones((2, 4), F32)}, ValueError, "None for sub1"),
+        ({"format": "sub1", "scales": np.ones((3, 4), F32)}, ValueError, r"\(4,\), or \(2, 4\)"),
         ({"format": "uint4"}, ValueError, "format must be one of"),
     ],
 )

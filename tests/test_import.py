@@ -43,3 +43,15 @@ import jaxq
 """)
     assert result.stdout == "64.0\n", result.stderr
     assert result.stderr.count("compiled module is missing") == 1
+
+
+def test_sub1_is_read_but_not_packed_without_the_compiled_modules():
+    result = run_python("""
+sys.modules["jaxq._cpu"] = sys.modules["jaxq._cuda"] = None
+import jaxq.io, numpy as np
+qw = jaxq.io.from_qmoe(np.int16([7427, 85]), [0, 2], [-1.0, 3.0], 40)
+print(float(jaxq.dequantize(qw).sum()))
+jaxq.quantize(np.ones((4, 4), np.float32), "sub1")
+""")
+    assert result.stdout == "5.0\n", result.stderr
+    assert "packing sub1 needs jaxq's compiled module" in result.stderr

@@ -9,14 +9,22 @@ import scipy.linalg
 
 import jaxq
 from jaxq.transform import InputTransform
-from oracle import DTYPES, F32, abstract_qarray, assert_product, normal, random_weights
+from oracle import (
+    DTYPES,
+    F32,
+    LOW_BIT_SCHEMES,
+    abstract_qarray,
+    assert_product,
+    normal,
+    random_weights,
+)
 
 K, N = 192, 70
 
 
-def transformed_weights(rng, permute=True, flip=True, block=64):
+def transformed_weights(rng, permute=True, flip=True, block=64, scheme=None):
     """A QArray with a transform, and the float64 matrix that it stands for."""
-    weights = random_weights(rng, (K, N))
+    weights = random_weights(rng, (K, N), scheme)
     permutation = rng.permutation(K).astype(np.int32) if permute else None
     signs = rng.choice([-1, 1], K).astype(np.int8) if flip else None
     matrix = np.eye(K)[:, permutation] if permute else np.eye(K)
@@ -35,6 +43,16 @@ def test_matmul_and_dequantize(rng, steps):
     results, dequantized = run(inputs, qw)
     for y, x in zip(results, inputs, strict=True):
         assert_product(y, x, dense)
+    assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+@pytest.mark.parametrize("scheme", LOW_BIT_SCHEMES, ids=str)
+def test_low_bit_formats(rng, scheme):
+    qws, matrices = zip(*(transformed_weights(rng, scheme=scheme) for _ in range(2)), strict=True)
+    run = jax.jit(lambda x, qws: (x @ jaxq.stack(qws), jaxq.dequantize(qws[0])))
+    x, dense = normal(rng, (4, K)), matrices[0]
+    y, dequantized = run(x, qws)
+    assert_product(y, x, np.stack(matrices))
     assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
 
 

@@ -13,9 +13,12 @@ from jaxq.ops import native
 from oracle import (
     BF16,
     DTYPES,
+    F16,
     F32,
     FEW_SCHEMES,
+    LOW_BIT_SCHEMES,
     MANY_TOKENS,
+    SUB1,
     Call,
     abstract_qarray,
     assert_product,
@@ -107,6 +110,19 @@ def test_tpu_takes_plain_jax_without_a_warning(dtype, activations):
 
 
 @pytest.mark.usefixtures("working_cuda")
+def test_sub1_on_each_platform(rng):
+    qw = random_weights(rng, (256, 64), SUB1).qw
+
+    def lower_sub1(platform, m):
+        traced = jax.jit(lambda x, qw: x @ qw).trace(jax.ShapeDtypeStruct((m, 256), F16), qw)
+        return traced.lower(lowering_platforms=(platform,)).as_text()
+
+    assert custom_calls(lower_sub1("tpu", 1)) == []
+    assert custom_calls(lower_sub1("cuda", 16)) == [MATMUL]
+    assert re.search(rf"@{DEQUANTIZE}.* -> tensor<64x256xf32>", lower_sub1("cuda", 4096))
+
+
+@pytest.mark.usefixtures("working_cuda")
 def test_one_program_for_three_platforms():
     text = lower(("cpu", "cuda", "tpu"), 1)
     assert custom_calls(text) == [MATMUL, MATMUL]
@@ -126,12 +142,13 @@ def test_export_with_a_symbolic_batch(rng, activations):
         assert Call(x, weights, activations=activations).mismatch(exported.call(x)) is None
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES], ids=str)
 def test_fallback_is_right_and_warns_once(rng, load_errors, scheme):
     load_errors.update(cpu="a cause and its cure", cuda="a cause and its cure")
     weights, bias = random_weights(rng, (2, 150, 70), scheme), normal(rng, 70)
     calls = [Call(normal(rng, (2, 4, 150), dtype), weights, bias) for dtype in DTYPES]
-    calls.insert(0, calls[0]._replace(activations="int8"))
+    if scheme != SUB1:
+        calls.insert(0, calls[0]._replace(activations="int8"))
     cotangent = normal(rng, (2, 4, 70))
     grad = jax.jit(jax.grad(lambda x, qw: ((x @ qw) * cotangent).sum()))
 

@@ -9,6 +9,7 @@ from oracle import (
     DTYPES,
     F32,
     FEW_SCHEMES,
+    LOW_BIT_SCHEMES,
     MANY_TOKENS,
     Call,
     assert_same_bits,
@@ -27,7 +28,7 @@ def test_repeated_calls(rng, m):
         assert_same_bits(multiply(x, qw), first)
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES], ids=str)
 @pytest.mark.parametrize(("k", "n"), [(333, 50), (4096, 1100)])
 def test_a_token_ignores_its_batch(rng, scheme, k, n):
     weights, bias = random_weights(rng, (k, n), scheme), normal(rng, n)

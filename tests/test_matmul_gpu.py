@@ -11,6 +11,7 @@ from oracle import (
     F16,
     F32,
     FORMATS,
+    WITHOUT_ZEROS,
     Call,
     Scheme,
     assert_product,
@@ -79,7 +80,7 @@ def test_more_than_2_to_the_31_outputs(rng):
 def test_weights_quantized_on_the_cpu(rng, format):
     cpu, gpu = jax.devices("cpu")[0], jax.devices()[0]
     on_cpu = jaxq.quantize(
-        jax.device_put(normal(rng, (300, 70)), cpu), format, symmetric=format == "fp8"
+        jax.device_put(normal(rng, (300, 70)), cpu), format, symmetric=format in WITHOUT_ZEROS
     )
     on_gpu = jax.device_put(on_cpu, gpu)
     x, dense = normal(rng, (5, 300), F32), weights_of(on_cpu).dense

@@ -11,6 +11,7 @@ from oracle import (
     F16,
     F32,
     FEW_SCHEMES,
+    LOW_BIT_SCHEMES,
     MANY_TOKENS,
     assert_product,
     normal,
@@ -25,7 +26,7 @@ def pull_back(x, qw, bias, cotangent):
     return jax.vjp(lambda x, bias: jaxq.matmul(x, qw, bias), x, bias)[1](cotangent)
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES], ids=str)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_vjp(rng, scheme, dtype):
     weights, cotangent = random_weights(rng, (K, N), scheme), normal(rng, (5, N), dtype)

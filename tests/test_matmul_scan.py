@@ -10,6 +10,7 @@ from oracle import (
     BF16,
     F32,
     FEW_SCHEMES,
+    LOW_BIT_SCHEMES,
     MANY_TOKENS,
     assert_product,
     normal,
@@ -29,7 +30,7 @@ def assert_chain(x, results, matrices):
         x = y
 
 
-@pytest.mark.parametrize("scheme", FEW_SCHEMES, ids=str)
+@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES], ids=str)
 @pytest.mark.parametrize("m", [3, MANY_TOKENS])
 def test_scan_over_stacked_weights(rng, scheme, m):
     weights, x = random_weights(rng, (4, 150, 150), scheme), normal(rng, (m, 150), BF16)

@@ -98,7 +98,7 @@ def test_a_tied_head_takes_activations_only_from_its_own_rule(model, options, ex
     ],
 )
 def test_invalid_schemes_are_refused_before_any_work(model, monkeypatch, options, message):
-    monkeypatch.delattr("jaxq.nnx.convert.pack_kernel")
+    monkeypatch.delattr("jaxq.nnx.convert.pack_kernel_quietly")
     with pytest.raises(ValueError, match=message):
         quantize_model(model, **{"format": "int4"} | options)
 

@@ -24,7 +24,7 @@ from oracle import (
 )
 
 K, N = 300, 50
-SOME_SCHEMES = [*FEW_SCHEMES, Scheme("fp8", -1)]
+SOME_SCHEMES = [*FEW_SCHEMES, Scheme("fp8", -1), Scheme("ternary", 128)]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -39,7 +39,7 @@ def split_groups(w, scheme):
 
 def max_abs_error(w, scheme):
     """The squared error of each channel, when each group's largest weight sets its scale."""
-    top = LARGEST_CODES[scheme.format]
+    top = (LARGEST_CODES | {"int2": 1, "ternary": 1})[scheme.format]
     total = 0
     for group in split_groups(w, scheme):
         peak = np.abs(group).max(axis=0)
@@ -119,7 +119,9 @@ def test_stacks_and_vmap(rng):
             assert errors[index] < max_abs_error(w[index], scheme).sum()
 
 
-@pytest.mark.parametrize("scheme", [Scheme(), Scheme("int8", -1, False), Scheme("fp8")], ids=str)
+@pytest.mark.parametrize(
+    "scheme", [Scheme(), Scheme("int8", -1, False), Scheme("fp8"), Scheme("ternary")], ids=str
+)
 def test_x64_and_strict_dtype_promotion(rng, scheme):
     w = rng.standard_normal((70, 20))
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
@@ -130,12 +132,16 @@ def test_default_groups():
     assert abstract_qarray((K, N), "int4").group_size == 128
     assert abstract_qarray((K, N), "int8").group_size == -1
     assert abstract_qarray((K, N), "fp8").group_size == -1
+    assert abstract_qarray((K, N), "int2").group_size == 128
+    assert abstract_qarray((K, N), "ternary").group_size == 128
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096), (14336, 4096), (2880, 73448), (8, 10944, 2048)])
 def test_bits_per_weight(shape):
     assert 4.125 <= abstract_qarray(shape, "int4").bits_per_weight <= 4.2
     assert 8 <= abstract_qarray(shape, "int8").bits_per_weight <= 8.02
+    assert 2.125 <= abstract_qarray(shape, "int2").bits_per_weight <= 2.2
+    assert 1.75 <= abstract_qarray(shape, "ternary").bits_per_weight <= 1.81
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -165,6 +171,10 @@ def test_traced_non_finite_weights_spoil_their_channel(rng, scheme):
         (np.ones((4, 4), F32), {"group_size": 48}, ValueError, "group_size must .* 48"),
         (np.ones((4, 4), F32), {"group_size": 0}, ValueError, "group_size must"),
         (np.ones((4, 4), F32), {"format": "fp8", "symmetric": False}, ValueError, "must be True"),
+        (np.ones((4, 4), F32), {"format": "ternary", "symmetric": False}, ValueError, "be True"),
+        (np.ones((4, 4), F32), {"format": "sub1", "symmetric": False}, ValueError, "be True"),
+        (np.ones((4, 4), F32), {"format": "sub1", "group_size": 32}, ValueError, "-1 for sub1"),
+        (np.full((4, 4), np.nan, F32), {"format": "sub1"}, ValueError, "w holds NaN or Inf"),
         (np.ones(4, F32), {}, ValueError, "w must have shape"),
         (np.ones((0, 4), F32), {}, ValueError, "w must .* not be empty"),
         (np.ones((4, 4), np.int32), {}, TypeError, "w must have a floating-point dtype"),

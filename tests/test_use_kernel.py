@@ -9,7 +9,7 @@ import pytest
 
 import jaxq
 from jaxq.ops import native
-from oracle import BF16, abstract_qarray
+from oracle import BF16, SUB1, abstract_qarray, random_weights
 
 X = jax.ShapeDtypeStruct((20, 256), BF16)
 
@@ -21,9 +21,9 @@ def h100(monkeypatch):
     monkeypatch.setattr(native, "cuda_device", lambda: (90, 132, 227 * 1024, True))
 
 
-def lower(platform, activations=None):
+def lower(platform, activations=None, qw=None):
     multiply = jax.jit(lambda x, qw: jaxq.matmul(x, qw, activations=activations))
-    traced = multiply.trace(X, abstract_qarray((256, 64), "int8"))
+    traced = multiply.trace(X, qw or abstract_qarray((256, 64), "int8"))
     return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -59,9 +59,20 @@ def test_a_kernel_that_cannot_serve_the_call():
         lower("cuda", "int16")
 
 
+@pytest.mark.usefixtures("h100")
+def test_gather_is_for_sub1_and_sub1_has_no_tile_kernel(rng):
+    qw = random_weights(rng, (256, 64), SUB1).qw
+    with jaxq.use_kernel("gather"):
+        assert 'kernel = "gather"' in lower("cuda", qw=qw)
+        with pytest.raises(ValueError, match="only sub1"):
+            lower("cuda")
+    with jaxq.use_kernel("mma"), pytest.raises(ValueError, match="sub1 takes only"):
+        lower("cuda", qw=qw)
+
+
 @pytest.mark.parametrize("name", ["fast", "", None])
 def test_unknown_names(name):
-    with pytest.raises(ValueError, match="one of 'auto', 'decode', 'wgmma', 'mma', 'dp4a', 'deq"):
+    with pytest.raises(ValueError, match="one of 'auto', 'decode', 'wgmma', 'mma', 'dp4a', 'gat"):
         jaxq.use_kernel(name)
 
 

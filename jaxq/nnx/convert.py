@@ -17,8 +17,7 @@ from jaxq.quantization import compare_with_ternary
 
 Model = TypeVar("Model")
 
-_FEW_LEVELS = 4
-# Rounding ordinary weights to so few levels costs 30% or more. 16-bit floats cost well under 1%.
+# Rounding ordinary weights to 2 bits costs 30% or more. 16-bit floats cost well under 1%.
 _ON_THE_GRID = 0.02
 
 _QUANTIZED: dict[type, type] = {
@@ -125,7 +124,7 @@ def _warn_of_low_bits(originals: dict[Site, Any]) -> None:
     errors, sizes = {}, {}
     for site, original in originals.items():
         qw = site.weights.get_value().matrix
-        if qw.codec.max_code - qw.codec.min_code < _FEW_LEVELS:
+        if qw.codec.is_coarse:
             if (error := rounding_error(original, site.weights) or 0) > _ON_THE_GRID:
                 errors[site.name] = error
             if comparison := compare_with_ternary(qw):
