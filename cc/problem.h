@@ -51,8 +51,8 @@ struct Matmul {
   int64_t m;
   DType x_dtype, bias_dtype, out_dtype;
   Activations activations;
-  bool one_x_scale;      // Whether all tokens share x_scale[0].
-  const float* x_scale;  // [stack, m], or null. Only for integer x.
+  bool one_x_scale;            // Whether all tokens share x_scale[0].
+  const float* x_scale;        // [stack, m], or null. Only for integer x.
   const int32_t* group_sizes;  // [stack], or null.
 
   // The matrices in x and in out.

@@ -1,8 +1,8 @@
-add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu)
+add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu sub1/kernels.cu)
 set(targets jaxq_cuda)
 
 # One object per kernel and format, so that they compile in parallel.
-foreach(format Int8 Int4 Fp8)
+foreach(format Int8 Int4 Fp8 Int2 Ternary)
   add_library(jaxq_cuda_${format} OBJECT decode/launch.cu gemm/wgmma.cu gemm/mma.cu gemm/dp4a.cu)
   target_compile_definitions(jaxq_cuda_${format} PRIVATE JAXQ_FORMAT=${format})
   target_link_libraries(jaxq_cuda PRIVATE jaxq_cuda_${format})

@@ -1,76 +1,91 @@
 // Writes out the float weights, transposed, for XLA's dot.
 #include <algorithm>
 
-#include "cuda/launch.h"
+#include "cuda/launch.cuh"
 #include "cuda/numeric.cuh"
 
 namespace jaxq::cuda {
 namespace {
 
-// A block takes one tile of channels by kBlockK inputs, and a thread 8 inputs of one channel.
-constexpr int kBlockK = 128, kThreads = kTileN * kBlockK / 8;
+constexpr int kWarps = 4;
 
+// A warp decodes one tile into shared memory, and writes its channels from there in whole vectors.
 template <class Format, class T>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const Weights w, T* out) {
-  const int k = blockIdx.x * kBlockK + threadIdx.x % (kBlockK / 8) * 8;
-  const int in_tile = threadIdx.x / (kBlockK / 8);
-  if (k >= w.k) return;
+__global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantize dequantize) {
+  constexpr int kPerVector = 16 / sizeof(T), kVectors = Format::kTileK / kPerVector;
+  struct alignas(2 * sizeof(T)) Neighbours {
+    T first, second;
+  };
+  // The spare vector spreads the channels over the banks.
+  __shared__ __align__(16) T tiles[kWarps][kTileN][Format::kTileK + kPerVector];
+
+  const Weights& w = dequantize.weights;
+  const int lane = threadIdx.x % 32, k_tile = blockIdx.x * kWarps + threadIdx.x / 32;
+  const int first_k = k_tile * Format::kTileK;
+  auto& tile = tiles[threadIdx.x / 32];
+  if (k_tile >= w.k_tiles) return;
 
   for (int64_t matrix = blockIdx.z; matrix < w.stack; matrix += gridDim.z) {
     for (int row = blockIdx.y; row < w.n_tiles; row += gridDim.y) {
-      const int channel = row * kTileN + in_tile;
-      if (channel >= w.n) break;
-      const int64_t group = matrix * w.groups + (k >> w.group_shift);
-      const int64_t at = group * w.n_tiles * kTileN + channel;
-      float scale =
-          std::is_same_v<T, half> ? kHalfHeadroom : w.channel_scales[matrix * w.n + channel];
-      if (w.group_scales) scale *= to_float(w.group_scales[at], DType::kF16);
-      const float zero = w.zeros ? to_float(w.zeros[at], DType::kF16) : 0;
-
-      const int64_t tile = (matrix * w.k_tiles + k / Format::kTileK) * w.n_tiles + row;
-      const uint32_t* words = w.codes + tile * Format::kTileWords;
-      const int first = k / 8 % (Format::kTileK / 8) * 8;
-      alignas(16) T values[8];
+      const int64_t index = (matrix * w.k_tiles + k_tile) * w.n_tiles + row;
+      uint32_t words[Format::kLaneWords];
+      Format::read_lane(words, TileAt{w.codes + index * Format::kTileWords}, lane);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        values[i] = T((Format::value(Format::code(words, in_tile, first + i)) - zero) * scale);
-      }
-
-      T* target = out + (matrix * w.n + channel) * w.k + k;
-      if (w.k % 8 == 0) {
+      for (int r = 0; r < 2; ++r) {
+        const int in_tile = lane / 4 * 2 + r, channel = min(row * kTileN + in_tile, w.n - 1);
+        const float channel_scale =
+            std::is_same_v<T, half> ? kHalfHeadroom : w.channel_scales[matrix * w.n + channel];
+        float scale = channel_scale, zero = 0;
 #pragma unroll
-        for (int i = 0; i < sizeof values / 16; ++i) {
-          reinterpret_cast<uint4*>(target)[i] = reinterpret_cast<const uint4*>(values)[i];
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          if (k + i < w.k) target[i] = values[i];
+        for (int k = 0; k < Format::kTileK; k += 8) {
+          if (k % 32 == 0) {
+            const int group = min((first_k + k) >> w.group_shift, w.groups - 1);
+            const int64_t at = (matrix * w.groups + group) * w.n_tiles * kTileN + channel;
+            if (w.group_scales) scale = channel_scale * to_float(w.group_scales[at], DType::kF16);
+            if (w.zeros) zero = to_float(w.zeros[at], DType::kF16);
+          }
+          auto weight = [&](int half) {
+            const uint32_t word = words[k / Format::kChunkK * 2 + r];
+            const int field = Format::field(word, k % Format::kChunkK / 8, half);
+            return T((Format::value(field) - zero) * scale);
+          };
+          reinterpret_cast<Neighbours*>(tile[in_tile] + k)[lane % 4] = {weight(0), weight(1)};
         }
       }
+      __syncwarp();
+
+#pragma unroll
+      for (int vector = 0; vector < kTileN * kVectors; vector += 32) {
+        const int in_tile = (vector + lane) / kVectors, k = lane % kVectors * kPerVector;
+        const int channel = row * kTileN + in_tile, count = w.k - first_k - k;
+        if (channel >= w.n || count <= 0) continue;
+        T* out = static_cast<T*>(dequantize.out) + (matrix * w.n + channel) * w.k + first_k + k;
+        if (w.k % kPerVector == 0) {
+          *reinterpret_cast<uint4*>(out) = *reinterpret_cast<const uint4*>(tile[in_tile] + k);
+        } else {
+#pragma unroll 1
+          for (int i = 0; i < min(count, kPerVector); ++i) out[i] = tile[in_tile][k + i];
+        }
+      }
+      __syncwarp();
     }
   }
-}
-
-template <class Format, class T>
-cudaError_t launch_as(const Dequantize& dequantize, cudaStream_t stream) {
-  const Weights& w = dequantize.weights;
-  const dim3 grid(ceil_div(w.k, kBlockK), std::min(ceil_div(w.n_tiles, 4), 65535),
-                  std::min<int64_t>(w.stack, 65535));
-  const cudaLaunchConfig_t config{grid, dim3(kThreads), 0, stream};
-  return cudaLaunchKernelEx(&config, dequantize_kernel<Format, T>, w,
-                            static_cast<T*>(dequantize.out));
 }
 
 }  // namespace
 
 cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream) {
-  return visit_format(dequantize.weights.format, [&](auto tag) {
+  const Weights& w = dequantize.weights;
+  if (w.format == kSub1) return launch_scatter(dequantize, stream);
+  const auto kernel = visit_format(w.format, [&](auto tag) {
     using Format = typename decltype(tag)::Type;
-    return dequantize.out_dtype == DType::kBF16  ? launch_as<Format, bf16>(dequantize, stream)
-           : dequantize.out_dtype == DType::kF16 ? launch_as<Format, half>(dequantize, stream)
-                                                 : launch_as<Format, float>(dequantize, stream);
+    return dequantize.out_dtype == DType::kBF16  ? dequantize_kernel<Format, bf16>
+           : dequantize.out_dtype == DType::kF16 ? dequantize_kernel<Format, half>
+                                                 : dequantize_kernel<Format, float>;
   });
+  const dim3 grid(ceil_div(w.k_tiles, kWarps), std::min(w.n_tiles, 65535),
+                  std::min<int64_t>(w.stack, 65535));
+  return launch(kernel, dequantize, {grid, 32 * kWarps}, {}, stream);
 }
 
 }  // namespace jaxq::cuda

@@ -17,7 +17,12 @@ Matmul part_of(const Matmul& whole, int64_t first) {
   Matmul part = whole;
   Weights& w = part.weights;
   w.stack = std::min(kMaxGridY, w.stack - first);
-  skip(w.codes, int64_t{4} * format_info(w.format).tile_words * w.k_tiles * w.n_tiles);
+  if (w.codes) {
+    skip(w.codes, int64_t{4} * format_info(w.format).tile_words * w.k_tiles * w.n_tiles);
+  }
+  skip(w.streams.codes, int64_t{2} * w.streams.length);
+  skip(w.streams.starts, int64_t{4} * w.n);
+  skip(w.streams.lows, int64_t{4} * w.n);
   skip(w.channel_scales, int64_t{4} * w.n);
   skip(w.group_scales, int64_t{2} * kTileN * w.groups * w.n_tiles);
   skip(w.zeros, int64_t{2} * kTileN * w.groups * w.n_tiles);
@@ -29,8 +34,8 @@ Matmul part_of(const Matmul& whole, int64_t first) {
 }
 
 template <class Format>
-cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
-                        const Device& device, cudaStream_t stream) {
+cudaError_t launch_tiled(const Matmul& matmul, const Plan& plan, void* workspace,
+                         const Device& device, cudaStream_t stream) {
   Problem problem{matmul, {}};
   if (plan.workspace_per_token > 0) {
     if (auto error = stage_inputs(problem, plan.encoding, workspace, device, stream)) return error;
@@ -54,14 +59,17 @@ cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
 
 cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspace,
                           const Device& device, cudaStream_t stream) {
-  return visit_format(matmul.weights.format, [&](auto tag) {
-    cudaError_t error = cudaSuccess;
-    for (int64_t first = 0; first < matmul.weights.stack && !error; first += kMaxGridY) {
-      using Format = typename decltype(tag)::Type;
-      error = launch_part<Format>(part_of(matmul, first), plan, workspace, device, stream);
-    }
-    return error;
-  });
+  auto launch_part = [&](const Matmul& part) {
+    if (plan.kernel == Kernel::kGather) return launch_gather(part, plan, device, stream);
+    return visit_format(part.weights.format, [&](auto tag) {
+      return launch_tiled<typename decltype(tag)::Type>(part, plan, workspace, device, stream);
+    });
+  };
+  if (matmul.x_stack() <= kMaxGridY) return launch_part(matmul);
+  for (int64_t first = 0; first < matmul.weights.stack; first += kMaxGridY) {
+    if (auto error = launch_part(part_of(matmul, first))) return error;
+  }
+  return cudaSuccess;
 }
 
 }  // namespace jaxq::cuda

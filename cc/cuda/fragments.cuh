@@ -15,11 +15,22 @@ __device__ __forceinline__ Pair<T> decode_pair(uint32_t word, int pair) {
                  bit_cast<Pair<T>>(affine.addend));
 }
 
+// As TileAt, in shared memory.
+struct SharedTile {
+  uint32_t address;
+
+  __device__ uint32_t byte(int at) const { return ptx::load_byte(address + at); }
+  __device__ uint32_t word(int at) const { return ptx::load_word(address + at); }
+  __device__ void vector(uint32_t* four, int at) const { ptx::load_vector(four, address + at); }
+};
+
 // A lane's share of the codes of one row of tiles, over kInputs inputs.
 template <class Format, class Operand, int kInputs>
 class Codes {
   using Element = typename Operand::Element;
   static constexpr int kTiles = kInputs / Format::kTileK;
+  static constexpr bool kReadsPairs = Operand::kBits == 16 && Format::kPairFactor != 1;
+  static constexpr int kTileWords = Format::kLaneWords * (kReadsPairs ? Format::kPairs : 1);
   static_assert(kInputs % Format::kTileK == 0, "codes are loaded in whole tiles");
 
  public:
@@ -28,27 +39,36 @@ class Codes {
   // Fragments hold the codes times this.
   JAXQ_INLINE static constexpr int factor() {
     if constexpr (std::is_same_v<Element, int8_t>) return Format::kByteFactor;
-    return 1;
+    return kReadsPairs ? Format::kPairFactor : 1;
   }
+
+  // What fragment<true> adds to each code.
+  static constexpr int kOffset = std::is_same_v<Element, int8_t> ? Format::kFieldOffset : 0;
 
   // From shared memory, where successive K tiles lie `stride` bytes apart.
   __device__ Codes(uint32_t first_tile, int stride) {
 #pragma unroll
-    for (int i = 0; i < kTiles * Format::kVectors; ++i) {
-      const int tile = i / Format::kVectors, vector = i % Format::kVectors;
-      ptx::load_vector(words_ + 4 * i,
-                       first_tile + tile * stride + 512 * vector + threadIdx.x % 32 * 16);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const SharedTile source{first_tile + tile * stride};
+      if constexpr (kReadsPairs) {
+        Format::read_pairs(words_ + tile * kTileWords, source, threadIdx.x % 32);
+      } else {
+        Format::read_lane(words_ + tile * kTileWords, source, threadIdx.x % 32);
+      }
     }
   }
 
   // The A operand of mma number `step`. Its even registers hold channel 2g, and its odd 2g + 1.
+  template <bool kWithOffset = false>
   __device__ void fragment(uint32_t (&a)[4], int step) const {
     constexpr int kPerWord = Operand::kBits / Format::kBits;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int index = 2 * step + i / 2, part = index % kPerWord;
       const uint32_t word = words_[index / kPerWord * 2 + i % 2];
-      if constexpr (std::is_same_v<Element, s4>) {
+      if constexpr (kReadsPairs) {
+        a[i] = words_[(index / kPerWord * 2 + i % 2) * kPerWord + part];
+      } else if constexpr (std::is_same_v<Element, s4> || (kWithOffset && kOffset != 0)) {
         a[i] = word;
       } else if constexpr (std::is_same_v<Element, int8_t>) {
         a[i] = Format::s8_quad(word, part);
@@ -70,8 +90,13 @@ class Codes {
   }
 
  private:
-  uint32_t words_[kTiles * Format::kVectors * 4];
+  uint32_t words_[kTiles * kTileWords];
 };
+
+template <class Format>
+__device__ __forceinline__ bool has_zeros(const Weights& w) {
+  return Format::kHasZeros && w.zeros;
+}
 
 // `address` is that of the scales for this lane's two channels, if the weights have any.
 __device__ __forceinline__ float2 group_scales(const Weights& w, uint32_t address) {
@@ -130,12 +155,12 @@ class Dequantizer {
 };
 
 // Calls body(Tag<Dequantizer<...>>{}), so that the loop inside it has no branches.
-template <class Operand, class Body>
+template <class Format, class Operand, class Body>
 __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
   using T = typename Operand::Element;
   if constexpr (Operand::kQuantized) {
     body(Tag<Dequantizer<half, false, false>>{});
-  } else if (w.zeros) {
+  } else if (has_zeros<Format>(w)) {
     body(Tag<Dequantizer<T, true, true>>{});
   } else if (w.group_scales) {
     body(Tag<Dequantizer<T, true, false>>{});
@@ -147,11 +172,9 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
 // The power of two that a GEMM's sums must still be multiplied by.
 template <class Format, class Operand>
 __device__ __forceinline__ float missing_factor(const Weights& w) {
-  if constexpr (std::is_same_v<typename Operand::Element, half>) {
-    return w.group_scales || w.zeros ? 1 / kHalfHeadroom : 1;
-  } else {
-    return 1.0f / Codes<Format, Operand, Format::kTileK>::factor();
-  }
+  const bool has_headroom =
+      std::is_same_v<typename Operand::Element, half> && (w.group_scales || w.zeros);
+  return (has_headroom ? 1 / kHalfHeadroom : 1) / Codes<Format, Operand, Format::kTileK>::factor();
 }
 
 // mma results for kRows tiles of channels by kTiles tiles of 8 tokens. Of each tile, lane 4g + t
@@ -176,9 +199,10 @@ struct Sums {
   __device__ Sum span_sum(int tile, int i) const { return Sum(at(0, tile, i)); }
 
   // Adds kSteps products. fragment(a, row, step) gives A, and tokens(tile) the shared address of
-  // token `lane % 8` of a tile, at the first step.
+  // token `lane % 8` of a tile, at the first step. A second mma adds any `addend` fragment to A.
   template <int kSteps, class Fragment, class Tokens>
-  __device__ void add(Fragment fragment, Tokens tokens, int plane_bytes) {
+  __device__ void add(Fragment fragment, Tokens tokens, int plane_bytes,
+                      const uint32_t* addend = nullptr) {
     constexpr int kAtOnce = kSteps % 2 ? 1 : 2;
 #pragma unroll
     for (int step = 0; step < kSteps; step += kAtOnce) {
@@ -193,7 +217,12 @@ struct Sums {
                                   threadIdx.x / 8 % (2 * kAtOnce) * 16);
 #pragma unroll
         for (int j = 0; j < kRows * kAtOnce; ++j) {
-          multiply(plane, j / kAtOnce, tile, a[j], b[j % kAtOnce * 2], b[j % kAtOnce * 2 + 1]);
+          const uint32_t b0 = b[j % kAtOnce * 2], b1 = b[j % kAtOnce * 2 + 1];
+          multiply(plane, j / kAtOnce, tile, a[j], b0, b1);
+          if (addend) {
+            multiply(plane, j / kAtOnce, tile, {addend[0], addend[1], addend[2], addend[3]}, b0,
+                     b1);
+          }
         }
       }
     }

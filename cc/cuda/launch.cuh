@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/launch.h"
+#include "cuda/ptx/grid.cuh"
 
 namespace jaxq::cuda {
 
@@ -10,6 +11,9 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 0;  // Blocks along x, or 0 for a launch without clusters.
+  // Whether it may start while the kernel before still runs. That must be our own pass over x: one
+  // of XLA's could still be writing the weights.
+  bool starts_early = false;
 };
 
 template <class Params>
@@ -20,11 +24,19 @@ cudaError_t launch(void (*kernel)(Params), const Params& params, const LaunchSha
     const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
     if (auto error = cudaFuncSetAttribute(kernel, limit, device.shared_bytes)) return error;
   }
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {unsigned(shape.cluster), 1, 1};
-  const cudaLaunchConfig_t config{
-      shape.grid, dim3(shape.threads),    size_t(shape.shared_bytes), stream,
-      &cluster,   shape.cluster ? 1u : 0u};
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes), stream,
+                            attributes};
+  auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    return (attributes[config.numAttrs++] = {id}).val;
+  };
+  if (shape.cluster) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(shape.cluster), 1, 1};
+  }
+  if (shape.starts_early && device.architecture >= 90) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
   return cudaLaunchKernelEx(&config, kernel, params);
 }
 

@@ -17,11 +17,15 @@ cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspac
 
 cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream);
 
+// launch_dequantize for sub1.
+cudaError_t launch_scatter(const Dequantize& dequantize, cudaStream_t stream);
+
 // The parts of launch_matmul. Each format's instance of a template is compiled on its own.
 
 // Encodes x into the workspace, and points `problem.staged` there.
 cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, const Device& device,
                          cudaStream_t stream);
+cudaError_t launch_gather(const Matmul&, const Plan&, const Device&, cudaStream_t);
 template <class Format>
 cudaError_t launch_decode(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Format>

@@ -1,20 +1,25 @@
 #include "cuda/plan.h"
 
+#include <algorithm>
 #include <stdexcept>
-
-#include "cuda/staged.h"
 
 namespace jaxq::cuda {
 namespace {
 
-constexpr const char* kKernelNames[] = {"auto", "decode", "wgmma", "mma", "dp4a", "dequantize"};
+constexpr const char* kKernelNames[] = {"auto", "decode", "wgmma",     "mma",
+                                        "dp4a", "gather", "dequantize"};
 
 // Each block of the decode kernel would encode x anew. Past this, a launch that does it once is
 // cheaper. The result has the same bits either way.
 constexpr int kMaxFusedTokens = 2;
 
+constexpr int kMaxGridZ = 65535;
+
 // Why `kernel` cannot do the work, or null.
 const char* obstacle(Kernel kernel, const Workload& work, const Device& device) {
+  if (kernel != Kernel::kDequantize && (kernel == Kernel::kGather) != (work.format == kSub1)) {
+    return work.format == kSub1 ? "sub1 takes only gather and dequantize" : "it takes only sub1";
+  }
   if (kernel == Kernel::kWgmma) {
     if (!device.has_wgmma) return "it needs a Hopper GPU, and a build for sm_90a";
     if (work.activations == Activations::kInt16) return "it does not take int16 activations";
@@ -27,18 +32,26 @@ const char* obstacle(Kernel kernel, const Workload& work, const Device& device) 
 
 std::pair<Kernel, const char*> choose_kernel(const Workload& work, const Device& device) {
   const bool few_tokens = work.m <= decode::kMaxTokens;
+  if (work.format == kSub1) {
+    if (few_tokens || work.ragged) return {Kernel::kGather, "only non-zero weights are multiplied"};
+    return {Kernel::kDequantize, "for more than 16 tokens, XLA's dot beats gathering"};
+  }
   if (device.architecture < 80) {
-    if (few_tokens || work.activations != Activations::kFloat) {
+    if (few_tokens || work.ragged || work.activations != Activations::kFloat) {
       return {Kernel::kDp4a, "the tensor-core kernels need sm_80 or later"};
     }
     return {Kernel::kDequantize, "before sm_80, XLA's dot serves many float tokens"};
   }
   if (few_tokens) return {Kernel::kDecode, "up to 16 tokens are bound by reading the weights"};
+  if (work.ragged && work.tokens_per_matrix() <= decode::kMaxTokens / 2 &&
+      work.batches(decode::kMaxTokens) <= kMaxGridZ) {
+    return {Kernel::kDecode, "a few tokens for each expert are bound by reading the weights"};
+  }
   if (!obstacle(Kernel::kWgmma, work, device)) {
     return {Kernel::kWgmma, "more than 16 tokens take the fused GEMM for Hopper"};
   }
   // The mma kernel cannot split K, so a few tokens would leave most of the GPU idle.
-  const int64_t mma_blocks = work.stack * ceil_div(work.m, 64) * ceil_div(work.n, 128);
+  const int64_t mma_blocks = work.batches(64) * ceil_div(work.n, 128);
   if (work.m <= 4 * decode::kMaxTokens && 2 * mma_blocks <= device.multiprocessors) {
     return {Kernel::kDecode, "a GEMM of this size would not fill the GPU"};
   }
@@ -87,6 +100,13 @@ bool needs_encoding(Kernel kernel, const Workload& work) {
   return kernel != Kernel::kDp4a && (work.x_dtype == DType::kF32 || !aligned);
 }
 
+// Two blocks fit a multiprocessor.
+gather::Geometry plan_gather(const Workload& work, const Device& device) {
+  const int tokens = work.tokens_per_matrix() <= 1 ? 1 : gather::kMaxTokens;
+  const int longest = (device.shared_bytes / 2 - 2048) / (4 * tokens);
+  return {tokens, ceil_div(ceil_div(work.k, ceil_div(work.k, longest)), 8) * 8};
+}
+
 }  // namespace
 
 std::optional<Kernel> find_kernel(std::string_view name) {
@@ -101,26 +121,35 @@ const char* kernel_name(Kernel kernel) { return kKernelNames[int(kernel)]; }
 Workload workload_of(const Matmul& matmul) {
   const Weights& w = matmul.weights;
   const int group_size = w.group_scales ? 1 << w.group_shift : kPerChannel;
-  return {w.format,   matmul.x_dtype, matmul.activations,           w.stack, matmul.m, w.n, w.k,
-          group_size, !!w.zeros, !!matmul.group_sizes, uintptr_t(matmul.x) % 16 == 0};
+  return {w.format,
+          matmul.x_dtype,
+          matmul.activations,
+          w.stack,
+          matmul.m,
+          w.n,
+          w.k,
+          group_size,
+          !!w.zeros,
+          !!matmul.group_sizes,
+          uintptr_t(matmul.x) % 16 == 0};
 }
 
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
   Plan plan{forced, "it was asked for"};
-  if (work.format == kSub1) return {Kernel::kDequantize, "sub1 is not in tiles"};
   if (forced == Kernel::kAuto) {
     std::tie(plan.kernel, plan.reason) = choose_kernel(work, device);
   } else if (const char* cause = obstacle(forced, work, device)) {
     throw std::invalid_argument(std::string("the ") + kernel_name(forced) +
                                 " kernel was asked for, but " + cause);
   }
-  if (plan.kernel == Kernel::kDequantize) return plan;
+  if (plan.kernel == Kernel::kGather) plan.gather = plan_gather(work, device);
+  if (plan.kernel == Kernel::kGather || plan.kernel == Kernel::kDequantize) return plan;
 
   plan.encoding = choose_encoding(plan.kernel, forced != Kernel::kAuto, work, device);
   plan.span = choose_span(plan.kernel, work);
   const bool encodes = needs_encoding(plan.kernel, work);
   plan.encodes_inputs = encodes && plan.kernel == Kernel::kDecode &&
-                        (work.m <= kMaxFusedTokens || !work.has_workspace);
+                        (work.m <= kMaxFusedTokens || work.ragged || !work.has_workspace);
   if (encodes && !plan.encodes_inputs) {
     const int groups = work.group_size == kPerChannel ? 1 : ceil_div(work.k, work.group_size);
     plan.workspace_per_token = workspace_per_token(plan.encoding, work.k, groups);

@@ -7,6 +7,8 @@
 
 #include "cuda/decode/geometry.h"
 #include "cuda/gemm/wgmma_geometry.h"
+#include "cuda/staged.h"
+#include "cuda/sub1/geometry.h"
 
 namespace jaxq::cuda {
 
@@ -17,7 +19,7 @@ struct Device {
   bool has_wgmma;
 };
 
-enum class Kernel { kAuto, kDecode, kWgmma, kMma, kDp4a, kDequantize };
+enum class Kernel { kAuto, kDecode, kWgmma, kMma, kDp4a, kGather, kDequantize };
 
 std::optional<Kernel> find_kernel(std::string_view name);
 
@@ -32,11 +34,18 @@ struct Workload {
   int n, k;
   int group_size;
   bool has_zeros;
-  bool ragged = false;  // Whether the stack's matrices share the m tokens between them.
+  bool ragged = false;       // Whether the stack's matrices share the m tokens between them.
   bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
   bool has_workspace = true;
 
   bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
+  int64_t x_stack() const { return ragged ? 1 : stack; }
+
+  // If the call is ragged, these are a mean and a bound.
+  int64_t tokens_per_matrix() const { return ragged ? ceil_div(m, stack) : m; }
+  int64_t batches(int tokens) const {
+    return x_stack() * count_batches(m, ragged ? stack : 0, tokens);
+  }
 };
 
 Workload workload_of(const Matmul& matmul);
@@ -46,13 +55,14 @@ struct Plan {
   const char* reason;
   Encoding encoding;
   Span span;
-  int64_t workspace_per_token;  // For stack * (m + 3) tokens. 0 if there is no pass before.
+  int64_t workspace_per_token;  // For x_stack * (m + 3) tokens. 0 if there is no pass before.
   bool encodes_inputs;          // Whether the decode kernel does that pass's work itself.
 
   decode::Geometry decode;
   decode::Layout decode_layout;
   wgmma::Geometry wgmma;
   wgmma::Layout wgmma_layout;
+  gather::Geometry gather;
 };
 
 // Throws std::invalid_argument if `forced` cannot do the work on the device.

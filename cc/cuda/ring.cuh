@@ -18,10 +18,19 @@ struct Ring {
   __device__ void wait_full() const { ptx::wait_barrier(full(), lap); }
   __device__ void wait_empty() const { ptx::wait_barrier(empty(), lap ^ 1); }
 
-  // A warp has finished reading the stage.
-  __device__ void release() const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::arrive(empty());
+  // Every lane arrives when it has finished reading. That is no slower than one lane for the warp,
+  // which racecheck would report as a race.
+  __device__ void release() const { ptx::arrive(empty()); }
+
+  // Calls body() on each of the first `stages` stages while it is full. Counting laps in a loop of
+  // their own keeps the inner one short.
+  template <class Body>
+  __device__ void consume(int stages, Body body) {
+#pragma unroll 1
+    for (; stages > 0; stages -= depth, lap ^= 1) {
+#pragma unroll 1
+      for (slot = 0; slot < min(stages, depth); ++slot) wait_full(), body(), release();
+    }
   }
 
   // `stages` is at most the depth.

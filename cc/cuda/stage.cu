@@ -9,32 +9,34 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 
-// Runs of eight inputs that a thread keeps in registers.
-template <bool kAlignedBF16>
-constexpr int kRuns = kAlignedBF16 ? 4 : 2;
+// Up to this many tokens, latency is all that counts, so many blocks share each of them.
+constexpr int kFewTokens = 32;
 
-// A block per token. If the row does not fit its registers, the rest is read twice.
-template <class Operand, bool kAlignedBF16>
+// The blocks of a token take turns along K, where each thread holds kRuns runs of eight inputs in
+// registers. Finding the token's peak takes a read of all that a block does not hold.
+template <class Operand, bool kAlignedBF16, int kRuns>
 __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem problem) {
+  ptx::let_next_kernel_start();
   const Matmul& matmul = problem.matmul;
   const Staged& staged = problem.staged;
   const Weights& w = matmul.weights;
   const Inputs x(matmul, kAlignedBF16);
   const Scaling<Operand> scaling{matmul};
   const int64_t matrix = blockIdx.y, token = blockIdx.x, row = matrix * matmul.m + token;
-  const int stride = 8 * blockDim.x, held = kRuns<kAlignedBF16> * stride;
+  const int stride = 8 * blockDim.x, held = kRuns * stride;
 
-  Inputs::Raw runs[kRuns<kAlignedBF16>];
+  Inputs::Raw runs[kRuns];
   auto fetch = [&](int k) {
 #pragma unroll
     for (Inputs::Raw& run : runs) run = x.fetch(row, k), k += stride;
   };
-  fetch(8 * threadIdx.x);
+  const int first = blockIdx.z * held + 8 * threadIdx.x;
+  fetch(first);
 
   uint32_t peak = 0;
   if (scaling.needs_token_peak()) {
     __shared__ uint32_t peaks[kMaxThreads / 32];
-    peak = x.peak_bits(row, held + 8 * threadIdx.x, stride);
+    peak = x.peak_bits(row, (blockIdx.z ? 0 : held) + 8 * threadIdx.x, stride);
 #pragma unroll
     for (const Inputs::Raw& run : runs) peak = max(peak, x.peak_bits(run));
     peak = max_over_lanes(peak, 32);
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem proble
     __syncthreads();
     peak = max_over_lanes(threadIdx.x % 16 < blockDim.x / 32 ? peaks[threadIdx.x % 16] : 0, 16);
   }
-  if (Operand::kScaled && threadIdx.x == 0) {
+  if (Operand::kScaled && first == 0) {
     const_cast<float*>(staged.token_scales)[matrix * staged.scale_pitch + token] =
         scaling.token_scale(row, peak);
   }
@@ -61,10 +63,10 @@ __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem proble
   };
   // The bound is the same for a whole warp, whose lanes trade values.
 #pragma unroll 1
-  for (int k = 8 * threadIdx.x; (k & ~255) < padded_k; k += held) {
-    if (k >= held) fetch(k);
+  for (int k = first; (k & ~255) < padded_k; k += held * gridDim.z) {
+    if (k != first) fetch(k);
 #pragma unroll
-    for (int i = 0; i < kRuns<kAlignedBF16>; ++i) encode(runs[i], k + i * stride);
+    for (int i = 0; i < kRuns; ++i) encode(runs[i], k + i * stride);
   }
 }
 
@@ -76,8 +78,10 @@ cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, c
   const Matmul& matmul = problem.matmul;
   const Weights& w = matmul.weights;
   const bool aligned_bf16 = matmul.x_dtype == DType::kBF16 && Inputs::is_aligned(matmul);
-  const int per_warp = 32 * 8 * (aligned_bf16 ? kRuns<true> : kRuns<false>);
-  const int threads = std::min(kMaxThreads, 32 * ceil_div(w.k, per_warp));
+  const bool few = aligned_bf16 && matmul.x_stack() * matmul.m <= kFewTokens;
+  const int runs = few ? 1 : aligned_bf16 ? 4 : 2;
+  const int threads = std::min(kMaxThreads, 32 * ceil_div(w.k, 32 * 8 * runs));
+  const int blocks = few ? std::min(8, ceil_div(w.k, 8 * threads)) : 1;
   const auto kernel =
       visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kScaledF16, E::kInt8, E::kInt16,
                      E::kInt4, E::kE4m3, E::kE4m3InBF16>(encoding, [&](auto tag) {
@@ -87,14 +91,18 @@ cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, c
         staged.row_bytes = ceil_div(w.k, kPadK) * int64_t{Operand::bytes(kPadK)};
         staged.pitch = Operand::kPlanes * staged.row_bytes;
         staged.scale_pitch = ceil_div(matmul.m, 4) * 4;
-        auto* scales = reinterpret_cast<const float*>(staged.x + w.stack * matmul.m * staged.pitch);
+        auto* scales =
+            reinterpret_cast<const float*>(staged.x + matmul.x_stack() * matmul.m * staged.pitch);
         if (Operand::kScaled) staged.token_scales = scales;
         if (Operand::kQuantized && w.group_scales) {
-          staged.group_scales = scales + w.stack * staged.scale_pitch;
+          staged.group_scales = scales + matmul.x_stack() * staged.scale_pitch;
         }
-        return aligned_bf16 ? stage_kernel<Operand, true> : stage_kernel<Operand, false>;
+        return few            ? stage_kernel<Operand, true, 1>
+               : aligned_bf16 ? stage_kernel<Operand, true, 4>
+                              : stage_kernel<Operand, false, 2>;
       });
-  return launch(kernel, problem, {dim3(matmul.m, w.stack), threads}, device, stream);
+  return launch(kernel, problem, {dim3(matmul.m, matmul.x_stack(), blocks), threads}, device,
+                stream);
 }
 
 }  // namespace jaxq::cuda

@@ -26,4 +26,15 @@ inline int64_t workspace_per_token(Encoding encoding, int k, int groups) {
   return int64_t{ceil_div(k, kPadK)} * kPadK * encoded_bits(encoding) / 8 + 4 * (1 + groups);
 }
 
+// How many batches of up to `tokens` rows a matrix of x can need. If it is ragged, each expert's
+// group and the rows after the last may end in a short one; otherwise `experts` is 0.
+JAXQ_INLINE int64_t count_batches(int64_t m, int64_t experts, int tokens) {
+  const int64_t groups = m < experts + 1 ? m : experts + 1;
+  return (m + groups * (tokens - 1)) / tokens;
+}
+
+JAXQ_INLINE int64_t count_batches(const Matmul& matmul, int tokens) {
+  return count_batches(matmul.m, matmul.group_sizes ? matmul.weights.stack : 0, tokens);
+}
+
 }  // namespace jaxq::cuda

@@ -25,25 +25,27 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
 }
 
 // A program that was exported for another GPU may not suit this one's plan. The decode kernel
-// needs no workspace, and the dp4a kernel serves the cards on which the plan would dequantize.
+// needs no workspace, and dp4a or gather serves wherever the plan would dequantize.
 cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
                          int64_t workspace_bytes) {
   cuda::Workload work = cuda::workload_of(matmul);
   const cuda::Plan plan = cuda::plan_matmul(work, device, forced);
   if (plan.kernel == cuda::Kernel::kDequantize) {
-    return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
+    const auto fused = work.format == kSub1 ? cuda::Kernel::kGather : cuda::Kernel::kDp4a;
+    return cuda::plan_matmul(work, device, fused);
   }
-  if (plan.workspace_per_token * work.stack * (work.m + 3) <= workspace_bytes) return plan;
+  if (plan.workspace_per_token * work.x_stack() * (work.m + 3) <= workspace_bytes) return plan;
   work.has_workspace = false;
   return cuda::plan_matmul(work, device, cuda::Kernel::kDecode);
 }
 
+template <auto parse>
 ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                       ffi::Dictionary attributes) {
-  const auto matmul = parse_matmul({operands, results, attributes});
+  const auto matmul = parse({operands, results, attributes});
   if (matmul.has_error()) return matmul.error();
   if (matmul->m == 0 || matmul->weights.stack == 0) return ffi::Error::Success();
-  if (matmul->weights.stack * matmul->m > kMaxTokens) {
+  if (matmul->x_stack() * matmul->m > kMaxTokens) {
     return ffi::Error::InvalidArgument("jaxq: x has more than 2^30 tokens");
   }
   const auto name = attributes.get<std::string_view>("kernel");
@@ -80,7 +82,9 @@ ffi::Error run_dequantize(cudaStream_t stream, ffi::RemainingArgs operands,
 }
 
 using Stream = ffi::PlatformStream<cudaStream_t>;
-XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul, bind_call<Stream>(),
+XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul<parse_matmul>, bind_call<Stream>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kRaggedDot, run_matmul<parse_ragged_dot>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kDequantize, run_dequantize, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -103,7 +107,9 @@ nanobind::tuple describe_device(int ordinal) {
 }  // namespace jaxq
 
 NB_MODULE(_cuda, module) {
-  jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul}, {"dequantize", jaxq::kDequantize}});
+  jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul},
+                                 {"ragged_dot", jaxq::kRaggedDot},
+                                 {"dequantize", jaxq::kDequantize}});
   module.def("describe_device", jaxq::describe_device);
   module.attr("ARCHITECTURES") = JAXQ_ARCHITECTURES;
   module.attr("CUDA_VERSION") =

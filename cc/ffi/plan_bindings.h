@@ -16,8 +16,8 @@ inline void export_cuda_plan(nanobind::module_& module) {
   using namespace nb::literals;
   auto plan = [](const std::string& format_name, const std::string& x_dtype,
                  const std::string& activations, const std::string& kernel, int64_t stack,
-                 int64_t m, int n, int k, int group_size, bool has_zeros,
-                 std::array<int, 4> device, bool ragged) {
+                 int64_t m, int n, int k, int group_size, bool has_zeros, std::array<int, 4> device,
+                 bool ragged) {
     auto known = [](auto found, const std::string& what) {
       if (!found) throw std::invalid_argument("unknown " + what);
       return *found;
@@ -43,7 +43,8 @@ inline void export_cuda_plan(nanobind::module_& module) {
                           plan.workspace_per_token);
   };
   module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "activations"_a, "kernel"_a,
-             "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a, "ragged"_a = false);
+             "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a,
+             "ragged"_a = false);
 }
 
 }  // namespace jaxq

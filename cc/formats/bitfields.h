@@ -70,6 +70,7 @@ struct BitFields {
   static constexpr int kChunkK = 8 * kPairs;
   static constexpr int kLaneWords = 4 * kVectors;
   static constexpr int kFieldOffset = 0;  // If not 0, fields are unsigned: the code plus this.
+  static constexpr int kPairFactor = 1;   // If not 1, read_pairs gives the 16-bit floats.
   static_assert(kTileWords % 128 == 0, "each lane must read whole 16-byte vectors");
 
   // Neighbouring pairs lie a byte apart, so that one mask gives an 8-bit mma the codes of 16

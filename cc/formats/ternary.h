@@ -36,12 +36,30 @@ struct Ternary : BitFields<8, 128> {
     return int(word >> shift(pair, half) & 3) - 1;
   }
 
-  JAXQ_INLINE static AffinePair bf16_pair(uint32_t word, int pair) {
-    return below_magic(word, pair, kBF16Magic, kBF16One);
-  }
-
-  JAXQ_INLINE static AffinePair f16_pair(uint32_t word, int pair) {
-    return below_magic(word, pair, kF16Magic, kF16One);
+  // The same codes as 32 pairs [word][pair] of floats, times kPairFactor, in two instructions each.
+  // The bits of 0 and of 2 are the same in bfloat16 and float16.
+  //
+  // A byte sits just under the top two bits of a 16-bit lane. Each tripling carries a digit into
+  // those, and with one more added, they change by 01, by 00 or 10, or by 11: 2, zero, or -2.
+  static constexpr int kPairFactor = -2;
+  template <class Tile>
+  JAXQ_INLINE static void read_pairs(uint32_t* pairs, const Tile& tile, int lane) {
+    constexpr uint32_t kTop = 0xc000c000, kOne = 0x40004000;
+    for (int i = 0; i < 3; ++i) {
+      const uint32_t bytes = tile.word(128 * i + 4 * lane);
+      for (int pair = 0; pair < 2; ++pair) {
+        const uint32_t fraction = (pair ? bytes >> 2 : bytes << 6) & 0x3fc03fc0;
+        uint32_t before = fraction, power = 3;
+        for (int n = 0; n < 5; ++n, power *= 3) {
+          const uint32_t after = fraction * power + (n % 2 ? 0 : kOne);  // The ones, modulo 4.
+          pairs[2 * (5 * i + n) + pair] = (before ^ after) & kTop;
+          before = after;
+        }
+      }
+    }
+    const uint32_t fields = tile.byte(384 + lane);
+    pairs[30] = mask_and_flip(fields * 0x04004000, kTop, kOne);
+    pairs[31] = mask_and_flip(fields * 0x01001000, kTop, kOne);
   }
 
   // A kernel that is short of instructions multiplies by the digits themselves, and takes off the
@@ -49,11 +67,6 @@ struct Ternary : BitFields<8, 128> {
   static constexpr int kByteFactor = 1, kFieldOffset = 1;
   JAXQ_INLINE static uint32_t s8_quad(uint32_t word, int) {
     return (word + 0x7f7f7f7f) ^ 0x80808080;
-  }
-
- private:
-  JAXQ_INLINE static AffinePair below_magic(uint32_t word, int pair, uint32_t magic, uint32_t one) {
-    return {permute(word, magic, pair ? 0x7351 : 0x7250), one, (magic + 0x00010001) | kSigns};
   }
 };
 

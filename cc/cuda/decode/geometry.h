@@ -7,7 +7,7 @@ namespace jaxq::cuda::decode {
 
 constexpr int kMaxTokens = 16;
 constexpr int kMaxWarps = 32;
-constexpr int kMaxDepth = 7;
+constexpr int kMaxDepth = 31;
 constexpr int kStepK = 128;  // The inputs that a warp multiplies at a time.
 
 // A row is one tile of channels over all of K. Its steps are dealt in turn to `slices` warps,
@@ -16,7 +16,7 @@ struct Geometry {
   int log_slices;  // Fixes the order of summation, so it must not depend on M.
   int log_cluster;
   int rows;     // That a cluster works on.
-  int depth;    // Stages in the ring.
+  int depth;    // Stages in the ring. No more than a warp has steps.
   int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
 
   JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }

@@ -12,9 +12,6 @@
 
 namespace jaxq::cuda::decode {
 
-template <Span kSpan>
-constexpr int kSpanK = kSpan == Span::kSmall ? 32 : kStepK;
-
 // Integers that need no scales along K are summed exactly.
 template <Span kSpan>
 using Total = std::conditional_t<kSpan == Span::kAll, int64_t, float>;
@@ -25,6 +22,7 @@ class Consumer {
   using StepCodes = Codes<Format, Operand, kStepK>;
   using SpanSums = Sums<Operand, 1, kTokenTiles>;
   using Totals = Total<kSpan>[kTokenTiles][4];
+  static_assert(StepCodes::kOffset == 0 || !Format::kHasZeros, "the sum of x takes no offset");
   static constexpr int kSpans = kStepK / kSpanK<kSpan>, kMmas = kSpanK<kSpan> / Operand::kMmaK;
 
  public:
@@ -43,18 +41,18 @@ class Consumer {
       ptx::keep(x_[tile]);
     }
     ptx::keep(codes_), ptx::keep(per_group_);
+    // N is positive, but the compiler cannot know. It would rebuild a constant for each mma.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      less_offset_[i] = uint8_t(-StepCodes::kOffset) * (block.weights.n > -i ? 0x01010101u : lane);
+    }
   }
 
   __device__ void run() const {
     const Reducer<Operand, Total<kSpan>, kTokenTiles> reducer(block_, row_, slice_);
     Totals totals = {};
     Ring ring = block_.ring();
-#pragma unroll 1
-    for (int step = 0; step < block_.steps; ++step, ring.advance()) {
-      ring.wait_full();
-      add_step(totals, block_.address(block_.stage(ring)));
-      ring.release();
-    }
+    ring.consume(block_.steps, [&] { add_step(totals, block_.address(block_.stage(ring.slot))); });
     reducer.finish(totals, StepCodes::factor());
   }
 
@@ -62,8 +60,9 @@ class Consumer {
   __device__ void add_step(Totals& totals, uint32_t stage) const {
     const StepCodes codes(stage + codes_, block_.geometry.rows * StepCodes::kTileBytes);
     auto times_codes = [&](int span) {
-      return multiply(stage, span,
-                      [&](uint32_t (&a)[4], int, int i) { codes.fragment(a, span * kMmas + i); });
+      return multiply(stage, span, [&](uint32_t (&a)[4], int, int i) {
+        codes.template fragment<true>(a, span * kMmas + i);
+      });
     };
 
     if constexpr (kSpan == Span::kAll) {
@@ -76,7 +75,7 @@ class Consumer {
         const SpanScales factors = scales(stage, span);
         add_scaled(totals, factors, times_codes(span));
       }
-      if (!block_.weights.zeros) return;
+      if (!has_zeros<Format>(block_.weights)) return;
 #pragma unroll 1
       for (int span = 0; span < kSpans; ++span) {
         add_scaled(totals,
@@ -90,7 +89,8 @@ class Consumer {
   __device__ SpanSums multiply(uint32_t stage, int span, Fragment fragment) const {
     auto token = [&](int tile) { return stage + x_[tile] + span * 32 * kMmas; };
     SpanSums sums;
-    sums.template add<kMmas>(fragment, token, Operand::bytes(block_.stage_inputs()));
+    sums.template add<kMmas>(fragment, token, Operand::bytes(block_.stage_inputs()),
+                             StepCodes::kOffset ? less_offset_ : nullptr);
     return sums;
   }
 
@@ -106,8 +106,9 @@ class Consumer {
   __device__ SpanScales scales(uint32_t stage, int span) const {
     const uint32_t tokens =
         stage + block_.layout.x_scales + (slice_ * kSpans + span) * 4 * kMaxTokens;
-    return {group_scales(block_.weights, per_group(stage + block_.layout.scales, span)),
-            Scaling<Operand>{block_.matmul}.per_group() ? tokens : 0};
+    __builtin_assume(tokens != 0);
+    return {unpack_halves(ptx::load_word(per_group(stage + block_.layout.scales, span))),
+            Operand::kQuantized ? tokens : 0};
   }
 
   // The address of this lane's two scales or zeros.
@@ -119,17 +120,19 @@ class Consumer {
   const int slice_;                              // Among this block's.
   const int row_;                                // Among this cluster's.
   uint32_t codes_, per_group_, x_[kTokenTiles];  // This lane's offsets in a stage.
+  uint32_t less_offset_[4];                      // A fragment that holds minus StepCodes::kOffset.
 };
 
-// All but the first stage's full barrier.
+// All but the first stage's full barrier, with a lane for each stage.
 template <class Total>
 __device__ __forceinline__ void init_other_barriers(const Block& block) {
-#pragma unroll 1
-  for (Ring ring = block.ring(); ring.slot < ring.depth; ++ring.slot) {
+  Ring ring = block.ring();
+  ring.slot = threadIdx.x % 32;
+  if (ring.slot < ring.depth) {
     if (ring.slot > 0) ptx::init_barrier(ring.full(), kFillsPerStage);
-    ptx::init_barrier(ring.empty(), block.geometry.consumers());
+    ptx::init_barrier(ring.empty(), 32 * block.geometry.consumers());
   }
-  if constexpr (kHasClusters) expect_partials<Total>(block);
+  if (kHasClusters && ring.slot == kMaxDepth) expect_partials<Total>(block);
   ptx::publish_barriers();
 }
 
@@ -140,11 +143,6 @@ __device__ __forceinline__ void meet() {
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 
-// Loaders need nothing from the cluster, but a warp that arrives at its barrier must also wait.
-__device__ __forceinline__ void leave() {
-  if constexpr (kHasClusters) ptx::cluster_wait();
-}
-
 template <class Format, class Operand, int kTokenTiles, Span kSpan>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     kernel(JAXQ_GRID_CONSTANT const Params params) {
@@ -152,10 +150,16 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
     const int warp = ptx::warp_index();
+    const Batch batch = find_batch<kMaxTokens>(params.problem.matmul, blockIdx.y, blockIdx.z);
+    if (!batch.has_product()) {
+      const Block block(params, batch, shared);
+      return write_zeros(block.matmul, batch, block.first_row * kTileN, block.rows * kTileN,
+                         block.rank * blockDim.x + threadIdx.x, blockDim.x << g.log_cluster);
+    }
 
     // Memory idles until the first request, so the other warps keep out of warp 0's way till then.
     if (warp == 0) {
-      const Block block(params, shared);
+      const Block block(params, batch, shared);
       if (ptx::elect_one()) {
         ptx::init_barrier(block.ring().full(), kFillsPerStage);
         ptx::publish_barriers();
@@ -164,27 +168,30 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       CodeLoader<Format> codes(block);
       codes.load(0);
       meet();
-#pragma unroll 1
-      for (int step = 1; step < block.steps; ++step) codes.load(step);
-      ptx::wait_all_copies();
-      leave();
+      for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
       return;
     }
     const bool finds_peaks =
         !params.problem.staged.x && Scaling<Operand>{params.problem.matmul}.needs_token_peak();
     if (warp == g.loaders + 1) {
-      const Block block(params, shared);
+      const Block block(params, batch, shared);
       if (finds_peaks) block.peaks()[threadIdx.x % 32] = 0;
-      if (ptx::elect_one()) init_other_barriers<Total<kSpan>>(block);
+      init_other_barriers<Total<kSpan>>(block);
     }
     meet();
+    ptx::wait_for_previous_kernel();
 
-    const Block block(params, shared);
+    const Block block(params, batch, shared);
     if (finds_peaks) find_peaks(block, warp);
     if (warp <= g.loaders) {
-      load_inputs_and_scales<Operand, kSpanK<kSpan>>(block, warp - 1);
-      leave();
+      load_inputs_and_scales<Operand, kSpan>(block, warp - 1);
     } else {
+      // Consumers have nothing else to do yet, and there are many more of them than loaders.
+      if (!block.staged.x) {
+        encode_inputs<Operand, kSpanK<kSpan>>(block, 0, g.depth, 0, warp - 1 - g.loaders,
+                                              g.consumers());
+        ptx::sync_warps(1, g.consumers());
+      }
       Consumer<Format, Operand, kTokenTiles, kSpan>(block, warp - 1 - g.loaders).run();
     }
   }

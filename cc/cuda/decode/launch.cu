@@ -37,10 +37,11 @@ cudaError_t launch_decode(const Problem& problem, const Plan& plan, const Device
                           cudaStream_t stream) {
   const Matmul& matmul = problem.matmul;
   const decode::Geometry& g = plan.decode;
-  const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.weights.stack,
-                  ceil_div(matmul.m, decode::kMaxTokens));
+  const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.x_stack(),
+                  count_batches(matmul, decode::kMaxTokens));
   const LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes,
-                          device.architecture >= 90 ? 1 << g.log_cluster : 0};
+                          device.architecture >= 90 ? 1 << g.log_cluster : 0,
+                          plan.workspace_per_token > 0};
   return launch(select_kernel<Format>(plan, matmul.m), {problem, g, plan.decode_layout}, shape,
                 device, stream);
 }

@@ -7,6 +7,9 @@
 
 namespace jaxq::cuda::decode {
 
+template <Span kSpan>
+constexpr int kSpanK = kSpan == Span::kSmall ? 32 : kStepK;
+
 constexpr int kHandOverArrivals = 32 + 1;
 constexpr int kFillsPerStage = (kHasClusters ? 1 : kHandOverArrivals) + kHandOverArrivals;
 
@@ -20,6 +23,21 @@ __device__ __forceinline__ void hand_over(const Ring& ring, uint32_t bulk_bytes)
   } else {
     ptx::arrive(ring.full());
   }
+}
+
+// A loader's life. It needs nothing from the cluster, but having arrived at its barrier it must
+// wait there too. It does so before it waits for any consumer: under racecheck no warp passes that
+// barrier until all are waiting at it.
+template <class Load>
+__device__ __forceinline__ void for_each_step(const Block& block, int first, int stride,
+                                              Load load) {
+#pragma unroll 1
+  for (int step = first;; step += stride) {
+    if (kHasClusters && unsigned(step - block.geometry.depth) < stride) ptx::cluster_wait();
+    if (step >= block.steps) break;
+    load(step);
+  }
+  ptx::wait_all_copies();
 }
 
 // One warp requests all the codes, so that they arrive in the order of their use. Tiles past the
@@ -44,7 +62,7 @@ class CodeLoader {
     const int runs = max(0, min(in_stage, block_.weights.k_tiles - first));
     const int run_bytes = block_.rows * kTileBytes, run_pitch = block_.geometry.rows * kTileBytes;
     const char* source = codes_ + first * stride_;
-    const uint32_t target = block_.address(block_.stage(ring_));
+    const uint32_t target = block_.address(block_.stage(ring_.slot));
     if (step > ring_.slot) ring_.wait_empty();
 
     if constexpr (kHasClusters) {
@@ -144,35 +162,41 @@ __device__ __forceinline__ void copy_input_scales(const Block& block, int first_
 }
 
 // Brings activations through registers, to convert or quantize them, or because they are
-// misaligned.
+// misaligned. `warps` warps share out `steps` steps, whose stages lie in order from `first_slot`
+// on.
 template <class Operand, int kSpanK>
-__device__ __forceinline__ void encode_inputs(const Block& block, int first_input, char* stage) {
+__device__ __forceinline__ void encode_inputs(const Block& block, int first_step, int steps,
+                                              int first_slot, int warp, int warps) {
   constexpr int kBatch = 2;
   const Inputs x(block.matmul);
   const Scaling<Operand> scaling{block.matmul};
-  const int log_vectors = 4 + block.geometry.log_local_slices();  // Of 8 inputs, per token.
-  const int count = block.tokens << log_vectors, lane = threadIdx.x % 32;
-  auto token_of = [&](int vector) { return min(vector >> log_vectors, block.tokens - 1); };
-  auto input_of = [&](int vector) { return 8 * (vector & ((1 << log_vectors) - 1)); };
+  // Vectors of 8 inputs are numbered [step][token][vector], with tokens up to a power of two.
+  const int log_vectors = 4 + block.geometry.log_local_slices();
+  const int log_stage = log_vectors + 32 - __clz(block.tokens - 1), count = steps << log_stage;
+  auto token_of = [&](int i) { return (i & ((1 << log_stage) - 1)) >> log_vectors; };
+  auto input_of = [&](int i) { return 8 * (i & ((1 << log_vectors) - 1)); };
+  auto exists = [&](int i) { return i < count && token_of(i) < block.tokens; };
 
 #pragma unroll 1
-  for (int first = 0; first < count; first += 32 * kBatch) {
+  for (int first = 32 * warp; first < count; first += 32 * warps * kBatch) {
     Inputs::Raw raw[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int vector = first + 32 * i + lane;
-      raw[i] = x.fetch(block.token_row(token_of(vector)), first_input + input_of(vector));
+    for (int j = 0; j < kBatch; ++j) {
+      const int i = first + 32 * warps * j + threadIdx.x % 32;
+      const int k = block.first_input(first_step + (i >> log_stage)) + input_of(i);
+      raw[j] = x.fetch(block.token_row(token_of(i)), exists(i) ? k : block.weights.k);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch && first + 32 * i < count; ++i) {
-      const int vector = first + 32 * i + lane, token = token_of(vector), k = input_of(vector);
+    for (int j = 0; j < kBatch && first + 32 * warps * j < count; ++j) {
+      const int i = first + 32 * warps * j + threadIdx.x % 32, token = token_of(i), k = input_of(i);
       float values[8];
-      x.unpack(values, raw[i]);
+      x.unpack(values, raw[j]);
       const float scale =
           scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
+      char* stage = block.shared + block.stage(first_slot + (i >> log_stage));
       char* row = stage + block.layout.x + token * block.layout.x_pitch;
-      Operand::store({row, k, Operand::bytes(block.stage_inputs()), vector < count}, values);
-      if (scaling.per_group() && vector < count && k % kSpanK == 0) {
+      Operand::store({row, k, Operand::bytes(block.stage_inputs()), exists(i)}, values);
+      if (scaling.per_group() && exists(i) && k % kSpanK == 0) {
         auto* scales = reinterpret_cast<float*>(stage + block.layout.x_scales);
         scales[k / kSpanK * kMaxTokens + token] = scale;
       }
@@ -195,8 +219,20 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
   ptx::sync_warps(2, warps);
 }
 
+// Per-channel weights get scales of 1, which spares the consumers a branch.
+__device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
+  auto fill = [&](int begin, int end, uint32_t word) {
+#pragma unroll 1
+    for (int at = begin + threadIdx.x % 32 * 4; at < end; at += 128) {
+      *reinterpret_cast<uint32_t*>(stage + at) = word;
+    }
+  };
+  fill(block.layout.scales, block.layout.zeros, kOnes<half>);
+  fill(block.layout.x_scales, block.layout.x, __float_as_uint(1));
+}
+
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
-template <class Operand, int kSpanK>
+template <class Operand, Span kSpan>
 __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
@@ -204,14 +240,16 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
 
   Ring ring = block.ring();
   ring.slot = turn;
-#pragma unroll 1
-  for (int step = turn; step < block.steps; step += turns, ring.advance(turns)) {
-    const int k = block.first_input(step), stage = block.stage(ring);
+  for_each_step(block, turn, turns, [&](int step) {
+    const int k = block.first_input(step), stage = block.stage(ring.slot);
     if (step >= ring.depth) ring.wait_empty();
     if (w.group_scales) {
-      copy_per_group<kSpanK>(block, w.group_scales, k, block.address(stage + layout.scales));
+      copy_per_group<kSpanK<kSpan>>(block, w.group_scales, k, block.address(stage + layout.scales));
+    } else if (kSpan != Span::kAll && step < ring.depth) {
+      fill_scales(block, block.shared + stage);
     }
-    if (w.zeros) copy_per_group<kSpanK>(block, w.zeros, k, block.address(stage + layout.zeros));
+    if (w.zeros)
+      copy_per_group<kSpanK<kSpan>>(block, w.zeros, k, block.address(stage + layout.zeros));
     uint32_t bulk_bytes = 0;
     if (block.staged.x) {
 #pragma unroll
@@ -220,14 +258,14 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
             copy_inputs<Operand>(block, plane, k, block.address(stage + layout.x), ring.full());
       }
       if (Operand::kQuantized && w.group_scales) {
-        copy_input_scales<kSpanK>(block, k, block.address(stage + layout.x_scales));
+        copy_input_scales<kSpanK<kSpan>>(block, k, block.address(stage + layout.x_scales));
       }
-    } else {
-      encode_inputs<Operand, kSpanK>(block, k, block.shared + stage);
+    } else if (step >= ring.depth) {
+      encode_inputs<Operand, kSpanK<kSpan>>(block, step, 1, ring.slot, 0, 1);
     }
     hand_over(ring, bulk_bytes);
-  }
-  ptx::wait_all_copies();
+    ring.advance(turns);
+  });
 }
 
 }  // namespace jaxq::cuda::decode

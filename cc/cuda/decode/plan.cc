@@ -8,23 +8,28 @@ namespace {
 
 // Warps that keep a large GPU's memory busy: at the least, and comfortably.
 constexpr int kFewestWarps = 1024, kWantedWarps = 1536;
+// Codes of 2 bits or fewer keep the arithmetic busy too, and that takes more warps.
+constexpr int kNarrowStepBytes = 2 * kTileN * decode::kStepK / 8, kWantedWarpsIfNarrow = 2048;
 // More slices in one block would only make its stages, and so the kernel's tail, longer.
 constexpr int kMaxLogLocalSlices = 2;
 constexpr int kMaxLogCluster = 3;
 constexpr int kMaxLoaders = 3;
+// That a ragged call keeps busy. The true number depends on M, which the slices must not.
+constexpr int64_t kUsualExperts = 8;
 // Codes in flight per multiprocessor. More arrive out of order, and are then used late.
 constexpr int kBytesInFlight = 64 * 1024;
 
-// Depends on K, N and the architecture alone, since it fixes the order of summation.
-void choose_slices(decode::Geometry& g, int n_tiles, int k, int architecture) {
+// Depends on the format, K, N and the architecture alone, since it fixes the order of summation.
+void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int architecture) {
   const int steps = ceil_div(k, decode::kStepK);
   auto wants_more = [&](int warps, int steps_each) {
-    return (int64_t{n_tiles} << g.log_slices) < warps && (2 * steps_each << g.log_slices) <= steps;
+    return (n_tiles << g.log_slices) < warps && (2 * steps_each << g.log_slices) <= steps;
   };
   // Two blocks that share K each read half of x, which matters at 16 tokens.
   g.log_slices = g.log_cluster = architecture >= 90 ? 1 : 0;
   while (g.log_local_slices() < kMaxLogLocalSlices &&
-         (wants_more(kFewestWarps, 1) || wants_more(kWantedWarps, 8))) {
+         (wants_more(kFewestWarps, 1) ||
+          (narrow ? wants_more(kWantedWarpsIfNarrow, 2) : wants_more(kWantedWarps, 8)))) {
     ++g.log_slices;
   }
   // Large clusters are hard to place, so they are for matrices too narrow to fill the GPU.
@@ -37,23 +42,29 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
                                  bool encodes, const Device& device) {
   decode::Geometry g{};
   const int n_tiles = ceil_div(work.n, kTileN);
-  choose_slices(g, n_tiles, work.k, device.architecture);
+  const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
+  choose_slices(g, n_tiles * (work.ragged ? std::min(work.stack, kUsualExperts) : 1), work.k,
+                narrow, device.architecture);
 
   // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
   const int64_t clusters = std::max(1, device.multiprocessors >> g.log_cluster);
-  const int64_t batches = std::max<int64_t>(1, ceil_div(work.m, decode::kMaxTokens));
-  const int64_t rows_per_sm = ceil_div(work.stack * batches * n_tiles, clusters);
+  const int64_t batches = std::max<int64_t>(1, work.batches(decode::kMaxTokens));
+  const int64_t rows_per_sm = ceil_div(batches * n_tiles, clusters);
   const int max_rows = (decode::kMaxWarps - 1 - kMaxLoaders) >> g.log_local_slices();
   g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
 
+  const int64_t tokens = work.tokens_per_matrix();
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
   // Encoding x delays the first step, and a deep ring keeps memory busy meanwhile.
-  const int least_depth = encodes ? 5 : work.m <= 2 ? 2 : work.m <= 8 ? 3 : 4;
-  const int deepest = std::min(steps, std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
+  const int least_depth = encodes ? 5 : tokens <= 2 ? 2 : tokens <= 8 ? 3 : 4;
+  // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
+  const int deepest =
+      std::min(steps, narrow && encodes ? decode::kMaxDepth
+                                        : std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
 
   // While x is small, several blocks on a multiprocessor do better: they drift out of step.
-  for (int parts = 4; parts > 1 && work.m <= 2 && !encodes; --parts) {
+  for (int parts = 4; parts > 1 && tokens <= 2 && !encodes && !narrow; --parts) {
     if (g.rows % parts == 0 && g.consumers() >= 4 * parts) {
       g.rows /= parts;
       break;
@@ -79,7 +90,7 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
                                     4 * format.tile_words * decode::kStepK / format.tile_k,
                                     plan.span == Span::kSmall ? decode::kStepK / 32 : 1,
                                     work.has_zeros,
-                                    quantized && work.group_size != kPerChannel,
+                                    quantized && plan.span != Span::kAll,
                                     encoded_bits(plan.encoding) / 8,
                                     plan.span == Span::kAll ? 8 : 4};
   plan.decode = choose_geometry(work, footprint, plan.encodes_inputs, device);

@@ -3,8 +3,8 @@
 //
 // A block multiplies one row of tiles by eight tokens, and its warps take turns at the tiles. Lane
 // 4g + t holds channels 2g and 2g + 1, and a quarter of each 32 inputs, as it would for mma.
+#include "cuda/batch.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/numeric.cuh"
 
 namespace jaxq::cuda {
 namespace {
@@ -97,23 +97,24 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
   const Staged& staged = problem.staged;
   const Weights& w = matmul.weights;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const unsigned token_blocks = ceil_div(unsigned(matmul.m), kTokens);
-  const int row = blockIdx.x / token_blocks, first_token = blockIdx.x % token_blocks * kTokens;
-  const int tokens = min(int(matmul.m) - first_token, kTokens);
-  const int64_t matrix = blockIdx.y;
+  const unsigned batches = count_batches(matmul, kTokens);
+  const Batch batch = find_batch<kTokens>(matmul, blockIdx.y, blockIdx.x % batches);
+  const int row = blockIdx.x / batches, first_token = batch.first_token, tokens = batch.tokens;
+  const int64_t matrix = batch.matrix;
+  if (!batch.has_product()) {
+    return write_zeros(matmul, batch, row * kTileN, kTileN, threadIdx.x, blockDim.x);
+  }
 
   Total totals[kTokens][2] = {};
 #pragma unroll 1
   for (int tile = warp; tile < w.k_tiles; tile += kWarps) {
-    const auto* vectors = reinterpret_cast<const uint4*>(
-        w.codes + ((matrix * w.k_tiles + tile) * w.n_tiles + row) * Format::kTileWords);
-    uint4 words[Format::kVectors];
-#pragma unroll
-    for (int v = 0; v < Format::kVectors; ++v) words[v] = vectors[32 * v + lane];
+    const int64_t index = (matrix * w.k_tiles + tile) * w.n_tiles + row;
+    uint32_t words[Format::kLaneWords];
+    Format::read_lane(words, TileAt{w.codes + index * Format::kTileWords}, lane);
 
 #pragma unroll
     for (int c = 0; c < Format::kTileK / kChunkK; ++c) {
-      const Chunk chunk(&words[0].x, c);
+      const Chunk chunk(words, c);
       const int k = tile * Format::kTileK + c * kChunkK;
       const int64_t group = matrix * w.groups + min(k >> w.group_shift, w.groups - 1);
       auto per_group = [&](const uint16_t* values, uint32_t absent) {
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         if (t >= tokens) break;
-        const auto dots = chunk.dot(problem, matrix * matmul.m + first_token + t, k);
+        const auto dots = chunk.dot(problem, batch.row(matmul, t), k);
         if constexpr (kExact) {
           totals[t][0] += dots.codes[0], totals[t][1] += dots.codes[1];
         } else {
@@ -158,7 +159,7 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
   const float token_scale =
       staged.token_scales ? staged.token_scales[matrix * staged.scale_pitch + token] : 1;
   const uint32_t bias = matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
-  store_float(matmul.out, matmul.out_dtype, (matrix * matmul.m + token) * w.n + channel,
+  store_float(matmul.out, matmul.out_dtype, batch.row(matmul, t) * w.n + channel,
               scale_and_bias(float(total) / Chunk::kFactor, w.channel_scales[at], token_scale,
                              to_float(bias, matmul.bias_dtype)));
 }
@@ -188,7 +189,7 @@ template <class Format>
 cudaError_t launch_dp4a(const Problem& problem, const Plan& plan, const Device& device,
                         cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
-  const dim3 grid(ceil_div(problem.matmul.m, kTokens) * w.n_tiles, w.stack);
+  const dim3 grid(count_batches(problem.matmul, kTokens) * w.n_tiles, problem.matmul.x_stack());
   return launch(select_kernel<Format>(plan), problem, {grid, 32 * kWarps}, device, stream);
 }
 

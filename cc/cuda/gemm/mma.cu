@@ -42,8 +42,8 @@ template <class Format>
 cudaError_t launch_mma(const Problem& problem, const Plan& plan, const Device& device,
                        cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
-  const dim3 grid(ceil_div(problem.matmul.m, mma::kTokens) * ceil_div(w.n_tiles, mma::kRows),
-                  w.stack);
+  const dim3 grid(count_batches(problem.matmul, mma::kTokens) * ceil_div(w.n_tiles, mma::kRows),
+                  problem.matmul.x_stack());
   const auto [function, shared_bytes] = select_variant<Format>(plan);
   return launch(function, problem, {grid, mma::kThreads, shared_bytes}, device, stream);
 }

@@ -17,7 +17,7 @@ constexpr int kTokens = 64, kTiles = kTokens / 8;
 // Byte offsets in one stage of shared memory.
 template <class Format, class Operand, Span kSpan>
 struct Stage {
-  static constexpr int kK = Operand::kBits == 16 ? 64 : 128;
+  static constexpr int kK = Operand::kBits == 16 ? Format::kTileK : 128;
   static constexpr int kSpans = kSpan == Span::kSmall || !Operand::kQuantized ? kK / 32 : 1;
   static constexpr int kRowBytes = Operand::bytes(kK), kTileBytes = 4 * Format::kTileWords;
   static constexpr int kScaleBytes = 2 * kTileN * kRows;
@@ -47,16 +47,19 @@ class Block {
       : problem_(problem),
         w_(problem.matmul.weights),
         shared_(shared),
-        matrix_(blockIdx.y),
-        first_token_(blockIdx.x % ceil_div(unsigned(problem.matmul.m), kTokens) * kTokens),
-        first_row_(blockIdx.x / ceil_div(unsigned(problem.matmul.m), kTokens) * kRows),
+        batch_(find_batch<kTokens>(problem.matmul, blockIdx.y, blockIdx.x % batches())),
+        first_row_(blockIdx.x / batches() * kRows),
         row_(threadIdx.x / 32 * kWarpRows) {}
 
   __device__ void run() const {
+    if (!batch_.has_product()) {
+      return write_zeros(problem_.matmul, batch_, first_row_ * kTileN, kRows * kTileN, threadIdx.x,
+                         kThreads);
+    }
     if constexpr (kSpan == Span::kAll) {
       Sums<Operand, kWarpRows, kTiles> sums;
       for_each_stage([&](uint32_t stage) {
-        visit_dequantizer<Operand>(
+        visit_dequantizer<Format, Operand>(
             w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage); });
       });
       write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
@@ -71,6 +74,8 @@ class Block {
   }
 
  private:
+  __device__ unsigned batches() const { return count_batches(problem_.matmul, kTokens); }
+
   template <class Body>
   __device__ void for_each_stage(Body body) const {
     const int stages = ceil_div(w_.k, S::kK);
@@ -101,27 +106,28 @@ class Block {
   __device__ void load(uint32_t stage, int k) const {
     const Matmul& matmul = problem_.matmul;
     const Staged& staged = problem_.staged;
-    const char* x = staged.x + (matrix_ * matmul.m + first_token_) * staged.pitch;
+    const char* x = staged.x + batch_.row(matmul) * staged.pitch;
+    const int64_t matrix = batch_.matrix;
     const int64_t first_byte = int64_t{k} / S::kK * S::kRowBytes;
     for_each_vector<kTokens * Operand::kPlanes, S::kRowBytes>([&](int line, int byte) {
       const int token = line / Operand::kPlanes, plane = line % Operand::kPlanes;
       ptx::copy_async(stage + token * S::kPitch + plane * S::kRowBytes + byte,
                       x + token * staged.pitch + plane * staged.row_bytes + first_byte + byte,
-                      first_token_ + token < matmul.m && first_byte + byte < staged.row_bytes);
+                      token < batch_.tokens && first_byte + byte < staged.row_bytes);
     });
 
     const int rows = min(kRows, w_.n_tiles - first_row_);
     constexpr int kRunBytes = kRows * S::kTileBytes;
     for_each_vector<S::kK / Format::kTileK, kRunBytes>([&](int line, int byte) {
       const int tile = k / Format::kTileK + line;
-      const int64_t first = (matrix_ * w_.k_tiles + tile) * w_.n_tiles + first_row_;
+      const int64_t first = (matrix * w_.k_tiles + tile) * w_.n_tiles + first_row_;
       ptx::copy_async(stage + S::kCodes + line * kRunBytes + byte,
                       w_.codes + first * Format::kTileWords + byte / 4,
                       tile < w_.k_tiles && byte < rows * S::kTileBytes);
     });
 
     auto group_of = [&](int span) {
-      return matrix_ * w_.groups + min((k + 32 * span) >> w_.group_shift, w_.groups - 1);
+      return matrix * w_.groups + min((k + 32 * span) >> w_.group_shift, w_.groups - 1);
     };
     for_each_vector<S::kSpans, S::kScaleBytes>([&](int span, int byte) {
       const int64_t at = (group_of(span) * w_.n_tiles + first_row_) * kTileN + byte / 2;
@@ -132,7 +138,7 @@ class Block {
     });
     if (!Operand::kQuantized || !staged.group_scales) return;
     for_each_vector<S::kSpans, 4 * kTokens>([&](int span, int byte) {
-      const int token = first_token_ + byte / 4;
+      const int token = batch_.first_token + byte / 4;
       ptx::copy_async(stage + S::kXScales + span * 4 * kTokens + byte,
                       staged.group_scales + group_of(span) * staged.scale_pitch + token,
                       token < staged.scale_pitch);
@@ -185,7 +191,7 @@ class Block {
         codes.fragment(a, span * kSpanSteps + step);
       });
     }
-    if (!w_.zeros) return;
+    if (!has_zeros<Format>(w_)) return;
 #pragma unroll 1
     for (int span = 0; span < S::kSpans; ++span) {
       add_span(span, scales(span).for_zeros(per_group(stage + S::kZeros, span, row)),
@@ -199,7 +205,7 @@ class Block {
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
-      const gemm::Output<kTokens> output(problem_, matrix_, first_token_, channel, factor);
+      const gemm::Output output(problem_, batch_, channel, factor);
       output.template write<kTiles>([&](int tile, int i) { return sum(row, tile, i); });
     }
   }
@@ -220,8 +226,8 @@ class Block {
   const Problem& problem_;
   const Weights& w_;
   const uint32_t shared_;
-  const int64_t matrix_;
-  const int first_token_, first_row_;
+  const Batch batch_;
+  const int first_row_;
   const int row_;  // This warp's first, in the block.
 };
 

@@ -1,35 +1,32 @@
 // Scales a GEMM's sums, adds the bias and writes the result.
 #pragma once
 
-#include "cuda/numeric.cuh"
+#include "cuda/batch.cuh"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/staged.h"
 
 namespace jaxq::cuda::gemm {
 
-// One lane's view: channels `channel` and `channel + 1`, and tokens from `first_token` on. Made
+// One lane's view: channels `channel` and `channel + 1`, and a batch of tokens. Made
 // before the main loop, so that its loads are long done when they are needed.
-template <int kTokens>
 class Output {
  public:
   // `factor` is a power of two that the sums still lack.
-  __device__ Output(const Problem& problem, int64_t matrix, int64_t first_token, int channel,
-                    float factor)
+  __device__ Output(const Problem& problem, const Batch& batch, int channel, float factor)
       : problem_(problem),
-        index_((matrix * problem.matmul.m + first_token) * problem.matmul.weights.n + channel),
-        tokens_(min(problem.matmul.m - first_token, int64_t{kTokens})),
+        index_(batch.row(problem.matmul) * problem.matmul.weights.n + channel),
+        tokens_(batch.tokens),
         channels_(problem.matmul.weights.n - channel),
         factor_(factor) {
     const auto& [matmul, staged] = problem;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int64_t at = matrix * matmul.weights.n + channel + r;
+      const int64_t at = int64_t{batch.matrix} * matmul.weights.n + channel + r;
       scales_[r] = r < channels_ ? matmul.weights.channel_scales[at] : 0;
       bias_bits_[r] =
           r < channels_ && matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
     }
     if (staged.token_scales) {
-      token_scales_ = staged.token_scales + matrix * staged.scale_pitch + first_token;
+      token_scales_ = staged.token_scales + batch.x_matrix * staged.scale_pitch + batch.first_token;
       if (8 * threadIdx.x % 256 < tokens_)
         ptx::prefetch_to_l1(token_scales_ + 8 * threadIdx.x % 256);
     }

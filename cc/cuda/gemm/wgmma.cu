@@ -50,7 +50,7 @@ cudaError_t describe_inputs(wgmma::Params& params) {
 
   const auto& [matmul, staged] = params.problem;
   const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
-                              cuuint64_t(matmul.weights.stack * matmul.m)};
+                              cuuint64_t(matmul.x_stack() * matmul.m)};
   const cuuint64_t pitch = staged.pitch;
   const cuuint32_t box[] = {wgmma::kLineBytes,
                             cuuint32_t(params.geometry.tokens / params.geometry.peers)};
@@ -70,7 +70,7 @@ cudaError_t launch_wgmma(const Problem& problem, const Plan& plan, const Device&
   wgmma::Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
   if (auto error = describe_inputs(params)) return error;
   const LaunchShape shape{dim3(plan.wgmma.blocks), wgmma::kThreads, plan.wgmma_layout.bytes,
-                          plan.wgmma.cluster()};
+                          plan.wgmma.cluster(), plan.workspace_per_token > 0};
   return launch(select_kernel<Format>(plan), params, shape, device, stream);
 }
 

@@ -20,7 +20,8 @@ class Consumer {
   using Element = typename Operand::Element;
   static constexpr int kLines = stage_lines(kTokens, Operand::kBits);
   static constexpr int kStageK = stage_inputs(kTokens, Operand::kBits);
-  using StageCodes = Codes<Format, Operand, kStageK>;
+  // A stage that is half as long as a tile holds the whole tile.
+  using StageCodes = Codes < Format, Operand, kStageK<Format::kTileK ? Format::kTileK : kStageK>;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   // Left alone, the warpgroups' wgmmas interleave and end together, and then both scale their sums
   // while the tensor cores idle.
@@ -44,11 +45,15 @@ class Consumer {
 
   __device__ void run(const Tile& tile) {
     const int channel = (tile.first_row + row_) * kTileN + threadIdx.x % 32 / 4 * 2;
-    const gemm::Output<kTokens> output(block_.params.problem, tile.matrix, tile.first_token,
-                                       channel, missing_factor<Format, Operand>(weights_));
+    if (!tile.batch.has_product()) {
+      return write_zeros(block_.params.problem.matmul, tile.batch, tile.first_row * kTileN,
+                         kChannels, 32 * row_ + threadIdx.x % 32, kConsumerThreads);
+    }
+    const gemm::Output output(block_.params.problem, tile.batch, channel,
+                              missing_factor<Format, Operand>(weights_));
     Totals totals = {};
     if constexpr (kSpan == Span::kAll) {
-      visit_dequantizer<Operand>(
+      visit_dequantizer<Format, Operand>(
           weights_, [&](auto tag) { sum_directly<typename decltype(tag)::Type>(totals); });
     } else if constexpr (kSpan == Span::kPlain) {
       sum_by_stages(totals);
@@ -74,7 +79,8 @@ class Consumer {
   __device__ void sum_directly(Totals& totals) {
     Fragments even, odd;
     uint32_t previous = 0;
-    auto do_stage = [&](Fragments& first, Fragments& second) {
+    auto do_stage = [&](Fragments& first, Fragments& second, int parity = 0) {
+      const int skipped = kStageK < Format::kTileK ? parity * kSteps : 0;
       const uint32_t stage = block_.stage(ring_);
       const StageCodes codes = wait_for_codes();
       Dequantizer dequantizers[2 * kLines];  // Two steps make the smallest group.
@@ -88,7 +94,7 @@ class Consumer {
         Fragments& a = line ? second : first;
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          codes.fragment(a[step], line * kSteps + step);
+          codes.fragment(a[step], skipped + line * kSteps + step);
           dequantizers[2 * line + step / 2].apply(a[step]);
         }
         multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
@@ -106,7 +112,7 @@ class Consumer {
       for (; stages > 0; --stages) do_stage(even, odd);
     } else if constexpr (kStageK < kPadK) {
 #pragma unroll 1
-      for (; stages > 0; stages -= 2) do_stage(even, even), do_stage(odd, odd);
+      for (; stages > 0; stages -= 2) do_stage(even, even), do_stage(odd, odd, 1);
     } else {
 #pragma unroll 1
       for (; stages >= 2; stages -= 2) do_stage(even, even), do_stage(odd, odd);
@@ -173,7 +179,7 @@ class Consumer {
       decode(a);
 #pragma unroll
       for (int step = 0; step < kSteps; step += kSpanSteps) add_span(a + step, step, false);
-      if (weights_.zeros) {
+      if (has_zeros<Format>(weights_)) {
 #pragma unroll
         for (auto& fragment : a) StageCodes::ones(fragment);
 #pragma unroll 1
@@ -218,20 +224,16 @@ class Consumer {
            threadIdx.x % 32 / 4 * 4;
   }
 
-  // A stage is free once every peer has read its copy.
+  // A stage is free once each lane of this block, and each warp of any peer, has read its copy.
   __device__ void release(uint32_t empty) const {
-    const int lane = threadIdx.x % 32, peers = block_.params.geometry.peers;
+    ptx::arrive(empty);
+    if (block_.params.geometry.peers == 1) return;
     __syncwarp();
-    if (peers == 1) {
-      if (lane == 0) ptx::arrive(empty);
-    } else if (lane < peers) {
-      ptx::arrive_in_cluster(ptx::in_block(empty, lane));
-    }
+    if (threadIdx.x % 32 == 0) ptx::arrive_in_cluster(ptx::in_block(empty, block_.rank ^ 1));
   }
 
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
-  __device__ void add_up_and_write(const Totals& totals,
-                                   const gemm::Output<kTokens>& output) const {
+  __device__ void add_up_and_write(const Totals& totals, const gemm::Output& output) const {
     const int split = block_.params.geometry.split;
     constexpr int kSlotBytes = 16 * kConsumerThreads;
     const uint32_t slots = block_.shared + layout_.partials + 16 * (32 * row_ + threadIdx.x % 32);
@@ -284,7 +286,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     Ring ring = block.ring();
     for (ring.slot = warp; ring.slot < ring.depth; ring.slot += kThreads / 32) {
       ptx::init_barrier(ring.full(), kLoaders);
-      ptx::init_barrier(ring.empty(), kRows * g.peers);
+      ptx::init_barrier(ring.empty(), kRows * (32 + g.peers - 1));
     }
     if (warp == kThreads / 32 - 1) {
       ptx::init_barrier(block.sum_barrier(), 1);
@@ -294,21 +296,15 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
   }
   __syncthreads();
   ptx::cluster_arrive_relaxed();
+  ptx::cluster_wait();
+  if (warp > 0) ptx::wait_for_previous_kernel();
 
   if (warp < 4) {
     ptx::give_up_registers<40>();
-    // Only an x that is shared has to wait for the cluster to meet.
-    const bool waits_first = warp == 1 && g.peers > 1;
-    if (waits_first) ptx::cluster_wait();
-    if (warp == 0 && ptx::elect_one()) load_weights<Format, kInputs, kTokens>(block);
-    if (warp == 1 && ptx::elect_one()) {
-      load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
-    }
-    __syncwarp();
-    if (!waits_first) ptx::cluster_wait();
+    if (warp == 0) load_weights<Format, kInputs, kTokens>(block);
+    if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
   } else {
     ptx::claim_registers<232>();
-    ptx::cluster_wait();
     Consumer<Format, Operand, kTokens, kSpan> consumer(block, warp - 4);
     block.template for_each_tile<kTokens>([&](const Tile& tile) { consumer.run(tile); });
     consumer.finish();

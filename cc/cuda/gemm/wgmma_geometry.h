@@ -9,6 +9,7 @@ constexpr int kRows = 8;  // Tiles of channels in a block: one for each consumer
 constexpr int kChannels = kRows * kTileN;
 constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
 constexpr int kMaxDepth = 8;
+constexpr int kMaxRaggedTokens = 128;  // Larger tiles have no registers to spare for the search.
 
 // The lines in a stage. Short tiles need two to cover the cost of the barriers.
 JAXQ_INLINE constexpr int stage_lines(int tokens, int input_bits) {
@@ -22,8 +23,8 @@ JAXQ_INLINE constexpr int stage_inputs(int tokens, int input_bits) {
 struct Geometry {
   int tokens;  // In a tile: 32, 64, 128 or 256.
   int split;   // Blocks of a cluster that share one tile's K. If above 1, a block does one tile.
-  int peers;   // Blocks of a cluster that share x, for neighbouring channels. 1 if K is split.
-  int depth;   // Stages in the ring.
+  int peers;  // Blocks of a cluster that share x, for neighbouring channels: 1, or 2 if K is whole.
+  int depth;  // Stages in the ring.
   int blocks;
 
   JAXQ_INLINE int cluster() const { return split * peers; }

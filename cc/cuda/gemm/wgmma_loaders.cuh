@@ -3,10 +3,10 @@
 
 #include <cuda.h>
 
+#include "cuda/batch.cuh"
 #include "cuda/gemm/wgmma_geometry.h"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
-#include "cuda/staged.h"
 
 namespace jaxq::cuda::wgmma {
 
@@ -18,7 +18,8 @@ struct Params {
 };
 
 struct Tile {
-  int matrix, first_token, first_row;
+  Batch batch;
+  int first_row;
 };
 
 // The tiles and the stages of K that one block works on.
@@ -47,21 +48,24 @@ struct Block {
     return shared + at.slot * params.layout.stage_bytes;
   }
 
-  // A peer's tile may lie wholly past N. It still loads its share of x.
+  // For a whole warp. A peer's tile may lie wholly past N. It still loads its share of x.
   template <int kTokens, class Body>
   __device__ void for_each_tile(Body body) const {
     const Geometry& g = params.geometry;
     const Matmul& matmul = params.problem.matmul;
-    constexpr unsigned kBand = kBandTokens / kTokens;
-    const unsigned down = ceil_div(int(matmul.m), kTokens);
+    const bool ragged = kTokens <= kMaxRaggedTokens && matmul.group_sizes;
+    const unsigned band = ragged ? 1 : kBandTokens / kTokens;
+    const unsigned down = count_batches(matmul, kTokens);
     const unsigned across = ceil_div(matmul.weights.n_tiles, kRows * g.peers);
-    const unsigned count = down * across * unsigned(matmul.weights.stack);
+    const unsigned count = down * across * unsigned(matmul.x_stack());
 #pragma unroll 1
     for (unsigned i = blockIdx.x / g.cluster(); i < count; i += gridDim.x / g.cluster()) {
       const unsigned matrix = i / (down * across), index = i % (down * across);
-      const unsigned top = index / (kBand * across) * kBand, height = min(kBand, down - top);
+      const unsigned top = index / (band * across) * band, height = min(band, down - top);
       const unsigned in_band = index - top * across;
-      body(Tile{int(matrix), int(top + in_band % height) * kTokens,
+      __syncwarp();
+      body(Tile{ragged ? find_ragged_batch<kTokens>(matmul, top)
+                       : dense_batch<kTokens>(matmul, matrix, top + in_band % height),
                 int(in_band / height * g.peers + rank % g.peers) * kRows});
     }
   }
@@ -72,7 +76,7 @@ constexpr int kLoaders = 2;
 // Where a stage reaches past K, the last tile or group stands in: it meets only zeros of x.
 template <class Format, int kStageK, int kTokens>
 __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
-  constexpr int kTileBytes = 4 * Format::kTileWords, kTiles = kStageK / Format::kTileK;
+  constexpr int kTileBytes = 4 * Format::kTileWords, kTiles = ceil_div(kStageK, Format::kTileK);
   const Weights& w = block.params.problem.matmul.weights;
   const Layout& layout = block.params.layout;
   const int groups = max(1, kStageK >> w.group_shift);
@@ -81,10 +85,11 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
+    if (!tile.batch.has_product() || !ptx::elect_one()) return;
     const int first_row = min(tile.first_row, w.n_tiles - 1);
     const int rows = min(kRows, w.n_tiles - first_row);
-    const int64_t first_tile = int64_t{tile.matrix} * w.k_tiles * w.n_tiles + first_row;
-    const int64_t first_group = int64_t{tile.matrix} * w.groups * w.n_tiles + first_row;
+    const int64_t first_tile = int64_t{tile.batch.matrix} * w.k_tiles * w.n_tiles + first_row;
+    const int64_t first_group = int64_t{tile.batch.matrix} * w.groups * w.n_tiles + first_row;
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
@@ -95,7 +100,8 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
       };
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const int64_t at = first_tile + int64_t{min(s * kTiles + i, w.k_tiles - 1)} * w.n_tiles;
+        const int k_tile = min(int(unsigned(s) * kStageK / Format::kTileK) + i, w.k_tiles - 1);
+        const int64_t at = first_tile + int64_t{k_tile} * w.n_tiles;
         copy(layout.codes + i * kRows * kTileBytes, w.codes + at * Format::kTileWords,
              rows * kTileBytes);
       }
@@ -124,8 +130,9 @@ __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    const int row = tile.matrix * int(matmul.m) + tile.first_token + skipped;
-    const int scale_bytes = 4 * min(int(staged.scale_pitch) - tile.first_token, kTokens);
+    if (!tile.batch.has_product() || !ptx::elect_one()) return;
+    const int row = tile.batch.row(matmul, skipped);
+    const int scale_bytes = 4 * min(int(staged.scale_pitch) - tile.batch.first_token, kTokens);
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
@@ -136,10 +143,10 @@ __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
       }
 #pragma unroll 1
       for (int i = 0; i < groups; ++i) {
-        const int64_t group =
-            int64_t{tile.matrix} * w.groups + min((s * kStageK >> w.group_shift) + i, w.groups - 1);
+        const int64_t group = int64_t{tile.batch.matrix} * w.groups +
+                              min((s * kStageK >> w.group_shift) + i, w.groups - 1);
         ptx::copy_bulk(block.stage(ring) + params.layout.x_scales + 4 * i * kTokens,
-                       staged.group_scales + group * staged.scale_pitch + tile.first_token,
+                       staged.group_scales + group * staged.scale_pitch + tile.batch.first_token,
                        scale_bytes, ring.full(), ptx::Reuse::kNormal);
       }
       ptx::arrive_expecting(ring.full(), kLines * kTokens * kLineBytes + groups * scale_bytes);

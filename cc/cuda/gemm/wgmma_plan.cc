@@ -10,8 +10,7 @@ namespace {
 using wgmma::Geometry;
 
 int64_t count_tiles(const Workload& work, const Geometry& g) {
-  return work.stack * ceil_div(work.m, g.tokens) * ceil_div(work.n, wgmma::kChannels * g.peers) *
-         g.peers;
+  return work.batches(g.tokens) * ceil_div(work.n, wgmma::kChannels * g.peers) * g.peers;
 }
 
 // The constants were fitted on Hopper.
@@ -36,7 +35,9 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   double least = std::numeric_limits<double>::infinity();
   for (int tokens : {256, 128, 64, 32}) {
     if (scales_spans && tokens != 128 && tokens != 64) continue;
+    if (work.ragged && tokens > wgmma::kMaxRaggedTokens) continue;
     for (int split : {1, 2, 4}) {
+      if (work.ragged && split > 1) continue;
       if (split > 1 &&
           (tokens > 128 || split > ceil_div(work.k, wgmma::stage_inputs(tokens, input_bits))))
         continue;
@@ -58,7 +59,7 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
 
   const FormatInfo format = format_info(work.format);
   const int stage_k = wgmma::stage_inputs(best.tokens, input_bits);
-  const int code_bytes = stage_k / format.tile_k * wgmma::kRows * 4 * format.tile_words;
+  const int code_bytes = ceil_div(stage_k, format.tile_k) * wgmma::kRows * 4 * format.tile_words;
   const bool grouped = work.group_size != kPerChannel;
   const int groups = grouped ? std::max(1, stage_k / work.group_size) : work.has_zeros;
   for (best.depth = wgmma::kMaxDepth;; --best.depth) {

@@ -50,6 +50,16 @@ __device__ __forceinline__ void arrive_warps(int id, int warps) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
+// sm_90: lets the next kernel start early, if its launch allows that.
+__device__ __forceinline__ void let_next_kernel_start() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// For a kernel that started early: waits until the one before has ended and its writes are visible.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  if constexpr (kHasClusters) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 // sm_90. Orders no memory: with cluster_wait, it shows that the other blocks have come this far.
 __device__ __forceinline__ void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");

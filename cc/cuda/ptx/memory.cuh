@@ -9,6 +9,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+__device__ __forceinline__ uint32_t load_byte(uint32_t address) {
+  uint32_t byte;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
+  return byte;
+}
+
 __device__ __forceinline__ uint32_t load_word(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
