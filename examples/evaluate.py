@@ -31,7 +31,9 @@ class Scheme(NamedTuple):
 
 
 def parse_scheme(name: str) -> Scheme:
-    match = re.fullmatch(r"(int8|fp8|int4|int2|ternary|sub1)(?:-g(32|64|128))?(-zeros)?(?::(\w+))?", name)
+    match = re.fullmatch(
+        r"(int8|fp8|int4|int2|ternary|sub1)(?:-g(32|64|128))?(-zeros)?(?::(\w+))?", name
+    )
     if not match:
         raise argparse.ArgumentTypeError(
             f"{name!r} is not int8|fp8|int4|int2|ternary|sub1"

@@ -100,7 +100,8 @@ def test_x64_and_strict_dtype_promotion(rng, scheme):
     weights = random_weights(rng, (70, 20), scheme)
     with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
         qw = jaxq.from_codes(weights.codes, weights.scales, scheme.format, weights.zeros)
-        np.testing.assert_allclose(jaxq.dequantize(qw), weights.dense, rtol=FLOAT32_ROUNDINGS)
+        for dense in (jaxq.dequantize(qw), jax.jit(dequantize_channels)(qw, np.arange(20)).T):
+            np.testing.assert_allclose(dense, weights.dense, rtol=FLOAT32_ROUNDINGS)
 
 
 def test_float16_scales_are_kept_exactly(rng):

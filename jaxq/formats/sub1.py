@@ -64,8 +64,8 @@ def decode_channels(stream: jax.Array, starts: jax.Array, k: int, channels: jax.
     window = bounds[channels, None] + jnp.arange(longest, dtype=jnp.int32)[None]
     words = jnp.asarray(entries())[stream.at[window].get(mode="clip")]
     words = jnp.where(window < bounds[channels + 1, None], words, 0)
-    rows = jnp.arange(len(channels))[:, None]
-    return _scatter(words, rows, _covered_before(words), (len(channels), k))
+    rows = jnp.arange(channels.shape[0])[:, None]
+    return _scatter(words, rows, _covered_before(words), (channels.shape[0], k))
 
 
 def _bounds(starts: jax.Array, length: int) -> jax.Array:

@@ -54,7 +54,8 @@ class Ternary(TileFormat):
 
     def unpack_channels(self, words: jax.Array, channels: jax.Array) -> jax.Array:
         tile, g, r = channels // TILE_N, channels % TILE_N // 2, channels % 2
-        dense = (32 * np.arange(3)[:, None] + np.arange(4)).reshape(1, 3, 4) + 4 * g[:, None, None]
+        first_lanes = np.arange(_DENSE_WORDS, dtype=np.int32).reshape(1, 3, 32)[..., :4]
+        dense = first_lanes + 4 * g[:, None, None]
         pairs = _unpack_pairs(
             words[:, tile[:, None, None], dense].swapaxes(0, 1), words[:, tile, _DENSE_WORDS + g].T
         )
