@@ -11,7 +11,8 @@ except ModuleNotFoundError as error:
 
 from jaxq.nnx.convert import quantize_model
 from jaxq.nnx.experts import Experts
+from jaxq.nnx.install import set_weights
 from jaxq.nnx.layers import Linear
 from jaxq.nnx.weights import Packed
 
-__all__ = ["Experts", "Linear", "Packed", "quantize_model"]
+__all__ = ["Experts", "Linear", "Packed", "quantize_model", "set_weights"]

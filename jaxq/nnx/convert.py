@@ -1,31 +1,23 @@
 """`quantize_model`: a copy of a model whose layers hold packed weights."""
 
-import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from flax import nnx
 
-from jaxq.nnx import layers
+from jaxq.nnx.install import install
 from jaxq.nnx.plan import Keep, Pack, plan_layers
 from jaxq.nnx.report import print_report
-from jaxq.nnx.rules import Rule, Scheme, check_rules, parse_rule
 from jaxq.nnx.survey import Site, find_sites
-from jaxq.nnx.weights import Packed, pack_kernel_quietly, rounding_error
+from jaxq.nnx.weights import Packed, PackedKernel, pack_kernel_quietly, rounding_error
 from jaxq.quantization import compare_with_ternary
+from jaxq.rules import Rule, Scheme, check_rules, parse_rule
 
 Model = TypeVar("Model")
 
 # Rounding ordinary weights to 2 bits costs 30% or more. 16-bit floats cost well under 1%.
 _ON_THE_GRID = 0.02
-
-_QUANTIZED: dict[type, type] = {
-    nnx.Linear: layers.Linear,
-    nnx.LinearGeneral: layers.LinearGeneral,
-    nnx.Einsum: layers.Einsum,
-    nnx.Embed: layers.Embed,
-}
 
 
 def quantize_model(
@@ -37,6 +29,7 @@ def quantize_model(
     activations: str | None = None,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
+    calibration: Iterable[Any] | None = None,
     verbose: bool = False,
 ) -> Model:
     """A copy of `model` whose Linear, LinearGeneral, Einsum and Embed layers are quantized.
@@ -62,11 +55,20 @@ def quantize_model(
     rules = {} if rules is None else rules
     check_rules(rules, default)
     embedding_scheme = parse_rule(embeddings, default.weights_only, "embeddings")
-    model, sites = _clone(model)
+    original, (model, sites) = model, _clone(model)
     plan = plan_layers(sites, rules, default, embedding_scheme)
     _warn_of_surprises(plan)
     originals = {site: site.weights for site in plan}
     packed: dict[tuple[int, Pack], Packed] = {}
+    if calibration is not None:
+        from jaxq.calibrate.model import calibrate_model
+
+        steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
+        ready = calibrate_model(original, {s.paths[0]: p for s, p in steps.items()}, calibration)
+        for site, todo in steps.items():
+            if (qw := ready.get(site.paths[0])) is not None:
+                value = PackedKernel(qw, todo.folding, site.weights.dtype, todo.scheme.activations)
+                packed.setdefault((id(site.weights), todo), Packed(value))
     for site, step in plan.items():
         if isinstance(step, Pack):
             key = id(originals[site]), step
@@ -74,9 +76,7 @@ def quantize_model(
                 name = f"the {site.attribute} of layer {site.name!r}"
                 kernel = site.weights.get_value()
                 packed[key] = pack_kernel_quietly(kernel, step.folding, step.scheme, name)
-            # In place, so that every reference to the layer sees the change, whatever holds it.
-            setattr(site.layer, site.attribute, packed[key])
-            object.__setattr__(site.layer, "__class__", _quantized_class(site.layer.__class__))
+            install(site, packed[key])
     _warn_of_low_bits({site: originals[site] for site in plan if isinstance(plan[site], Pack)})
     if verbose:
         print_report(model, plan, originals)
@@ -145,23 +145,3 @@ def _warn_of_low_bits(originals: dict[Site, Any]) -> None:
         )
     if parts:
         warnings.warn(" ".join(parts), stacklevel=3)
-
-
-@functools.cache
-def _quantized_class(cls: type) -> type:
-    """For a user's subclass of a Flax layer, a class that also keeps the subclass's methods."""
-    if cls in _QUANTIZED:
-        return _QUANTIZED[cls]
-
-    def reduce(layer: Any) -> tuple[Any, ...]:
-        return _new_layer, (cls,), vars(layer)  # pickle cannot find the new class by its name.
-
-    base = next(quantized for kind, quantized in _QUANTIZED.items() if issubclass(cls, kind))
-    metaclass: Any = type(cls)
-    namespace = {"__reduce__": reduce, "__module__": __name__}
-    mixed: type = metaclass(cls.__name__, (cls, base), namespace)
-    return mixed
-
-
-def _new_layer(cls: type) -> Any:
-    return object.__new__(_quantized_class(cls))

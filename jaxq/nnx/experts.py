@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxq.array import QArray, check_qarray
 from jaxq.checks import as_float_array
 from jaxq.contraction import Folding
-from jaxq.nnx.layers import _single
-from jaxq.nnx.rules import Scheme
+from jaxq.nnx.layers import single_kernel
 from jaxq.nnx.weights import Packed, PackedKernel, pack_kernel
 from jaxq.ops.ragged_dot import ragged_dot
 from jaxq.ops.ragged_groups import as_group_sizes, experts_of_rows
+from jaxq.rules import Scheme
 
 # The experts are not part of the fan-in.
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal(batch_axis=0)
@@ -124,7 +124,7 @@ class Experts(nnx.Module):
 
     def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
         """[M, in] -> [M, out], for rows sorted by expert, as in `jaxq.ragged_dot`."""
-        kernel = _single(self.kernel)
+        kernel = single_kernel(self.kernel)
         bias = None if self.bias is None else self.bias[...]
         x, _, bias = promote_dtype((inputs, jnp.zeros((), kernel.dtype), bias), dtype=self.dtype)
         if bias is None:

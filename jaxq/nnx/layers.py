@@ -10,8 +10,8 @@ from flax.typing import Dtype, Initializer
 
 from jaxq.codes import dequantize_channels
 from jaxq.contraction import Folding, contract, contract_einsum, einsum_folding
-from jaxq.nnx.rules import Scheme
 from jaxq.nnx.weights import PackedKernel, pack_kernel
+from jaxq.rules import Scheme
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -99,11 +99,11 @@ class Embed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         if not jnp.issubdtype(inputs.dtype, jnp.integer):
             raise ValueError(f"Input type must be an integer or unsigned integer: {inputs.dtype}")
-        table = _single(self.embedding)
+        table = single_kernel(self.embedding)
         return _place(_look_up(table, inputs).astype(self.dtype or table.dtype), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        table = _single(self.embedding)
+        table = single_kernel(self.embedding)
         x, _ = promote_dtype((query, jnp.zeros((), table.dtype)), dtype=self.dtype)
         y = contract(x, table.matrix, None, table.folding, (-1,), (), x.dtype, table.activations)
         return _place(y, out_sharding)
@@ -126,14 +126,14 @@ def _operands(
     layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, inputs: jax.Array
 ) -> tuple[jax.Array, PackedKernel, jax.Array | None, Dtype]:
     """The input, kernel, bias and result dtype, promoted as the float layer would."""
-    kernel = _single(layer.kernel)
+    kernel = single_kernel(layer.kernel)
     bias = None if layer.bias is None else layer.bias[...]
     x, _, bias = promote_dtype((inputs, jnp.zeros((), kernel.dtype), bias), dtype=layer.dtype)
     dtype = x.dtype if layer.preferred_element_type is None else layer.preferred_element_type
     return x, kernel, bias, dtype if bias is None else jnp.promote_types(dtype, bias.dtype)
 
 
-def _single(variable: nnx.Variable[Any]) -> PackedKernel:
+def single_kernel(variable: nnx.Variable[Any]) -> PackedKernel:
     kernel = variable.get_value()
     if not isinstance(kernel, PackedKernel):
         raise TypeError(

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from flax import nnx
 
 from jaxq.contraction import Folding
-from jaxq.nnx.rules import Rule, Scheme, check_patterns_match, first_match, parse_rule
 from jaxq.nnx.survey import Site, find_folding, find_obstacle
+from jaxq.rules import Rule, Scheme, check_patterns_match, first_match, parse_rule
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from jaxq.contraction import Folding, einsum_folding
 from jaxq.nnx.weights import Packed
 
-_KINDS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed)
+KINDS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed)
 # Attributes through which a layer can be made to compute something else, and their defaults.
 _HOOKS = {
     "dot_general": jax.lax.dot_general,
@@ -36,7 +36,7 @@ class Site:
 
     @property
     def kind(self) -> type:
-        return next(kind for kind in _KINDS if isinstance(self.layer, kind))
+        return next(kind for kind in KINDS if isinstance(self.layer, kind))
 
     @property
     def attribute(self) -> str:
@@ -54,7 +54,7 @@ class Site:
 def find_sites(model: Any) -> list[Site]:
     sites: dict[int, Site] = {}
     for path, layer, parents in _walk(model, (), ()):
-        if isinstance(layer, _KINDS):
+        if isinstance(layer, KINDS):
             site = sites.setdefault(id(layer), Site(layer))
             site.paths.append("/".join(path))
             site.renormalized |= any(

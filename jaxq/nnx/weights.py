@@ -18,8 +18,8 @@ from jaxq.codes import dequantize
 from jaxq.contraction import Folding
 from jaxq.formats import get_format
 from jaxq.layout import TileFormat
-from jaxq.nnx.rules import Scheme
 from jaxq.quantization import round_weights, warn_if_too_dense
+from jaxq.rules import Scheme
 
 _CURE = (
     "call the layer (`embed.attend(x)` for a tied head), or keep it in float with "
