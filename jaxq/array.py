@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.layout import LAYOUT_VERSION, PER_CHANNEL, TILE_N, TileFormat, count_groups
+from jaxq.meshes import mesh_axes
 from jaxq.scales import join_scales
 from jaxq.transform import InputTransform
 
@@ -137,6 +138,34 @@ class QArray:
     def _padded_to_stack_with(self, others: Sequence["QArray"]) -> Self:
         return self
 
+    @property
+    def _k_step(self) -> int:
+        """The inputs between the places at which both a tile and a group end."""
+        return max(self.codec.tile_k, self.group_size)
+
+    @property
+    def _blocks(self) -> tuple[int, int]:
+        """The most shards that K and N can be split into. Any divisor works too."""
+        k, n = self.shape[-2:]
+        return 1 if k % self._k_step else k // self._k_step, 1 if n % TILE_N else n // TILE_N
+
+    def _leaf_specs(self, *axes: Any) -> Self:
+        """A PartitionSpec for each leaf, from an entry of one for each of [..., K, N]."""
+        *stack, k, n = axes
+        per_group: Any = jax.P(*stack, None if self.group_size == PER_CHANNEL else k, n)
+        specs: dict[str, Any] = {
+            "codes": jax.P(*stack, k, n, None),
+            "channel_scales": jax.P(*stack, n),
+            "group_scales": None if self.group_scales is None else per_group,
+            "zeros": None if self.zeros is None else per_group,
+            "transform": jax.tree.map(lambda _: jax.P(*stack, None), self.transform),
+        }
+        return dataclasses.replace(self, **specs)
+
+    def _logical_spec(self, of_codes: jax.P) -> jax.P:
+        """The inverse of `_leaf_specs`."""
+        return jax.P(*mesh_axes(of_codes, self.ndim)[: self.ndim])
+
 
 def register(cls: type[QArray], children: tuple[str, ...], static: tuple[str, ...]) -> None:
     """Makes a pytree whose keys carry the layout's version."""
@@ -185,7 +214,8 @@ def check_qarray(qw: object, name: str = "qw") -> None:
         if leaf.shape != shape:
             raise ValueError(
                 f"{name}.{field} has shape {leaf.shape}, but {qw!r} needs {shape}; "
-                "a QArray's leaves can only be sliced together, at tile and group edges"
+                "a QArray's leaves can only be sliced together, at tile and group edges, and an "
+                "input transform not at all (for shard_map, see jaxq.sharding.leaf_specs)"
             )
 
     for field, (dtype, shape) in qw._expected_leaves().items():

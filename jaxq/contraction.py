@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxq.array import QArray
+from jaxq.meshes import mesh_axes
 from jaxq.ops.matmul import matmul
 
 Axes = tuple[int, ...]
@@ -40,6 +41,13 @@ class Folding:
         """The inverse of `fold`."""
         kernel = matrices.reshape(*matrices.shape[:-2], *self.sizes(self.inputs + self.outputs))
         return jnp.moveaxis(kernel, range(-len(self.shape), 0), self._order)
+
+    def fold_spec(self, spec: jax.P, rank: int | None = None) -> jax.P:
+        """A PartitionSpec of a kernel with `rank` axes, stack included -> one of its matrices."""
+        axes = mesh_axes(spec, rank or len(self.shape))
+        stack, own = axes[: -len(self.shape)], axes[-len(self.shape) :]
+        k, n = (sum((own[axis] for axis in merged), ()) for merged in (self.inputs, self.outputs))
+        return jax.P(*stack, *(own[axis] for axis in self.batch), k, n)
 
     @property
     def _order(self) -> Axes:

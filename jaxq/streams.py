@@ -12,6 +12,7 @@ import numpy as np
 from jaxq.array import Codes, Leaves, QArray, register
 from jaxq.formats import sub1
 from jaxq.layout import PER_CHANNEL
+from jaxq.meshes import mesh_axes
 from jaxq.transform import InputTransform
 
 
@@ -23,6 +24,8 @@ class StreamArray(QArray):
     lows: jax.Array  # float32 [..., N]
     starts: jax.Array  # int32 [..., N]
     k: int
+    # The stream is made of parts of one length, each for this many channels: by default, all.
+    part_channels: int = 0
 
     transform: InputTransform | None = None
     group_scales: None = None
@@ -35,6 +38,10 @@ class StreamArray(QArray):
     _MATRIX_AXES = 1
     _dequantizes_to_half = False
 
+    def __post_init__(self) -> None:
+        if not self.part_channels and (shape := getattr(self.starts, "shape", ())):
+            object.__setattr__(self, "part_channels", shape[-1])
+
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], self.k, *np.shape(self.starts)[-1:])
@@ -45,6 +52,11 @@ class StreamArray(QArray):
     def _expected_leaves(self) -> Leaves:
         *stack, length = self.codes.shape
         per_channel = (*stack, self.shape[-1])
+        if self.part_channels and self.shape[-1] % self.part_channels:
+            raise ValueError(
+                f"{self!r} was sliced from a stream that holds {self.part_channels} channels in "
+                "one piece; jaxq.shard lays sub1 out for a split along N"
+            )
         return {
             "codes": (jnp.uint16, (*stack, max(length, 1))),
             "starts": (jnp.int32, per_channel),
@@ -65,9 +77,30 @@ class StreamArray(QArray):
         return codes.astype(jnp.float32) * jnp.where(codes < 0, negative, positive)
 
     def _padded_to_stack_with(self, others: Sequence[QArray]) -> Self:
-        missing = max(other.codes.shape[-1] for other in others) - self.codes.shape[-1]
-        widths = [(0, 0)] * (self.codes.ndim - 1) + [(0, missing)]
-        return dataclasses.replace(self, codes=jnp.pad(self.codes, widths))
+        *stack, length = self.codes.shape
+        _, parts = self._blocks
+        missing = (max(other.codes.shape[-1] for other in others) - length) // parts
+        if not missing:
+            return self
+        widths = [(0, 0)] * (len(stack) + 1) + [(0, missing)]
+        codes = jnp.pad(self.codes.reshape(*stack, parts, -1), widths).reshape(*stack, -1)
+        moves = np.arange(self.shape[-1], dtype=np.int32) // self.part_channels * missing
+        starts = self.starts + np.broadcast_to(moves, self.starts.shape)
+        return dataclasses.replace(self, codes=codes, starts=starts)
+
+    @property
+    def _blocks(self) -> tuple[int, int]:
+        return 1, max(self.shape[-1] // self.part_channels, 1)
+
+    def _leaf_specs(self, *axes: Any) -> Self:
+        *stack, _, n = axes
+        specs: dict[str, Any] = dict.fromkeys(self._expected_leaves(), jax.P(*stack, n))
+        transform = jax.tree.map(lambda _: jax.P(*stack, None), self.transform)
+        return dataclasses.replace(self, transform=transform, **specs)
+
+    def _logical_spec(self, of_codes: jax.P) -> jax.P:
+        *stack, n = mesh_axes(of_codes, self.ndim - 1)
+        return jax.P(*stack, None, n)
 
     @property
     def _sizes(self) -> jax.Array:
@@ -75,7 +108,9 @@ class StreamArray(QArray):
         return jnp.stack([-self.lows, self.channel_scales], axis=-2)
 
 
-register(StreamArray, ("codes", "channel_scales", "lows", "starts", "transform"), ("k",))
+register(
+    StreamArray, ("codes", "channel_scales", "lows", "starts", "transform"), ("k", "part_channels")
+)
 
 
 def pack_streams(codes: jax.Array, scales: jax.Array) -> StreamArray:
@@ -97,6 +132,18 @@ def pack_streams(codes: jax.Array, scales: jax.Array) -> StreamArray:
             starts=jax.device_put(np.stack(offsets)[:, :-1].reshape(*stack, n), device),
             k=k,
         )
+
+
+def split_stream(qw: StreamArray, shards: int) -> StreamArray:
+    """The same weights, in a stream whose equal slices hold the channels of each shard."""
+    if qw._blocks[1] % shards == 0 or isinstance(qw.codes, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return qw
+    *stack, k, n = qw.shape
+    streams = np.asarray(qw.codes).reshape(-1, qw.codes.shape[-1])
+    starts = np.asarray(qw.starts).reshape(-1, n)
+    codes, starts = sub1.split(streams, starts, k, shards)
+    leaves: dict[str, Any] = {"codes": codes.reshape(*stack, -1), "starts": starts.reshape(*stack, n)}
+    return dataclasses.replace(qw, part_channels=n // shards, **leaves)
 
 
 def require_concrete(array: jax.Array, name: str) -> None:

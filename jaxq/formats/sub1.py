@@ -47,6 +47,32 @@ def encode(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(stream), np.asarray(offsets)
 
 
+def split(
+    streams: np.ndarray, starts: np.ndarray, k: int, parts: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Streams [S, L] and starts [S, N], anew: each of the parts is padded to the longest."""
+    spans = [_spans(*matrix, k) for matrix in zip(streams, starts, strict=True)]
+    begins, lengths = (np.stack(column) for column in zip(*spans, strict=True))
+    by_part = lengths.reshape(len(streams), parts, -1)
+    longest = max(by_part.sum(axis=-1).max(), 1)
+    moved = by_part.cumsum(axis=-1) - by_part + longest * np.arange(parts)[:, None]
+    moved = moved.reshape(starts.shape)
+    padded = np.zeros((len(streams), parts * longest), np.uint16)
+    for index, counts in enumerate(lengths):
+        within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        sources, targets = (np.repeat(first[index], counts) + within for first in (begins, moved))
+        padded[index, targets] = streams[index, sources]
+    return padded, moved.astype(np.int32)
+
+
+def _spans(stream: np.ndarray, starts: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Where each channel begins, and how many codes it has without its padding."""
+    bounds = np.append(np.clip(starts.astype(np.int64) - starts[0], 0, len(stream)), len(stream))
+    covered = np.append(0, (entries()[stream] >> 24).cumsum(dtype=np.int64))
+    ends = np.minimum(np.searchsorted(covered, covered[bounds[:-1]] + k), bounds[1:])
+    return bounds[:-1], np.maximum(ends - bounds[:-1], 0)
+
+
 def decode(stream: jax.Array, starts: jax.Array, k: int) -> jax.Array:
     """One matrix's codes, int8 [N, K]."""
     begins = _bounds(starts, len(stream))[:-1]
