@@ -45,6 +45,30 @@ def strip_padding(stream: np.ndarray, starts: np.ndarray, k: int) -> tuple[np.nd
     return stream[kept], offsets.astype(np.int32)
 
 
+def join_streams(codes: np.ndarray, starts: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """A stack's codes and starts -> its streams end to end, and each one's offsets [..., N + 1]."""
+    pieces = [strip_padding(codes[i], starts[i], k) for i in np.ndindex(starts.shape[:-1])]
+    for stream, offsets in pieces:
+        check_stream(stream, offsets, k, "its stream", "its offset table")
+    streams, tables = zip(*pieces, strict=True)
+    return np.concatenate(streams), np.stack(tables).reshape(*starts.shape[:-1], -1)
+
+
+def split_streams(joined: np.ndarray, offsets: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `join_streams`, which refuses corrupt streams and offsets."""
+    tables = offsets.reshape(-1, offsets.shape[-1])
+    lengths = tables[:, -1].astype(np.int64)
+    if lengths.min() < 1 or lengths.sum() != len(joined):
+        raise ValueError(f"its offset table does not span the {len(joined)} codes of its stream")
+    streams = np.split(joined, lengths.cumsum()[:-1])
+    for stream, table in zip(streams, tables, strict=True):
+        check_stream(stream, table, k, "its stream", "its offset table")
+    padded = np.zeros((len(streams), lengths.max()), np.uint16)
+    for row, stream in zip(padded, streams, strict=True):
+        row[: len(stream)] = stream
+    return padded.reshape(*offsets.shape[:-1], -1), offsets[..., :-1].copy()
+
+
 def _check_offsets(offsets: np.ndarray, length: int, stream_name: str, name: str) -> None:
     if offsets.dtype.kind not in "iu":
         raise TypeError(f"{name} must have an integer dtype, got {offsets.dtype}")
