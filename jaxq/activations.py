@@ -7,6 +7,7 @@ import numpy as np
 from jaxq.formats import FORMATS
 from jaxq.formats.fp8 import FP8
 from jaxq.layout import Format
+from jaxq.meshes import MeshAxes
 
 FLOAT = "float"  # What the primitive and the handlers call activations that stay as they are.
 
@@ -26,12 +27,19 @@ def check_activations(activations: object, codec: Format, origin: str | None = N
     raise ValueError(f"{origin} cannot be used with {codec.name} weights. The valid pairs: {pairs}")
 
 
-def quantize_groups(groups: jax.Array, activations: str) -> tuple[jax.Array, jax.Array]:
-    """Floats [..., group size] -> codes of that shape and scales [..., 1], both in float32."""
+def quantize_groups(
+    groups: jax.Array, activations: str, split_over: MeshAxes = ()
+) -> tuple[jax.Array, jax.Array]:
+    """Floats [..., group size] -> codes of that shape and scales [..., 1], both in float32.
+
+    The devices along `split_over` each hold a part of every group.
+    """
     groups = groups.astype(jnp.float32)
     largest = np.float32(_LARGEST_CODES[activations])
     # As integers, magnitudes keep their order and NaN is the largest, on every back end.
     peak = (groups.view(jnp.int32) & 0x7FFFFFFF).max(axis=-1, keepdims=True)
+    if split_over:
+        peak = jax.lax.pmax(peak, split_over)
     peak = jnp.maximum(peak, _LEAST_PEAK.view(np.int32)).view(jnp.float32)
     steps = groups * _divide_exactly(largest, peak)
     return FP8.round(steps) if activations == "fp8" else jnp.round(steps), peak / largest

@@ -17,7 +17,9 @@ from jaxq.layout import (
     count_groups,
     pad_axis,
 )
+from jaxq.meshes import known_sharding, mesh_axes, with_auto_axes
 from jaxq.scales import split_scales
+from jaxq.sharding import shard
 from jaxq.streams import pack_streams
 
 
@@ -52,10 +54,13 @@ def from_codes(
         scales, zeros = jax.tree.map(lambda a: a[..., None, :], (scales, zeros))
     if not isinstance(codec, TileFormat):
         _check_levels(codes.shape, scales.shape)
-        return pack_streams(codes, scales)
-    group_size = _infer_group_size(codes.shape, scales.shape)
-    packed: QArray = pack(codes, scales, zeros, codec, group_size)
-    return packed
+        qw: QArray = pack_streams(codes, scales)
+    else:
+        group_size = _infer_group_size(codes.shape, scales.shape)
+        packer = functools.partial(pack, codec=codec, group_size=group_size)
+        qw = with_auto_axes(packer, jax.P(), codes, scales, zeros)
+    sharding = known_sharding(codes)
+    return shard(qw, sharding) if sharding is not None and any(sharding.spec) else qw
 
 
 def to_codes(qw: QArray) -> tuple[jax.Array, jax.Array, jax.Array | None]:
@@ -86,7 +91,11 @@ def dequantize_channels(qw: QArray, channels: jax.Array) -> jax.Array:
     Indices out of range are clamped.
     """
     check_qarray(qw)
-    qw = jax.lax.stop_gradient(qw)
+    of_channels = mesh_axes(jax.typeof(channels).sharding.spec, channels.ndim)
+    return with_auto_axes(_look_up, jax.P(*of_channels, None), jax.lax.stop_gradient(qw), channels)
+
+
+def _look_up(qw: QArray, channels: jax.Array) -> jax.Array:
     k, n = qw.shape
     flat = jnp.clip(channels.reshape(-1).astype(jnp.int32), 0, n - 1)
     return _weights(qw, qw._unpack_channels(flat)).T.reshape(*channels.shape, k)
@@ -121,12 +130,21 @@ def pack(
 
 @jax.jit
 def _unpack(qw: QArray) -> Codes:
-    return jax.lax.stop_gradient(qw)._unpack()
+    spec = _explicit_spec(qw)
+    *stack, _, n = mesh_axes(spec, qw.ndim)
+    per_group = jax.P(*stack, None, n)
+    specs = spec, per_group, None if qw.zeros is None else per_group
+    return with_auto_axes(type(qw)._unpack, specs, jax.lax.stop_gradient(qw))
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _dequantize(qw: QArray, dtype: DTypeLike) -> jax.Array:
-    return _weights(qw, _unpack(qw)).astype(dtype)
+    weights = with_auto_axes(lambda qw: _weights(qw, _unpack(qw)), _explicit_spec(qw), qw)
+    return weights.astype(dtype)
+
+
+def _explicit_spec(qw: QArray) -> jax.P:
+    return qw._logical_spec(jax.typeof(qw.codes).sharding.spec)
 
 
 def _weights(qw: QArray, unpacked: Codes) -> jax.Array:

@@ -81,11 +81,13 @@ def contract(
     x_tokens = _other_axes(x.ndim, x_batch + x_inputs)
     tokens = [x.shape[axis] for axis in x_tokens]
     x = x.transpose(x_batch + x_tokens + x_inputs)
-    x = x.reshape(*x.shape[: len(x_batch)], math.prod(tokens), qw.shape[-2])
+    # Where it can, this keeps the tokens' axes apart, so that each may be sharded.
+    rows = [math.prod(tokens)] if qw.ndim > 2 else tokens
+    x = x.reshape(*x.shape[: len(x_batch)], *rows, qw.shape[-2])
     if bias is not None:
         bias = bias.reshape(*qw.shape[:-2], qw.shape[-1])
     y = matmul(x, qw, bias, activations, out_dtype=out_dtype)
-    return y.reshape(*y.shape[:-2], *tokens, *folding.sizes(folding.outputs))
+    return y.reshape(*y.shape[: -1 - len(rows)], *tokens, *folding.sizes(folding.outputs))
 
 
 def einsum_folding(equation: str, shape: tuple[int, ...]) -> Folding | None:

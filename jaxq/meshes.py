@@ -1,5 +1,6 @@
 """Small tools for arrays that lie on a mesh."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -58,15 +59,20 @@ def typed_like(array: jax.Array, aval: Any) -> jax.Array:
     return resharded
 
 
-def with_auto_axes(
-    function: Callable[..., Tree], mesh: Mesh | AbstractMesh, out_specs: Any, *arguments: Any
-) -> Tree:
-    """Leaves the inside of `function` to XLA, where Explicit axes would refuse its reshapes."""
-    mesh = mesh.abstract_mesh
+def with_auto_axes(function: Callable[..., Tree], out_specs: Any, *arguments: Any) -> Tree:
+    """Calls `function`. Where Explicit axes would refuse its reshapes, XLA partitions it."""
+    sharding = next(filter(None, map(explicit_sharding, jax.tree.leaves(arguments))), None)
+    if sharding is None:
+        return function(*arguments)
+    mesh = sharding.mesh.abstract_mesh
     with jax.sharding.use_abstract_mesh(mesh):
-        inferred = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_specs)
-        result: Tree = inferred(*arguments)
+        result: Tree = _call_with_auto_axes(function, mesh.explicit_axes, out_specs, *arguments)
     return result
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _call_with_auto_axes(function: Any, axes: Any, out_specs: Any, *arguments: Any) -> Any:
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=out_specs)(*arguments)
 
 
 def vary_with(arrays: Tree, others: Any) -> Tree:

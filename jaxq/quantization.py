@@ -5,6 +5,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxq.array import QArray
@@ -13,8 +14,10 @@ from jaxq.codes import pack
 from jaxq.formats import get_format
 from jaxq.formats.ternary import TERNARY
 from jaxq.layout import GROUP_SIZES, PER_CHANNEL, Format, TileFormat, pad_axis
+from jaxq.meshes import MeshAxes, constrain, count_shards, known_sharding, mesh_axes
 from jaxq.scales import join_scales, round_to_half, split_scales
 from jaxq.search import nearest_codes, search_asymmetric, search_symmetric
+from jaxq.sharding import leaf_specs, shard
 from jaxq.streams import StreamArray, pack_streams, require_concrete
 
 
@@ -22,6 +25,9 @@ def quantize(
     w: ArrayLike, format: str, *, group_size: int | None = None, symmetric: bool = True
 ) -> QArray:
     """Quantizes a matrix, or a stack of them.
+
+    The result is sharded as `w` is, if `shard` allows that split. It holds what one device would
+    have made, except where the order of a sum decides between two equally good scales.
 
     Args:
         w: floats [..., K, N], as Flax stores a kernel. NaN and Inf are refused. Under `jit`,
@@ -45,12 +51,19 @@ def quantize(
 
 def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
     """`quantize` for arguments that are known to be valid, without its warning."""
+    sharding = known_sharding(w)
+    if sharding is not None and not any(sharding.spec):
+        sharding = None
     if isinstance(codec, TileFormat):
-        qw: QArray = _quantize_stack(w, codec, group_size, symmetric)
+        if sharding is None:
+            qw: QArray = _quantize_stack(w, codec, group_size, symmetric)
+        else:
+            qw = _quantize_shards(w, codec, group_size, symmetric, sharding)
         return qw
     require_concrete(w, "weights")
     with jax.ensure_compile_time_eval():
-        return pack_streams(*_round_to_extremes(w))
+        qw = pack_streams(*_round_to_extremes(w))
+        return qw if sharding is None else shard(qw, sharding)
 
 
 def compare_with_ternary(qw: QArray) -> str | None:
@@ -102,24 +115,53 @@ def _round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     return codes, jnp.where(low == high, 1, jnp.concatenate([-low, high], axis=-2))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _quantize_stack(w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool) -> QArray:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _quantize_shards(
+    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, sharding: NamedSharding
+) -> QArray:
+    """Each device quantizes whole channels, so a split of K becomes one of N for a while."""
+    mesh = sharding.mesh
+    whole = jax.ShapeDtypeStruct(w.shape, w.dtype)
+    abstract = _quantize_stack.eval_shape(whole, codec, group_size, symmetric)
+    *stack, inputs, channels = mesh_axes(sharding.spec, w.ndim)
+    if abstract._blocks[1] % count_shards(channels + inputs, mesh) == 0:
+        channels += inputs
+    leaf_specs(abstract, sharding.spec, mesh)  # Refuses a bad split.
+    by_channels = jax.P(*stack, None, channels)
+    qw = jax.shard_map(
+        lambda own: _quantize_stack(own, codec, group_size, symmetric, channels),
+        mesh=mesh,
+        in_specs=by_channels,
+        out_specs=leaf_specs(abstract, by_channels),
+        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
+        check_vma=False,
+    )(constrain(w, sharding.update(spec=by_channels)))
+    return shard(qw, sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _quantize_stack(
+    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, split_over: MeshAxes = ()
+) -> QArray:
+    options = codec, group_size, symmetric, split_over
     if w.ndim == 2:
-        return _quantize_matrix(jax.lax.stop_gradient(w), codec, group_size, symmetric)
+        return _quantize_matrix(jax.lax.stop_gradient(w), *options)
     # One matrix at a time, so that the search's temporaries stay small.
-    qw: QArray = jax.lax.map(lambda inner: _quantize_stack(inner, codec, group_size, symmetric), w)
+    qw: QArray = jax.lax.map(lambda inner: _quantize_stack(inner, *options), w)
     return qw
 
 
-def _quantize_matrix(w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool) -> QArray:
+def _quantize_matrix(
+    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, split_over: MeshAxes = ()
+) -> QArray:
     k, n = w.shape
     length = k if group_size == PER_CHANNEL else group_size
     groups = pad_axis(w, 0, length).reshape(-1, length, n).astype(jnp.float32)
 
     if symmetric:
-        scales, zeros = search_symmetric(groups, codec), None
+        scales, zeros = search_symmetric(groups, codec, split_over), None
     else:
-        scales, zeros = search_asymmetric(groups, codec)
+        scales, zeros = search_asymmetric(groups, codec, split_over)
         zeros = round_to_half(zeros).astype(jnp.float32)
     scales = jnp.where(jnp.isfinite(groups).all(axis=1), scales, jnp.nan)
 

@@ -1,6 +1,7 @@
 """The search for each group's scale and zero.
 
-Functions take `groups`, float32 [groups, group size, N], and give values [groups, N].
+Functions take `groups`, float32 [groups, group size, N], and give values [groups, N]. Under
+shard_map, the devices along `split_over` hold the matrix's other channels.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.layout import TileFormat
+from jaxq.meshes import MeshAxes
 
 Grid = tuple[jax.Array, jax.Array | None]  # Scales, and zeros if there are any.
 
@@ -29,14 +31,14 @@ def nearest_codes(
     return codec.round(steps)
 
 
-def search_symmetric(groups: jax.Array, codec: TileFormat) -> jax.Array:
+def search_symmetric(groups: jax.Array, codec: TileFormat, split_over: MeshAxes = ()) -> jax.Array:
     """Scales, signed so that a group's largest weight can use an extra negative code."""
     if codec.max_code == -codec.min_code == 1:
         return _least_squares_ternary(groups)
     low, high = groups.min(axis=1), groups.max(axis=1)
     peak = jnp.where(high > -low, high, low if codec.min_code < -codec.max_code else -low)
     unit = _in_units(groups, peak[:, None])
-    importance = _importance(unit, codec)
+    importance = _importance(unit, codec, split_over)
 
     def refit(peak_code: jax.Array) -> Grid:
         codes = nearest_codes(unit, jnp.full_like(peak, 1 / peak_code), None, codec)
@@ -48,11 +50,13 @@ def search_symmetric(groups: jax.Array, codec: TileFormat) -> jax.Array:
     return scales * peak
 
 
-def search_asymmetric(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, jax.Array]:
+def search_asymmetric(
+    groups: jax.Array, codec: TileFormat, split_over: MeshAxes = ()
+) -> tuple[jax.Array, jax.Array]:
     """Scales and fractional zeros, starting from a range that includes 0."""
     peak = jnp.abs(groups).max(axis=1)
     unit = _in_units(groups, peak[:, None])
-    importance = _importance(unit, codec)
+    importance = _importance(unit, codec, split_over)
     low, high = jnp.minimum(unit.min(axis=1), 0), jnp.maximum(unit.max(axis=1), 0)
     full_steps = codec.max_code - codec.min_code
 
@@ -71,7 +75,7 @@ def search_asymmetric(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, 
 
     baseline = spanning(full_steps)
     if codec.is_coarse:  # An outlier drags so few levels away from the rest of its group.
-        baseline = search_symmetric(unit, codec), jnp.zeros_like(peak)
+        baseline = search_symmetric(unit, codec, split_over), jnp.zeros_like(peak)
     scales, zeros = _best_grid(unit, importance, codec, baseline, refit, codec.range_steps)
     assert zeros is not None
     return scales * peak, zeros
@@ -94,7 +98,7 @@ def _least_squares_ternary(groups: jax.Array) -> jax.Array:
     return jnp.where(is_ternary, peak, best * peak)[..., 0]
 
 
-def _importance(unit: jax.Array, codec: TileFormat) -> jax.Array:
+def _importance(unit: jax.Array, codec: TileFormat, split_over: MeshAxes = ()) -> jax.Array:
     """A guess, without data, at how much each weight's squared error costs the model.
 
     Large weights matter more, though a coarse grid cannot afford to follow them. So do rows that
@@ -103,9 +107,13 @@ def _importance(unit: jax.Array, codec: TileFormat) -> jax.Array:
     """
     # A channel that holds NaN must not spoil the others.
     energy = jnp.square(jnp.where(jnp.isfinite(unit), unit, 0)).mean(axis=2, keepdims=True)
+    channels = unit.shape[2]
+    if split_over:
+        energy = jax.lax.pmean(energy, split_over)
+        channels *= jax.lax.axis_size(split_over)
     relative = _divide(energy, energy.mean(axis=1, keepdims=True))
     size = jnp.ones_like(unit) if codec.is_coarse else jnp.abs(unit)
-    return size / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / unit.shape[2])
+    return size / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / channels)
 
 
 def _best_grid(

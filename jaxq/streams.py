@@ -142,7 +142,10 @@ def split_stream(qw: StreamArray, shards: int) -> StreamArray:
     streams = np.asarray(qw.codes).reshape(-1, qw.codes.shape[-1])
     starts = np.asarray(qw.starts).reshape(-1, n)
     codes, starts = sub1.split(streams, starts, k, shards)
-    leaves: dict[str, Any] = {"codes": codes.reshape(*stack, -1), "starts": starts.reshape(*stack, n)}
+    leaves: dict[str, Any] = {
+        "codes": codes.reshape(*stack, -1),
+        "starts": starts.reshape(*stack, n),
+    }
     return dataclasses.replace(qw, part_channels=n // shards, **leaves)
 
 

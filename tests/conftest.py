@@ -12,7 +12,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
-pytest.register_assert_rewrite("oracle")
+# For the tests that ask for a mesh. Everything else stays on the first device.
+jax.config.update("jax_num_cpu_devices", 4)
+pytest.register_assert_rewrite("oracle", "meshes")
 
 
 def pytest_runtest_setup(item):

@@ -9,6 +9,7 @@ from jaxq.activations import quantize_groups
 from jaxq.array import QArray
 from jaxq.codes import to_codes
 from jaxq.layout import PER_CHANNEL, ceil_div, pad_axis
+from jaxq.meshes import vary_with
 from jaxq.ops.plan import count_tokens
 
 # So many products of an int8 and a byte, signed or not, cannot overflow int32.
@@ -61,7 +62,7 @@ def code_dot(x: jax.Array, qw: QArray, activations: str) -> jax.Array:
         return total + sums * scales * x_scales, None
 
     # A loop, since the sums of all spans at once would be many times the size of the result.
-    y, _ = jax.lax.scan(add_span, jnp.zeros((*stack, tokens, n), jnp.float32), spans)
+    y, _ = jax.lax.scan(add_span, vary_with(jnp.zeros((*stack, tokens, n), jnp.float32), x), spans)
     return y.reshape(*x.shape[:-1], n)
 
 
@@ -91,6 +92,6 @@ def _int8_dot(x: jax.Array, w: jax.Array) -> jax.Array:
         )
         return total + jnp.matmul(left, right, precision=_FASTEST).astype(jnp.int32)
 
-    zeros = jnp.zeros((*x.shape[:-1], w.shape[-1]), jnp.int32)
+    zeros = vary_with(jnp.zeros((*x.shape[:-1], w.shape[-1]), jnp.int32), x)
     sums: jax.Array = jax.lax.fori_loop(0, x.shape[-1] // length, add_part, zeros)
     return sums

@@ -31,7 +31,7 @@ def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Arr
     else:
         dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
         y = _dot(platform, x, dequantize(qw, dtype).mT, options)
-    return _finish(y, operands, options)
+    return finish(y, operands, options)
 
 
 def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) -> jax.Array:
@@ -84,7 +84,8 @@ def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> j
     )
 
 
-def _finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
+def finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    """Applies the scale of x, the bias and the result's dtype to a float32 product."""
     if operands.x_scale is not None:
         y = scale_tokens(y, operands.x_scale)
     if operands.bias is not None:

@@ -5,11 +5,13 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.activations import FLOAT, check_activations
 from jaxq.array import QArray, check_qarray
 from jaxq.checks import as_array, as_float_array
+from jaxq.meshes import explicit_sharding, mesh_axes, vary_with, with_auto_axes
 from jaxq.ops.operands import Operands, Options
 from jaxq.ops.override import forced_kernel
 from jaxq.ops.primitive import bind
@@ -25,6 +27,8 @@ def matmul(
     activations: str | None = None,
     x_scale: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
+    *,
+    out_sharding: NamedSharding | jax.P | None = None,
 ) -> jax.Array:
     """`x @ dequantize(qw) + bias`, accumulated in float32, straight from the packed weights.
 
@@ -43,6 +47,8 @@ def matmul(
         x_scale: what an integer `x` is multiplied by: a scalar, or one per token, as [...] or
             [..., 1].
         out_dtype: the result's float type; by default that of `x`, or float32 for an integer `x`.
+        out_sharding: how the result is sharded over a mesh's Explicit axes, as in `jnp.matmul`.
+            By default it follows the tokens of `x` and the channels of `qw`.
 
     Returns:
         [..., N].
@@ -50,7 +56,7 @@ def matmul(
     check_qarray(qw)
     x = as_array(x, "x")
     x_dtype, activations = resolve_activations(x.dtype, qw, activations)
-    _check_contraction(x.shape, qw)
+    check_contraction(x.shape, qw)
     if out_dtype is None:
         out_dtype = jnp.float32 if x.dtype in _CODE_DTYPES else x.dtype
     out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
@@ -60,10 +66,13 @@ def matmul(
         bias = _broadcast_bias(as_float_array(bias, "bias"), qw)
     if x_scale is not None:
         x_scale = _per_token(as_float_array(x_scale, "x_scale"), x)
-    operands = Operands(x.astype(x_dtype), qw, bias, x_scale)
-    options = Options(_kernel_dtype(out_dtype), forced_kernel(), activations)
+    if out_sharding is not None:
+        x = _leave_to_channels(x, out_sharding)
+    x, bias, x_scale = vary_with((x.astype(x_dtype), bias, x_scale), qw)
+    options = Options(kernel_dtype(out_dtype), forced_kernel(), activations)
     multiply = _multiply if qw.ndim == 2 else _multiply_stack
-    return multiply(operands, options).astype(out_dtype)
+    y = multiply(Operands(x, qw, bias, x_scale), options).astype(out_dtype)
+    return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
 def resolve_activations(
@@ -72,7 +81,7 @@ def resolve_activations(
     """The dtype in which the kernels read x, and the type in which they multiply it."""
     if jnp.issubdtype(x_dtype, jnp.floating):
         check_activations(activations, qw.codec)
-        return _kernel_dtype(x_dtype), activations or FLOAT
+        return kernel_dtype(x_dtype), activations or FLOAT
     if x_dtype not in _CODE_DTYPES:
         raise TypeError(f"x must have a floating-point dtype, int8 or int16, got {x_dtype}")
     if activations not in (None, x_dtype.name):
@@ -89,11 +98,11 @@ def resolve_activations(
     return x_dtype, x_dtype.name
 
 
-def _kernel_dtype(dtype: DTypeLike) -> np.dtype:
+def kernel_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(dtype if dtype in _KERNEL_DTYPES else jnp.float32)
 
 
-def _check_contraction(x_shape: tuple[int, ...], qw: QArray) -> None:
+def check_contraction(x_shape: tuple[int, ...], qw: QArray) -> None:
     k, n = qw.shape[-2:]
     if x_shape[-1:] != (k,):
         hint = "; was the weight transposed? It must be [K, N]" if x_shape[-1:] == (n,) else ""
@@ -106,7 +115,7 @@ def _broadcast_bias(bias: jax.Array, qw: QArray) -> jax.Array:
     shape = qw.channel_scales.shape
     if bias.shape not in (shape, shape[-1:]):
         raise ValueError(f"bias has shape {bias.shape}, but qw of shape {qw.shape} needs {shape}")
-    return jnp.broadcast_to(bias.astype(_kernel_dtype(bias.dtype)), shape)
+    return jnp.broadcast_to(bias.astype(kernel_dtype(bias.dtype)), shape)
 
 
 def _per_token(x_scale: jax.Array, x: jax.Array) -> jax.Array:
@@ -121,13 +130,32 @@ def _per_token(x_scale: jax.Array, x: jax.Array) -> jax.Array:
     return x_scale.astype(jnp.float32).reshape(tokens if x_scale.ndim else ())
 
 
+def _leave_to_channels(x: jax.Array, out_sharding: NamedSharding | jax.P) -> jax.Array:
+    """Gathers x over the mesh axes that are to split N, so that the weights need not be."""
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(spec, jax.P):
+        raise TypeError(f"out_sharding must be a NamedSharding or a PartitionSpec, got {spec!r}")
+    if (sharding := explicit_sharding(x)) is None:
+        return x
+    channels = mesh_axes(spec, x.ndim)[-1]
+    *tokens, inputs = mesh_axes(sharding.spec, x.ndim)
+    kept = (tuple(axis for axis in axes if axis not in channels) for axes in tokens)
+    gathered: jax.Array = jax.sharding.reshard(x, sharding.update(spec=jax.P(*kept, inputs)))
+    return gathered
+
+
 def _multiply(operands: Operands, options: Options) -> jax.Array:
     """For x [*stack, *tokens, K]."""
     x, qw = operands.x, operands.qw
     if qw.transform is not None:
-        rows = x.reshape(*qw.shape[:-2], -1 if x.size else 0, x.shape[-1])
-        x = qw.transform.apply(rows).reshape(x.shape)
+        x = with_auto_axes(_transform, jax.typeof(x).sharding.spec, x, qw)
     return bind(operands._replace(x=x, qw=dataclasses.replace(qw, transform=None)), options)
+
+
+def _transform(x: jax.Array, qw: QArray) -> jax.Array:
+    assert qw.transform is not None
+    rows = x.reshape(*qw.shape[:-2], -1 if x.size else 0, x.shape[-1])
+    return qw.transform.apply(rows).reshape(x.shape)
 
 
 def _multiply_stack(operands: Operands, options: Options) -> jax.Array:

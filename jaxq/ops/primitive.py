@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, xla
 
 from jaxq.activations import FLOAT
-from jaxq.ops.lowering import lower_matmul
-from jaxq.ops.operands import Operands, Options, result_shape, scale_tokens, spread
+from jaxq.meshes import explicit_sharding, typed_like
+from jaxq.ops.operands import Operands, Options, scale_tokens, spread
+from jaxq.ops.partition import register_lowerings
+from jaxq.ops.shards import describe_matmul, matmul_shard
+from jaxq.ops.split import result_aval
 
 matmul_p = Primitive("jaxq_matmul")
 
@@ -33,9 +36,7 @@ def _in_float32_without_bias(operands: Operands, options: Options) -> jax.Array:
 
 
 def _abstract_eval(*avals: Any, tree: Any, options: Options) -> Any:
-    operands = tree.unflatten(avals)
-    shape = result_shape(operands, options)
-    return operands.x.update(shape=shape, dtype=options.out_dtype, weak_type=False)
+    return result_aval(describe_matmul(tree.unflatten(avals), options), options.out_dtype)
 
 
 def _batch(
@@ -91,7 +92,8 @@ def _jvp(
     if dots.bias is not None and not isinstance(dots.bias, ad.Zero):
         # Broadcast in float32, so that the transpose sums over tokens in float32.
         bias_dot = spread(dots.bias.astype(jnp.float32), operands)
-        terms.append(jnp.broadcast_to(bias_dot, y.shape).astype(y.dtype))
+        bias_dot = jnp.broadcast_to(bias_dot, y.shape, out_sharding=explicit_sharding(y))
+        terms.append(typed_like(bias_dot, jax.typeof(y)).astype(y.dtype))
     return y, functools.reduce(jnp.add, terms) if terms else ad.Zero(jax.typeof(y))
 
 
@@ -104,12 +106,8 @@ def _transpose(cotangent: Any, *leaves: Any, tree: Any, options: Options) -> lis
     if isinstance(cotangent, ad.Zero):
         return [None] * len(leaves)
     back = Options(x.aval.dtype, options.kernel, transposed=not options.transposed)
-    x_bar = bind(Operands(cotangent, qw), back)
+    x_bar = typed_like(bind(Operands(cotangent, qw), back), x.aval)
     return [x_bar] + [None] * (len(leaves) - 1)
-
-
-def _lower(platform: str, *leaves: jax.Array, tree: Any, options: Options) -> jax.Array:
-    return lower_matmul(platform, tree.unflatten(leaves), options)
 
 
 matmul_p.def_impl(functools.partial(xla.apply_primitive, matmul_p))
@@ -117,6 +115,4 @@ matmul_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[matmul_p] = _batch
 ad.primitive_jvps[matmul_p] = _jvp
 ad.primitive_transposes[matmul_p] = _transpose
-for _platform in ("cpu", "cuda", None):
-    _rule = mlir.lower_fun(functools.partial(_lower, _platform or "other"), multiple_results=False)
-    mlir.register_lowering(matmul_p, _rule, platform=_platform)
+register_lowerings(matmul_p, describe_matmul, matmul_shard)

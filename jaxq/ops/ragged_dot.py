@@ -9,7 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.array import QArray, check_qarray
 from jaxq.checks import as_float_array
-from jaxq.ops.matmul import _check_contraction, _kernel_dtype
+from jaxq.meshes import vary_with, with_auto_axes
+from jaxq.ops.matmul import check_contraction, kernel_dtype
 from jaxq.ops.override import forced_kernel
 from jaxq.ops.ragged_groups import as_group_sizes, experts_of_rows
 from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions
@@ -60,10 +61,11 @@ def ragged_dot(
         raise TypeError(f"preferred_element_type must be a floating-point type, got {out_dtype}")
     full_precision = _is_above_default(precision) and x.dtype.itemsize >= 4
 
-    x = _vary_with(x.astype(_kernel_dtype(x.dtype)), (qw, sizes))
+    x = vary_with(x.astype(kernel_dtype(x.dtype)), (qw, sizes))
     if qw.transform is not None:
-        x, qw = _transform_rows(x, qw.transform, sizes), dataclasses.replace(qw, transform=None)
-    options = RaggedOptions(_kernel_dtype(out_dtype), forced_kernel(), full_precision)
+        x = with_auto_axes(_transform_rows, jax.typeof(x).sharding.spec, x, qw.transform, sizes)
+        qw = dataclasses.replace(qw, transform=None)
+    options = RaggedOptions(kernel_dtype(out_dtype), forced_kernel(), full_precision)
     y = bind(RaggedOperands(x, qw, sizes), options).astype(out_dtype)
     if out_sharding is not None:
         y = jax.sharding.reshard(y, out_sharding)
@@ -80,7 +82,7 @@ def _check_shapes(x: jax.Array, qw: QArray) -> None:
         raise ValueError(
             f"x must have shape [M, K], got {x.shape}; flatten its tokens, or use jax.vmap"
         )
-    _check_contraction(x.shape, qw)
+    check_contraction(x.shape, qw)
 
 
 def _is_above_default(precision: jax.lax.PrecisionLike) -> bool:
@@ -95,14 +97,6 @@ def _is_above_default(precision: jax.lax.PrecisionLike) -> bool:
             f"jaxq's kernels choose their own dot algorithm; got {precision!r}"
         ) from None
     return {of_x, of_weights} != {jax.lax.Precision.DEFAULT}
-
-
-def _vary_with(x: jax.Array, others: Any) -> jax.Array:
-    """Under shard_map, a replicated x meets each device's experts, and its gradient sums them."""
-    own, *rest = (jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves((x, others)))
-    if missing := frozenset().union(*rest) - own:
-        x = jax.lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
-    return x
 
 
 def _transform_rows(x: jax.Array, transform: InputTransform, sizes: jax.Array) -> jax.Array:

@@ -11,10 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, xla
 
+from jaxq.meshes import typed_like
+from jaxq.ops.partition import register_lowerings
 from jaxq.ops.ragged_groups import effective_sizes, experts_of_rows
-from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions, lower_ragged_dot, result_shape
+from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions
+from jaxq.ops.shards import describe_ragged_dot, ragged_dot_shard
+from jaxq.ops.split import result_aval
 
 ragged_dot_p = Primitive("jaxq_ragged_dot")
 
@@ -26,9 +30,7 @@ def bind(operands: RaggedOperands, options: RaggedOptions) -> jax.Array:
 
 
 def _abstract_eval(*avals: Any, tree: Any, options: RaggedOptions) -> Any:
-    operands = tree.unflatten(avals)
-    shape = result_shape(operands, options)
-    return operands.x.update(shape=shape, dtype=options.out_dtype, weak_type=False)
+    return result_aval(describe_ragged_dot(tree.unflatten(avals), options), options.out_dtype)
 
 
 def _batch(
@@ -83,11 +85,8 @@ def _transpose(cotangent: Any, *leaves: Any, tree: Any, options: RaggedOptions) 
     if isinstance(cotangent, ad.Zero):
         return [None] * len(leaves)
     back = dataclasses.replace(options, out_dtype=x.aval.dtype, transposed=not options.transposed)
-    return [bind(RaggedOperands(cotangent, qw, sizes), back)] + [None] * (len(leaves) - 1)
-
-
-def _lower(platform: str, *leaves: jax.Array, tree: Any, options: RaggedOptions) -> jax.Array:
-    return lower_ragged_dot(platform, tree.unflatten(leaves), options)
+    x_bar = typed_like(bind(RaggedOperands(cotangent, qw, sizes), back), x.aval)
+    return [x_bar] + [None] * (len(leaves) - 1)
 
 
 ragged_dot_p.def_impl(functools.partial(xla.apply_primitive, ragged_dot_p))
@@ -95,6 +94,4 @@ ragged_dot_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[ragged_dot_p] = _batch
 ad.primitive_jvps[ragged_dot_p] = _jvp
 ad.primitive_transposes[ragged_dot_p] = _transpose
-for _platform in ("cpu", "cuda", None):
-    _rule = mlir.lower_fun(functools.partial(_lower, _platform or "other"), multiple_results=False)
-    mlir.register_lowering(ragged_dot_p, _rule, platform=_platform)
+register_lowerings(ragged_dot_p, describe_ragged_dot, ragged_dot_shard)
