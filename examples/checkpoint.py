@@ -1,22 +1,31 @@
-"""Loads the Llama example from a Hugging Face name or folder of safetensors."""
+"""Loads the Llama example from a Hugging Face checkpoint or a GGUF file, float or quantized."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
-import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
-from safetensors import SafetensorError, safe_open
 
-from llama import AttentionFn, Llama, build_llama
+import jaxq.io
+import jaxq.nnx
+from fusing import Matrix, install_fused
+from gguf_llama import GgufLlama
+from llama import AttentionFn, Llama
 from llama_config import Config, parse_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_FILE_PATTERNS = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors*"]
+_FILE_PATTERNS = [
+    "*config.json",
+    "tokenizer.json",
+    "chat_template.jinja",
+    "model*.safetensors*",
+    "gptq_model*.safetensors*",
+]
 
 # The checkpoint's tensors behind each of our modules; several are fused along their outputs.
 _SOURCES = {
@@ -32,18 +41,32 @@ _SOURCES = {
 }
 
 
-def find_folder(name_or_folder: str) -> Path:
-    """Returns the folder itself, or downloads the model of that name."""
-    if Path(name_or_folder).is_dir():
-        return Path(name_or_folder)
+def find_model(name: str) -> Path:
+    """Returns the folder or file itself, or downloads "owner/model" or "owner/model/file.gguf"."""
+    path = Path(name)
+    if path.is_file() or (path / "config.json").exists():
+        return path
     try:
-        return Path(
-            huggingface_hub.snapshot_download(name_or_folder, allow_patterns=_FILE_PATTERNS)
-        )
+        if path.is_dir() or path.suffix.lower() == ".gguf":
+            return jaxq.io.open_source(name).path
+    except OSError as error:
+        raise ValueError(str(error)) from error
+
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILE_PATTERNS))
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"{name_or_folder!r} is not a folder, and Hugging Face did not serve it: {error}"
+            f"{name!r} is not a file or folder, and Hugging Face did not serve it: {error}"
         ) from error
+
+
+find_folder = find_model
+
+
+def folder_of(checkpoint: Path) -> Path:
+    return checkpoint if checkpoint.is_dir() else checkpoint.parent
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,46 +87,66 @@ def load_config(folder: Path) -> Config:
         raise ValueError(f"{folder / 'config.json'}: {error}") from error
 
 
+def is_quantized(path: Path) -> bool:
+    return any(entry.format for entry in jaxq.io.open_source(path).entries.values())
+
+
 def load_model(
-    folder: Path, dtype: DTypeLike, attention_fn: AttentionFn = jax.nn.dot_product_attention
+    path: Path, dtype: DTypeLike, attention_fn: AttentionFn = jax.nn.dot_product_attention
 ) -> Llama:
-    config = load_config(folder)
-    files = _open_tensors(folder)
+    """Quantized tensors stay packed. The others, and the activations, are in `dtype`."""
+    source = jaxq.io.open_source(path)
+    tensors: Mapping[str, Matrix] | GgufLlama
+    if source.layout == "GGUF":
+        tensors = GgufLlama(source)
+        config = tensors.config
+    else:
+        tensors, config = source, load_config(folder_of(source.path))
 
-    def read(name: str) -> np.ndarray:
-        if name not in files:
-            raise ValueError(f"{folder} has no tensor {name}")
-        return files[name].get_tensor(name)
-
-    def weight(path: str, shape: tuple[int, ...]) -> jax.Array:
-        *parents, module, kind = path.split("/")
-        prefix = f"model.layers.{parents[1]}." if parents else ""
-        names = [f"{prefix}{source}.weight" for source in _SOURCES[module]]
-        fused = np.concatenate([read(name) for name in names])
-        expected = shape[::-1] if kind == "kernel" else shape  # PyTorch stores [out, in]
-        if fused.shape != expected:
-            raise ValueError(
-                f"{folder}: {' + '.join(names)} has shape {fused.shape}, "
-                f"but config.json implies {expected}"
-            )
-        return jnp.asarray(fused.T if kind == "kernel" else fused)
-
-    return build_llama(config, weight, dtype, attention_fn)
-
-
-def _open_tensors(folder: Path) -> dict[str, Any]:
-    """Maps each tensor's name to the open file that holds it."""
-    index = folder / "model.safetensors.index.json"
-    names = {"model.safetensors"}
-    if index.exists():
-        names = set(read_json(index).get("weight_map", {}).values())
-    files = {}
-    for name in sorted(names):
-        if Path(name).name != name:
-            raise ValueError(f"{index} points outside its folder: {name!r}")
+    def fill(parent: nnx.Module, module: str, prefix: str = "") -> None:
+        names = [f"{prefix}{name}.weight" for name in _SOURCES[module]]
+        for name in names:
+            if name not in tensors:
+                raise ValueError(f"{path} has no tensor {name}")
         try:
-            file = safe_open(folder / name, framework="numpy")
-        except (OSError, SafetensorError) as error:
-            raise ValueError(f"cannot read {folder / name}: {error}") from error
-        files.update(dict.fromkeys(file.keys(), file))
-    return files
+            _fill(parent, module, [tensors[name] for name in names])
+        except _ShapeError as error:
+            raise ValueError(f"{path}: {' + '.join(names)} {error}") from None
+
+    model = nnx.eval_shape(
+        lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0), attention_fn=attention_fn)
+    )
+    for module in ("embed", "norm") if config.tied_head else ("embed", "norm", "lm_head"):
+        fill(model, module)
+    for index, layer in enumerate(model.layers):
+        for module in ("attention_norm", "qkv", "out", "mlp_norm", "gate_up", "down"):
+            fill(layer, module, f"model.layers.{index}.")
+    return model
+
+
+class _ShapeError(Exception):
+    pass
+
+
+def _fill(parent: nnx.Module, module: str, parts: list[Matrix]) -> None:
+    layer = getattr(parent, module)
+    if isinstance(layer, nnx.RMSNorm):
+        _check_shapes(parts, layer.scale.shape)
+        layer.scale.set_value(jnp.asarray(parts[0], layer.scale.dtype))
+    elif isinstance(layer, nnx.Linear):
+        _check_shapes(parts, layer.kernel.shape)
+        setattr(parent, module, install_fused(layer, parts))
+    else:
+        _check_shapes(parts, layer.embedding.shape[::-1])
+        if isinstance(table := parts[0], jaxq.QArray):
+            jaxq.nnx.set_weights(layer, table)
+        else:
+            layer.embedding.set_value(table.T.astype(layer.embedding.dtype))
+
+
+def _check_shapes(parts: list[Matrix], fused: tuple[int, ...]) -> None:
+    shapes = [part.shape for part in parts]
+    alike = all(len(shape) == len(fused) and shape[:-1] == fused[:-1] for shape in shapes)
+    if not alike or sum(shape[-1] for shape in shapes) != fused[-1]:
+        found = " + ".join(map(str, shapes))
+        raise _ShapeError(f"has shape {found}, but the model's settings imply {fused}")

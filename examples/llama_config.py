@@ -43,7 +43,6 @@ _ONLY_SUPPORTED = {
     "rope_interleaved": False,
     "partial_rotary_factor": 1.0,
     "sliding_window": None,
-    "quantization_config": None,
 }
 
 
@@ -55,15 +54,15 @@ def parse_config(fields: dict[str, Any]) -> Config:
 
     # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
     rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-    width, heads = _size(fields, "hidden_size"), _size(fields, "num_attention_heads")
+    width, heads = read_size(fields, "hidden_size"), read_size(fields, "num_attention_heads")
     return Config(
-        vocab_size=_size(fields, "vocab_size"),
+        vocab_size=read_size(fields, "vocab_size"),
         width=width,
-        mlp_width=_size(fields, "intermediate_size"),
-        layers=_size(fields, "num_hidden_layers"),
+        mlp_width=read_size(fields, "intermediate_size"),
+        layers=read_size(fields, "num_hidden_layers"),
         heads=heads,
-        kv_heads=_size(fields, "num_key_value_heads", default=heads),
-        head_dim=_size(fields, "head_dim", default=width // heads),
+        kv_heads=read_size(fields, "num_key_value_heads", default=heads),
+        head_dim=read_size(fields, "head_dim", default=width // heads),
         tied_head=fields.get("tie_word_embeddings", False),
         norm_epsilon=fields.get("rms_norm_eps", 1e-6),
         rope_theta=float(rope.get("rope_theta", fields.get("rope_theta", 10_000))),
@@ -71,7 +70,7 @@ def parse_config(fields: dict[str, Any]) -> Config:
     )
 
 
-def _size(fields: dict[str, Any], name: str, default: int | None = None) -> int:
+def read_size(fields: dict[str, Any], name: str, default: int | None = None) -> int:
     size = default if fields.get(name) is None else fields[name]
     if not isinstance(size, int) or size < 1:
         raise ValueError(f"{name} must be a positive integer, not {size!r}")

@@ -7,11 +7,31 @@ from typing import Any, NoReturn
 import tokenizers
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from checkpoint import read_json
+import jaxq.io
+from checkpoint import folder_of, read_json
+from gguf_tokenizer import build_tokenizer, special_tokens, stop_tokens
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, checkpoint: Path) -> None:
+        if checkpoint.suffix.lower() == ".gguf":
+            self._read_gguf(checkpoint)
+        else:
+            self._read_folder(folder_of(checkpoint))
+
+    def _read_gguf(self, path: Path) -> None:
+        metadata = jaxq.io.open_source(path).metadata
+        try:
+            self._codec = build_tokenizer(metadata).compile()
+            self._settings = special_tokens(metadata)
+        except KeyError as missing:
+            raise ValueError(f"{path}: its tokenizer lacks {missing}") from None
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"{path}: {error}") from error
+        self._template = metadata.get("tokenizer.chat_template")
+        self.stop_tokens = stop_tokens(metadata)
+
+    def _read_folder(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise ValueError(f"{folder} has no tokenizer.json")

@@ -17,7 +17,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _MOST_AXES, _MOST_NESTING = 4, 4
 # Far above any model's, and low enough that a corrupt count cannot fill the memory.
-_MOST_ITEMS, _LONGEST_STRING = 2**22, 2**27
+_MOST_NAMES, _MOST_ITEMS, _LONGEST_STRING = 2**17, 2**22, 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,10 @@ class GgufFile:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._position = len(MAGIC)
         self._check_version()
-        tensors, keys = self._count("tensors", 24), self._count("keys", 13)
+        tensors, keys = (
+            self._count("tensors", 24, _MOST_NAMES),
+            self._count("keys", 13, _MOST_NAMES),
+        )
         self.metadata: dict[str, Any] = {}
         for _ in range(keys):
             if (key := self._string()) in self.metadata:

@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 
 from jaxq.array import QArray
 from jaxq.codes import pack, to_codes
-from jaxq.formats.ternary import DIGITS_PER_BYTE, TERNARY, join_digits, split_digits
+from jaxq.formats.ternary import DIGITS_PER_BYTE, TERNARY, join_digits
+from jaxq.io import gguf_blocks
 from jaxq.io.checks import as_size, check_exportable, narrow_scales
 from jaxq.layout import PER_CHANNEL, ceil_div, pad_axis
 
@@ -34,12 +35,11 @@ def from_ptq1_0(data: ArrayLike, k: int | None = None) -> QArray:
     k = count * _BLOCK_K if k is None else as_size(k, "k")
     if ceil_div(k, _BLOCK_K) != count:
         raise ValueError(f"k={k} needs {ceil_div(k, _BLOCK_K)} blocks a row, but data has {count}")
-    blocks = data.reshape(*data.shape[:-1], count, _BLOCK_BYTES)
-    scales = blocks[..., _CODE_BYTES:].copy().view("<f2")[..., 0]
+    rows = gguf_blocks.ptq1_0(data.reshape(-1, _BLOCK_BYTES))
+    codes, scales = (part.reshape(*data.shape[:-1], -1).mT for part in (rows.codes, rows.scales))
     if not np.isfinite(scales).all():
         raise ValueError("data holds a block whose scale is NaN or Inf")
-    codes = _decode(blocks[..., :_CODE_BYTES])[..., :k, :]
-    qw: QArray = pack(codes, scales.mT, None, TERNARY, _BLOCK_K)
+    qw: QArray = pack(codes[..., :k, :], scales, None, TERNARY, _BLOCK_K)
     return qw
 
 
@@ -61,17 +61,8 @@ def to_ptq1_0(qw: QArray, *, round_scales: bool = False) -> np.ndarray:
 
 
 @jax.jit
-def _decode(code_bytes: jax.Array) -> jax.Array:
-    """[..., N, blocks, 26] -> codes [..., 128 * blocks, N]."""
-    runs = jnp.split(code_bytes, np.cumsum(_RUN_BYTES[:-1]), axis=-1)
-    digits = [split_digits(run, -2).astype(jnp.int8).reshape(*run.shape[:-1], -1) for run in runs]
-    codes = jnp.concatenate(digits, axis=-1)[..., :_BLOCK_K] - 1
-    return codes.reshape(*codes.shape[:-2], -1).mT
-
-
-@jax.jit
 def _encode(codes: jax.Array) -> jax.Array:
-    """The inverse of `_decode`. The two digits that a block has to spare are 0."""
+    """Codes [..., K, N] -> [..., N, blocks, 26]. A block's two spare digits are 0."""
     channels = pad_axis(codes.mT, -1, _BLOCK_K)
     digits = channels.reshape(*channels.shape[:-1], -1, _BLOCK_K) + 1
     digits = pad_axis(digits, -1, DIGITS_PER_BYTE * _CODE_BYTES)

@@ -1,0 +1,242 @@
+"""Hugging Face folders, against compressed-tensors' decoder and the layouts' definitions."""
+
+import json
+import sys
+import types
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import jaxq
+from foreign import (
+    FIXTURES,
+    awq_layer,
+    bit_streams,
+    bitnet_layer,
+    compressed_settings,
+    gptq_layer,
+    packed_layer,
+    plain,
+    prefixed,
+    write_folder,
+    write_gguf,
+)
+from jaxq.io import open_source, read
+from oracle import BF16, F16, F32, assert_product, assert_same_bits, normal
+
+K, N = 352, 32  # The last group of 64 or more is short.
+GROUPS = np.arange(K) // 64
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
+
+
+def read_layer(folder, parts, settings, shards=1):
+    source = open_source(write_folder(folder, prefixed("up", parts), settings, shards))
+    assert list(source) == ["up.weight"]
+    entry, qw = source.entries["up.weight"], source["up.weight"]
+    assert (entry.shape, entry.format) == (qw.shape, qw.format)
+    assert entry.nbytes == sum(array.nbytes for array in parts.values())
+    return qw
+
+
+def assert_equals(qw, w):
+    np.testing.assert_array_equal(jaxq.dequantize(qw), w)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "format"),
+    [
+        *((scheme, "int4") for scheme in ("int4", "int4-zeros", "int3")),
+        *(("int8", "int8"), ("fp8", "fp8"), ("fp8-blocks", "fp8")),
+    ],
+)
+def test_matches_compressed_tensors_on_llmcompressor_files(scheme, format):
+    ((name, expected),) = load_file(FIXTURES / f"{scheme}.safetensors").items()
+    source = open_source(FIXTURES / scheme)
+    assert all(name.endswith(".weight") for name in source)
+    assert source[name].format == format
+    assert (source[name].zeros is not None) == scheme.endswith("zeros")
+    np.testing.assert_array_equal(jaxq.dequantize(source[name], BF16), expected.T, strict=True)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("bits", "format"), [(2, "int2"), (3, "int4"), (4, "int4"), (8, "int8")])
+def test_gptq(tmp_path, rng, bits, format, version):
+    parts, w = gptq_layer(rng, K, N, bits, GROUPS, version=version)
+    settings = GPTQ | {"bits": bits} | ({"checkpoint_format": "gptq_v2"} if version == 2 else {})
+    qw = read_layer(tmp_path, parts, settings, shards=version)
+    assert (qw.format, qw.group_size, qw.transform) == (format, 64, None)
+    assert_equals(qw, w)
+
+
+@pytest.mark.parametrize(("size", "kept"), [(-1, -1), (1024, -1), (256, 128), (96, 32)])
+def test_symmetric_gptq_in_other_groups_without_g_idx(tmp_path, rng, size, kept):
+    parts, w = gptq_layer(rng, K, N, 4, np.arange(K) // (size if size > 0 else K), symmetric=True)
+    assert (parts["qzeros"] == 0x77777777).all()
+    del parts["g_idx"]
+    qw = read_layer(tmp_path, parts, GPTQ | {"group_size": size, "sym": True})
+    assert (qw.group_size, qw.zeros) == (kept, None)
+    assert_equals(qw, w)
+
+
+def test_act_order_follows_g_idx_whatever_the_config_says(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 4, rng.permutation(GROUPS))
+    qw, x = read_layer(tmp_path, parts, GPTQ | {"desc_act": False}), normal(rng, (8, K))
+    assert qw.format == "int4"
+    assert_equals(qw, w)
+    assert_product(x @ qw, x, w)
+
+
+def test_gptq_v1_wraps_its_largest_zero_and_warns(tmp_path, rng):
+    parts, _ = gptq_layer(rng, K, N, 4, GROUPS)
+    parts["qzeros"] = bit_streams(np.full((6, N), 15), 4)
+    with pytest.warns(UserWarning, match="ambiguous"):
+        qw = read_layer(tmp_path, parts, GPTQ)
+    assert (jaxq.to_codes(qw)[2] == -8).all()
+
+
+def test_gptq_layers_with_settings_of_their_own(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 8, GROUPS)
+    dynamic = {"+:up": {"bits": 8, "group_size": 64}}
+    assert_equals(read_layer(tmp_path, parts, GPTQ | {"group_size": 128, "dynamic": dynamic}), w)
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_groups_that_no_format_holds_are_rounded_to_int8(tmp_path, rng, size):
+    groups = np.arange(K) // 16 if size == 16 else rng.integers(6, size=K)
+    parts, w = gptq_layer(rng, K, N, 4, groups)
+    with pytest.warns(UserWarning, match="rounded to int8"):
+        qw = read_layer(tmp_path, parts, GPTQ | {"group_size": size})
+    assert np.abs(jaxq.dequantize(qw) - w).max() <= (0.5 / 127 + 2**-11) * np.abs(w).max()
+
+
+def test_settings_in_a_file_of_their_own(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 4, GROUPS)
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "sym": false}')
+    file = tmp_path / "gptq_model-4bit-64g.safetensors"
+    (write_folder(tmp_path, prefixed("up", parts)) / "model.safetensors").rename(file)
+    for path in (tmp_path, file):
+        assert_equals(read(path)["up.weight"], w)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_awq_with_an_untidy_config(tmp_path, rng, encoding):
+    parts, w = awq_layer(rng, K, N, 64)
+    settings = {"quant_method": "AWQ", "bits": 4, "group_size": 64, "version": "GEMM"}
+    config = write_folder(tmp_path, prefixed("up", parts), settings) / "config.json"
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert_equals(read(tmp_path)["up.weight"], w)
+
+
+@pytest.mark.parametrize("dense", [True, False])
+@pytest.mark.parametrize("bits", range(1, 9))
+def test_packed_compressed_tensors_of_any_width(tmp_path, rng, bits, dense):
+    parts, w = packed_layer(rng, K, N, bits, GROUPS, dense=dense)
+    parts["weight_g_idx"] = np.full(K, -1, np.int32)
+    settings = compressed_settings({"num_bits": bits, "group_size": 64, "symmetric": False})
+    assert_equals(read_layer(tmp_path, parts, settings), w)
+
+
+def test_compressed_tensors_with_several_schemes(tmp_path, rng):
+    ordered, w_ordered = packed_layer(rng, K, N, 4, groups := rng.permutation(GROUPS), True)
+    ordered["weight_g_idx"] = groups.astype(np.int32)
+    early, w_early = packed_layer(rng, K, N, 8, GROUPS, True)
+    early["weight_zero_point"] = rng.integers(-128, 128, (N, 6), np.int8)
+    offsets = early["weight_zero_point"] * early["weight_scale"].astype(np.float64)
+    codes = rng.integers(-128, 128, (N, K), np.int8)
+    whole = {"weight": codes, "weight_scale": np.float32([0.25]), "input_scale": np.float32([2])}
+    settings = compressed_settings(
+        {"num_bits": 4, "group_size": 64},
+        {"num_bits": 8, "group_size": 64, "symmetric": False},
+        {"num_bits": 8, "strategy": "tensor"},
+        format="mixed-precision",
+    )
+    tensors = prefixed("a", ordered) | prefixed("b", early) | prefixed("c", whole)
+    result = read(write_folder(tmp_path, tensors, settings))
+    assert sorted(result) == ["a.weight", "b.weight", "c.input_scale", "c.weight"]
+    assert_equals(result["a.weight"], w_ordered)
+    assert_equals(result["b.weight"], w_early - offsets.T[GROUPS])
+    assert_equals(result["c.weight"], codes.T / 4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "scale"), [({}, 1 / 8), ({"linear_class": "autobitlinear"}, 8)]
+)
+def test_bitnet_scale_divides_or_multiplies(tmp_path, rng, settings, scale):
+    parts, trits = bitnet_layer(rng, K, N, 8)
+    qw = read_layer(tmp_path, parts, {"quant_method": "bitnet"} | settings)
+    assert qw.format == "ternary"
+    assert_equals(qw, trits * scale)
+
+
+def test_online_bitnet_is_rounded_as_its_layers_would(tmp_path, rng):
+    w, names = normal(rng, (N, K), BF16), ("up", "gate", "lm_head", "embed_tokens")
+    settings = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
+    settings |= {"quantization_mode": "online", "modules_to_not_convert": ["gate"]}
+    result = read(write_folder(tmp_path, {f"{name}.weight": w for name in names}, settings))
+    mean = np.abs(w.astype(np.float64)).mean()
+    expected = np.round(w.T / mean).clip(-1, 1) * mean
+    np.testing.assert_allclose(jaxq.dequantize(result.pop("up.weight")), expected, rtol=1e-6)
+    for kept in result.values():
+        assert_same_bits(kept, w.T)
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_float_matrices_are_transposed(tmp_path, rng, shards):
+    matrices = {"up.weight": normal(rng, (3, 5), BF16), "embed.weight": normal(rng, (7, 5), F16)}
+    others = {
+        "up.bias": normal(rng, (3,), F32),
+        "conv.weight": normal(rng, (2, 3, 4), F32),
+        "position_ids": np.arange(4, dtype=np.int32)[None],
+        "attn.c_attn.weight": normal(rng, (2, 6), F32),  # GPT-2's is [K, N] already.
+    }
+    result = read(write_folder(tmp_path, matrices | others, None, shards, {"model_type": "gpt2"}))
+    assert result.keys() == matrices.keys() | others.keys()
+    for name, array in result.items():
+        assert_same_bits(array, matrices[name].T if name in matrices else others[name])
+
+
+def test_own_files_are_not_transposed(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 4, GROUPS)
+    tree = {"qw": read_layer(tmp_path / "gptq", parts, GPTQ), "float": normal(rng, (2, 3))}
+    jaxq.save(tmp_path / "model.safetensors", tree)
+    for path in (tmp_path, tmp_path / "model.safetensors"):
+        assert_equals(read(path)["qw"], w)
+        assert_same_bits(read(path)["float"], tree["float"])
+
+
+def test_shards_may_be_links_as_in_the_hub_cache(tmp_path):
+    folder = write_folder(
+        tmp_path / "snapshot", {"a": np.ones(1, F32), "b": np.ones(1, F32)}, None, 2
+    )
+    for file in list(folder.iterdir()):
+        file.symlink_to(file.rename(tmp_path / file.name))
+    assert list(read(folder)) == ["a", "b"]
+    assert open_source(folder).metadata == json.loads((tmp_path / "config.json").read_text())
+
+
+def test_hub_names(tmp_path, monkeypatch):
+    write_folder(tmp_path, {"a": np.ones(1, F32)})
+    write_gguf(tmp_path / "m.Q4.gguf", {"b": plain(np.ones(1, F32))})
+    requests = []
+
+    def snapshot_download(repository, allow_patterns):
+        requests.append(allow_patterns)
+        if repository != "owner/model":
+            raise RuntimeError("404")
+        return str(tmp_path)
+
+    hub = types.SimpleNamespace(snapshot_download=snapshot_download)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    assert list(read("owner/model")) == ["a"]
+    assert list(read("owner/model/m.Q4.gguf")) == ["b"]
+    assert requests[1] == ["m.Q4.gguf"]
+    with pytest.raises(FileNotFoundError, match=r"owner/model has no n\.gguf"):
+        read("owner/model/n.gguf")
+    with pytest.raises(FileNotFoundError, match="did not serve it: 404"):
+        read("owner/other")
+    requests.clear()
+    for local in (tmp_path / "absent", "models/absent.gguf", "./owner/model", "absent"):
+        with pytest.raises(FileNotFoundError, match="No such file"):
+            read(local)
+    assert not requests
