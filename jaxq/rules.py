@@ -81,11 +81,14 @@ def first_match(patterns: Iterable[str], paths: Collection[str]) -> str | None:
     return next((pattern for pattern in patterns if _matches(pattern, paths)), None)
 
 
-def check_patterns_match(patterns: Iterable[str], paths: Collection[str]) -> None:
+def check_patterns_match(
+    patterns: Iterable[str], paths: Collection[str], kind: str, argument: str = "rules"
+) -> None:
+    """`kind` says what the paths lead to, and `argument` where the patterns came from."""
     for pattern in patterns:
         if _matches(pattern, paths):
             continue
-        message = f"rules[{pattern!r}] matches no Linear, LinearGeneral, Einsum or Embed layer"
+        message = f"{argument}[{pattern!r}] matches no {kind}"
         wider = first_match((f"{pattern}/*", f"*/{pattern}", f"*/{pattern}/*"), paths)
         if wider is not None:
             raise ValueError(f"{message}; did you mean {wider!r}?")

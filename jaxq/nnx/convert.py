@@ -1,23 +1,27 @@
 """`quantize_model`: a copy of a model whose layers hold packed weights."""
 
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import jax
+import numpy as np
 from flax import nnx
 
-from jaxq.nnx.install import install
-from jaxq.nnx.plan import Keep, Pack, plan_layers
-from jaxq.nnx.report import print_report
-from jaxq.nnx.survey import Site, find_sites
-from jaxq.nnx.weights import Packed, PackedKernel, pack_kernel_quietly, rounding_error
-from jaxq.quantization import compare_with_ternary
-from jaxq.rules import Rule, Scheme, check_rules, parse_rule
+from jaxq.array import QArray
+from jaxq.layers.kernels import PackedKernel
+from jaxq.layers.packing import Destination, check_destination, pack_kernel_quietly, place
+from jaxq.layers.plan import Pack, Policy
+from jaxq.layers.report import print_report, warn_of_low_bits, warn_of_surprises
+from jaxq.nnx.experts import Experts
+from jaxq.nnx.install import install, make_trainable
+from jaxq.nnx.layers import find_rounding
+from jaxq.nnx.survey import KINDS, Site, clone_with_sites
+from jaxq.nnx.weights import Packed, find_variable_sharding, in_place_of
+from jaxq.rules import Rule, Scheme
 
 Model = TypeVar("Model")
 
-# Rounding ordinary weights to 2 bits costs 30% or more. 16-bit floats cost well under 1%.
-_ON_THE_GRID = 0.02
+_KIND_NAMES = "Linear, LinearGeneral, Einsum or Embed layer"
 
 
 def quantize_model(
@@ -30,6 +34,8 @@ def quantize_model(
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Iterable[Any] | None = None,
+    trainable: bool = False,
+    device: Destination = None,
     verbose: bool = False,
 ) -> Model:
     """A copy of `model` whose Linear, LinearGeneral, Einsum and Embed layers are quantized.
@@ -49,99 +55,105 @@ def quantize_model(
             float, or to a dict with any of "format", "group_size", "symmetric" and "activations".
             The first match wins. A pattern that matches no layer is an error.
         embeddings: the rule for the Embed layers that `rules` does not match.
+        calibration: batches of sample data, each the model's input or a tuple of its inputs.
+            The weights are then chosen to keep the layers' outputs on them.
+        trainable: keep the float weights as Params, and round them on every call, with a
+            straight-through gradient. `pack_model` packs them after training.
+        device: a device for the whole result, or a mesh to shard it over by Flax's annotations.
+            By default each kernel's result is where the kernel is, and NumPy's goes to the
+            default device.
         verbose: print a table of the layers, with their formats, sizes and errors.
     """
-    default = Scheme.create(format, group_size, symmetric, activations)
-    rules = {} if rules is None else rules
-    check_rules(rules, default)
-    embedding_scheme = parse_rule(embeddings, default.weights_only, "embeddings")
-    original, (model, sites) = model, _clone(model)
-    plan = plan_layers(sites, rules, default, embedding_scheme)
-    _warn_of_surprises(plan)
-    originals = {site: site.weights for site in plan}
-    packed: dict[tuple[int, Pack], Packed] = {}
-    if calibration is not None:
-        from jaxq.calibrate.model import calibrate_model
-
-        steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
-        ready = calibrate_model(original, {s.paths[0]: p for s, p in steps.items()}, calibration)
-        for site, todo in steps.items():
-            if (qw := ready.get(site.paths[0])) is not None:
-                value = PackedKernel(qw, todo.folding, site.weights.dtype, todo.scheme.activations)
-                packed.setdefault((id(site.weights), todo), Packed(value))
-    for site, step in plan.items():
-        if isinstance(step, Pack):
-            key = id(originals[site]), step
-            if key not in packed:
-                name = f"the {site.attribute} of layer {site.name!r}"
-                kernel = site.weights.get_value()
-                packed[key] = pack_kernel_quietly(kernel, step.folding, step.scheme, name)
-            install(site, packed[key])
-    _warn_of_low_bits({site: originals[site] for site in plan if isinstance(plan[site], Pack)})
+    policy = Policy(Scheme.create(format, group_size, symmetric, activations), rules, embeddings)
+    check_destination(device)
+    if trainable and calibration is not None:
+        raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
+    result, sites = clone_with_sites(model)
+    plan = policy.plan(sites, _KIND_NAMES)
+    warn_of_surprises(plan, _KIND_NAMES)
+    steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
+    ready = {} if calibration is None else _calibrate(model, steps, calibration)
+    packed = {} if trainable else _pack(steps, ready, device)
+    kernels = {site: variable.get_value() for site, variable in packed.items()}
+    warn_of_low_bits(
+        (site.name, site.kernel, kernel)
+        for site, kernel in kernels.items()
+        if (site.tie, steps[site]) not in ready
+    )
     if verbose:
-        print_report(model, plan, originals)
-    return model
+        ties = {site.tie for site in sites}
+        others = [v for v in _variables(result) if isinstance(v, nnx.Param | Packed)]
+        print_report(plan, kernels, [variable for variable in others if id(variable) not in ties])
+    for site, step in steps.items():
+        if trainable:
+            make_trainable(site, step)
+        else:
+            install(site, packed[site])
+    if device is not None:
+        placed = set(map(id, packed.values()))
+        for variable in _variables(result):
+            if id(variable) not in placed:
+                _move(variable, device)
+    return result
 
 
-def _clone(model: Model) -> tuple[Model, list[Site]]:
-    """New modules and Variables around the same arrays, and the layers among them."""
-    originals = {id(site.layer) for site in find_sites(model)}
-    if not originals and not isinstance(model, nnx.Module):
-        raise TypeError(
-            f"model must be an nnx.Module, got {type(model).__name__}; for arrays use jaxq.quantize"
+def pack_model(model: Model) -> Model:
+    """A copy of `model` whose trainable layers are packed, each in the format that it trained in.
+
+    It gives the same outputs, from the kernels of `jaxq.matmul`.
+    """
+    result, sites = clone_with_sites(model, (*KINDS, Experts))
+    steps = {site: step for site in sites if (step := find_rounding(site.layer)) is not None}
+    if not steps:
+        raise ValueError(
+            "the model has no trainable quantized layer; make some with quantize_model's or a "
+            "layer's trainable=True"
         )
-    model = nnx.clone(model, graph=True)
-    sites = find_sites(model)
-    for site in sites:
-        if id(site.layer) in originals:
-            raise ValueError(
-                f"layer {site.name!r} is in a static attribute, which Flax does not copy; "
-                "hold it in an nnx.List or nnx.Dict, or wrap the attribute in nnx.data"
-            )
-    return model, sites
+    for site, variable in _pack(steps, {}, None).items():
+        install(site, variable)
+    return result
 
 
-def _warn_of_surprises(plan: dict[Site, Pack | Keep]) -> None:
-    if not plan:
-        message = "the model has no Linear, LinearGeneral, Einsum or Embed layer to quantize"
-        warnings.warn(message, stacklevel=3)
-    kept = [
-        f"{site.name} ({step.reason})"
-        for site, step in plan.items()
-        if isinstance(step, Keep) and step.unexpected
-    ]
-    if kept:
-        more = f" and {len(kept) - 5} more" if len(kept) > 5 else ""
-        warnings.warn(
-            f"quantize_model left these layers as they were: {', '.join(kept[:5])}{more}. "
-            "Skip them with rules={path: None} to silence this warning.",
-            stacklevel=3,
-        )
+def _calibrate(
+    model: Any, steps: dict[Site, Pack], batches: Iterable[Any]
+) -> dict[tuple[Hashable, Pack], QArray]:
+    from jaxq.calibrate.model import calibrate_model  # Not at the top: it imports this package.
+
+    found = calibrate_model(model, {site.paths[0]: step for site, step in steps.items()}, batches)
+    ready: dict[tuple[Hashable, Pack], QArray] = {}
+    for site, step in steps.items():
+        if site.paths[0] in found:
+            ready.setdefault((site.tie, step), found[site.paths[0]])
+    return ready
 
 
-def _warn_of_low_bits(originals: dict[Site, Any]) -> None:
-    """One warning for the whole model. `originals` holds the weights that packed layers had."""
-    errors, sizes = {}, {}
-    for site, original in originals.items():
-        qw = site.weights.get_value().matrix
-        if qw.codec.is_coarse:
-            if (error := rounding_error(original, site.weights) or 0) > _ON_THE_GRID:
-                errors[site.name] = error
-            if comparison := compare_with_ternary(qw):
-                sizes[site.name] = comparison
-    parts = []
-    if errors:
-        worst = max(errors, key=errors.__getitem__)
-        parts.append(
-            "Rounding an ordinary model to 2 bits or fewer ruins it: these formats are for models "
-            f"trained or calibrated for them. The weights of {len(errors)} of the layers were not "
-            f"on the format's grid, and those of {worst} changed by {errors[worst]:.0%}."
-        )
-    if sizes:
-        name, comparison = next(iter(sizes.items()))
-        parts.append(
-            f"sub1 is no smaller than ternary for {len(sizes)} of the layers: {name} takes "
-            f"{comparison}."
-        )
-    if parts:
-        warnings.warn(" ".join(parts), stacklevel=3)
+def _pack(
+    steps: dict[Site, Pack], ready: dict[tuple[Hashable, Pack], QArray], device: Destination
+) -> dict[Site, Packed]:
+    """Layers that share a kernel and a plan get one Variable."""
+    variables: dict[tuple[Hashable, Pack], Packed] = {}
+    for site, step in steps.items():
+        if (key := (site.tie, step)) in variables:
+            continue
+        folding, scheme, name = step.folding, step.scheme, site.description
+        sharding = find_variable_sharding(site.weights, device)
+        if key in ready:
+            kernel = PackedKernel(ready[key], folding, site.kernel.dtype, scheme.activations)
+            kernel = place(kernel, sharding, name)
+        else:
+            kernel = pack_kernel_quietly(site.kernel, folding, scheme, name, sharding)
+        variables[key] = in_place_of(site.weights, kernel)
+    return {site: variables[site.tie, step] for site, step in steps.items()}
+
+
+def _move(variable: nnx.Variable[Any], device: Destination) -> None:
+    value, sharding = variable.get_value(), find_variable_sharding(variable, device)
+    if isinstance(value, PackedKernel):
+        variable.set_value(place(value, sharding, "a packed kernel"))
+    elif isinstance(value, jax.Array | np.ndarray):
+        variable.set_value(jax.device_put(value, sharding))
+
+
+def _variables(model: Any) -> list[nnx.Variable[Any]]:
+    nodes = (node for _, node in nnx.iter_graph(model, graph=True))
+    return list({id(node): node for node in nodes if isinstance(node, nnx.Variable)}.values())

@@ -12,8 +12,11 @@ from jax.typing import ArrayLike
 from jaxq.array import QArray, check_qarray
 from jaxq.checks import as_float_array
 from jaxq.contraction import Folding
-from jaxq.nnx.layers import single_kernel
-from jaxq.nnx.weights import Packed, PackedKernel, pack_kernel
+from jaxq.layers.kernels import PackedKernel
+from jaxq.layers.packing import pack_kernel
+from jaxq.layers.plan import Pack
+from jaxq.nnx.layers import find_adapter, single_kernel
+from jaxq.nnx.weights import Packed
 from jaxq.ops.ragged_dot import ragged_dot
 from jaxq.ops.ragged_groups import as_group_sizes, experts_of_rows
 from jaxq.rules import Scheme
@@ -38,6 +41,7 @@ class Experts(nnx.Module):
         *,
         group_size: int | None = None,
         symmetric: bool = True,
+        trainable: bool = False,
         use_bias: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -58,10 +62,14 @@ class Experts(nnx.Module):
         if kernel.shape != shape:
             raise ValueError(f"kernel_init's result has shape {kernel.shape}, not {shape}")
         folding = Folding(shape, inputs=(1,), batch=(0,))
-        if isinstance(kernel, QArray):
+        self.kernel: nnx.Variable[Any]
+        if trainable:
+            self.kernel = nnx.Param(as_float_array(kernel, "kernel_init's result"))
+            self.rounding = Pack(folding, scheme)
+        elif isinstance(kernel, QArray):
             self.kernel = Packed(PackedKernel(kernel, folding, jnp.dtype(param_dtype), None))
         else:
-            self.kernel = pack_kernel(kernel, folding, scheme, "the experts' kernel")
+            self.kernel = Packed(pack_kernel(kernel, folding, scheme, "the experts' kernel"))
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), shape[::2], param_dtype))
@@ -124,13 +132,25 @@ class Experts(nnx.Module):
 
     def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
         """[M, in] -> [M, out], for rows sorted by expert, as in `jaxq.ragged_dot`."""
-        kernel = single_kernel(self.kernel)
+        kernel, adapter = single_kernel(self, self.kernel), find_adapter(self)
         bias = None if self.bias is None else self.bias[...]
         x, _, bias = promote_dtype((inputs, jnp.zeros((), kernel.dtype), bias), dtype=self.dtype)
-        if bias is None:
+        if isinstance(kernel, PackedKernel) and bias is None and adapter is None:
             return ragged_dot(x, kernel.matrix, group_sizes)
+        sizes = as_group_sizes(group_sizes, self.num_experts)
+
+        def float_dot(rows: jax.Array, weights: jax.Array) -> jax.Array:
+            operands = rows.astype(x.dtype), weights.astype(x.dtype), sizes
+            return jax.lax.ragged_dot(*operands, preferred_element_type=jnp.float32)
+
         # In float32, so that the result is rounded once and the bias's gradient is summed well.
-        y = ragged_dot(x, kernel.matrix, group_sizes, preferred_element_type=jnp.float32)
-        experts = experts_of_rows(as_group_sizes(group_sizes, self.num_experts), x.shape[0])
-        y += jnp.take(bias.astype(jnp.float32), experts, axis=0, mode="fill", fill_value=0)
+        if isinstance(kernel, PackedKernel):
+            y = ragged_dot(x, kernel.matrix, group_sizes, preferred_element_type=jnp.float32)
+        else:
+            y = float_dot(x, kernel.dequantize())
+        if adapter is not None:
+            y += adapter.scale * float_dot(float_dot(x, adapter.a), adapter.b)
+        if bias is not None:
+            experts = experts_of_rows(sizes, x.shape[0])
+            y += jnp.take(bias.astype(jnp.float32), experts, axis=0, mode="fill", fill_value=0)
         return y.astype(x.dtype)

@@ -9,16 +9,11 @@ from flax import nnx
 
 from jaxq.activations import check_activations
 from jaxq.array import QArray, check_qarray
-from jaxq.nnx import layers
-from jaxq.nnx.survey import KINDS, Site, find_folding, find_obstacle
-from jaxq.nnx.weights import Packed, PackedKernel
-
-_QUANTIZED: dict[type, type] = {
-    nnx.Linear: layers.Linear,
-    nnx.LinearGeneral: layers.LinearGeneral,
-    nnx.Einsum: layers.Einsum,
-    nnx.Embed: layers.Embed,
-}
+from jaxq.layers.kernels import PackedKernel
+from jaxq.layers.plan import Pack
+from jaxq.nnx.layers import QUANTIZED
+from jaxq.nnx.survey import KINDS, Site
+from jaxq.nnx.weights import Packed, in_place_of
 
 
 def set_weights(layer: nnx.Module, qw: QArray, *, activations: str | None = None) -> None:
@@ -37,37 +32,47 @@ def set_weights(layer: nnx.Module, qw: QArray, *, activations: str | None = None
             f"layer must be a Linear, LinearGeneral, Einsum or Embed, got {type(layer).__name__}"
         )
     site = Site(layer)
-    if not site.is_packed and (obstacle := find_obstacle(site)) is not None:
+    if not site.is_packed and (obstacle := site.obstacle()) is not None:
         raise ValueError(f"this layer cannot hold packed weights: {obstacle}")
-    folding = site.weights.folding if site.is_packed else find_folding(site)
+    folding = site.weights.folding if site.is_packed else site.folding()
     if folding is None:
         raise ValueError("this layer cannot hold packed weights: it is not a matmul")
     check_qarray(qw)
     check_activations(activations, qw.codec)
-    expected = jax.eval_shape(folding.fold, jax.ShapeDtypeStruct(site.weights.shape, float)).shape
+    kernel = jax.ShapeDtypeStruct(site.kernel.shape, jnp.float32)
+    expected = jax.eval_shape(folding.fold, kernel).shape
     if qw.shape != expected:
         raise ValueError(f"qw has shape {qw.shape}, but this layer needs {expected}")
-    install(site, Packed(PackedKernel(qw, folding, jnp.dtype(site.weights.dtype), activations)))
+    packed = PackedKernel(qw, folding, jnp.dtype(site.kernel.dtype), activations)
+    install(site, in_place_of(site.weights, packed))
 
 
-def install(site: Site, weights: nnx.Variable[Any]) -> None:
+def install(site: Site, weights: Packed) -> None:
     """In place, so that every reference to the layer sees the change, whatever holds it."""
     setattr(site.layer, site.attribute, weights)
+    if "rounding" in vars(site.layer):
+        del site.layer.rounding
+    object.__setattr__(site.layer, "__class__", _quantized_class(site.layer.__class__))
+
+
+def make_trainable(site: Site, rounding: Pack) -> None:
+    """The layer keeps its float Param, and rounds it on every call."""
+    site.layer.rounding = rounding
     object.__setattr__(site.layer, "__class__", _quantized_class(site.layer.__class__))
 
 
 @functools.cache
 def _quantized_class(cls: type) -> type:
     """For a user's subclass of a Flax layer, a class that also keeps the subclass's methods."""
-    if cls in _QUANTIZED:
-        return _QUANTIZED[cls]
-    if issubclass(cls, tuple(_QUANTIZED.values())):
+    if cls in QUANTIZED:
+        return QUANTIZED[cls]
+    if issubclass(cls, tuple(QUANTIZED.values())) or not issubclass(cls, KINDS):
         return cls
 
     def reduce(layer: Any) -> tuple[Any, ...]:
         return _new_layer, (cls,), vars(layer)  # pickle cannot find the new class by its name.
 
-    base = next(quantized for kind, quantized in _QUANTIZED.items() if issubclass(cls, kind))
+    base = next(quantized for kind, quantized in QUANTIZED.items() if issubclass(cls, kind))
     metaclass: Any = type(cls)
     namespace = {"__reduce__": reduce, "__module__": __name__}
     mixed: type = metaclass(cls.__name__, (cls, base), namespace)

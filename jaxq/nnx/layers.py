@@ -8,9 +8,11 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
-from jaxq.codes import dequantize_channels
-from jaxq.contraction import Folding, contract, contract_einsum, einsum_folding
-from jaxq.nnx.weights import PackedKernel, pack_kernel
+from jaxq.contraction import Folding, einsum_folding
+from jaxq.layers import apply
+from jaxq.layers.kernels import Kernel, PackedKernel, TrainableKernel
+from jaxq.layers.plan import Pack
+from jaxq.nnx.weights import pack_variable
 from jaxq.rules import Scheme
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -21,7 +23,8 @@ class Linear(nnx.Linear):
 
     `format`, `group_size` and `symmetric` are those of `jaxq.quantize`. `activations` is that of
     `jaxq.matmul`. The other arguments are those of `nnx.Linear`: the kernel is drawn in
-    `param_dtype`, and then quantized.
+    `param_dtype`, and then quantized. A `trainable` layer keeps it as a float Param instead, which
+    it rounds on every call, until `pack_model`.
     """
 
     kernel: Any
@@ -35,6 +38,7 @@ class Linear(nnx.Linear):
         group_size: int | None = None,
         symmetric: bool = True,
         activations: str | None = None,
+        trainable: bool = False,
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -59,83 +63,78 @@ class Linear(nnx.Linear):
             bias_init=bias_init,
             rngs=rngs,
         )
-        folding = Folding((in_features, out_features), inputs=(0,))
-        self.kernel = pack_kernel(self.kernel[...], folding, scheme, "kernel_init's result")
+        step = Pack(Folding((in_features, out_features), inputs=(0,)), scheme)
+        if trainable:
+            self.rounding = step
+        else:
+            self.kernel = pack_variable(self.kernel, step, "kernel_init's result")
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        x, kernel, bias, dtype = _operands(self, inputs)
-        y = contract(x, kernel.matrix, bias, kernel.folding, (-1,), (), dtype, kernel.activations)
-        return _place(y, out_sharding)
+        return _place(apply.dense(_operands(self, inputs)), out_sharding)
 
 
 class LinearGeneral(nnx.LinearGeneral):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        x, kernel, bias, dtype = _operands(self, inputs)
-        # Flax pairs the kernel's axes with the input's in ascending order, however they are listed.
-        axes = tuple(sorted(self.axis, key=lambda axis: axis + x.ndim if axis < 0 else axis))
-        batch = kernel.folding.batch
-        y = contract(x, kernel.matrix, bias, kernel.folding, axes, batch, dtype, kernel.activations)
-        return _place(y, out_sharding)
+        return _place(apply.dense(_operands(self, inputs), self.axis), out_sharding)
 
 
 class Einsum(nnx.Einsum):
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
-        x, kernel, bias, dtype = _operands(self, inputs)
+        operands = _operands(self, inputs)
         equation = self.einsum_str if einsum_str is None else einsum_str
-        if einsum_folding(equation, kernel.folding.shape) != kernel.folding:
-            # The kernel was packed for other axes. Flax reads it as an array, which warns.
-            return super().__call__(inputs, equation, out_sharding)
-        y = contract_einsum(
-            x, kernel.matrix, bias, kernel.folding, equation, dtype, kernel.activations
-        )
-        return _place(y, out_sharding)
+        folding = operands.kernel.folding
+        if einsum_folding(equation, folding.shape) == folding:
+            return _place(apply.einsum(operands, equation), out_sharding)
+        if operands.adapter is not None or isinstance(operands.kernel, TrainableKernel):
+            raise ValueError(
+                f"{equation!r} contracts other axes than the layer's own {self.einsum_str!r}, "
+                "which a layer cannot do while it is trainable or has an adapter"
+            )
+        # The kernel was packed for other axes. Flax reads it as an array, which warns.
+        return super().__call__(inputs, equation, out_sharding)
 
 
 class Embed(nnx.Embed):
     """The table is one matrix [features, num_embeddings], which serves both methods."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        if not jnp.issubdtype(inputs.dtype, jnp.integer):
-            raise ValueError(f"Input type must be an integer or unsigned integer: {inputs.dtype}")
-        table = single_kernel(self.embedding)
-        return _place(_look_up(table, inputs).astype(self.dtype or table.dtype), out_sharding)
+        table = single_kernel(self, self.embedding)
+        return _place(apply.look_up(table, inputs, self.dtype, find_adapter(self)), out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        table = single_kernel(self.embedding)
-        x, _ = promote_dtype((query, jnp.zeros((), table.dtype)), dtype=self.dtype)
-        y = contract(x, table.matrix, None, table.folding, (-1,), (), x.dtype, table.activations)
-        return _place(y, out_sharding)
+        table, adapter = single_kernel(self, self.embedding), find_adapter(self)
+        operands = apply.gather_operands(self, promote_dtype, query, table, None, adapter)
+        return _place(apply.dense(operands), out_sharding)
 
 
-@jax.jit
-def _look_up(table: PackedKernel, ids: jax.Array) -> jax.Array:
-    """As in `nnx.Embed`: negative ids count from the end, and ids out of range give NaN."""
-    count = table.shape[0]
-    if count == 1:  # Flax ignores the ids.
-        ids = jnp.zeros_like(ids)
-    if ids.dtype.itemsize < 4:
-        ids = ids.astype(jnp.int32)
-    ids = jnp.where(ids < 0, ids + count, ids)
-    in_range = (ids >= 0) & (ids < count)
-    return jnp.where(in_range[..., None], dequantize_channels(table.matrix, ids), jnp.nan)
+QUANTIZED: dict[type, type] = {
+    nnx.Linear: Linear,
+    nnx.LinearGeneral: LinearGeneral,
+    nnx.Einsum: Einsum,
+    nnx.Embed: Embed,
+}
 
 
-def _operands(
-    layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, inputs: jax.Array
-) -> tuple[jax.Array, PackedKernel, jax.Array | None, Dtype]:
-    """The input, kernel, bias and result dtype, promoted as the float layer would."""
-    kernel = single_kernel(layer.kernel)
-    bias = None if layer.bias is None else layer.bias[...]
-    x, _, bias = promote_dtype((inputs, jnp.zeros((), kernel.dtype), bias), dtype=layer.dtype)
-    dtype = x.dtype if layer.preferred_element_type is None else layer.preferred_element_type
-    return x, kernel, bias, dtype if bias is None else jnp.promote_types(dtype, bias.dtype)
+def find_rounding(layer: nnx.Module) -> Pack | None:
+    """How a trainable layer rounds its float kernel."""
+    rounding = vars(layer).get("rounding")
+    return rounding if isinstance(rounding, Pack) else None
 
 
-def single_kernel(variable: nnx.Variable[Any]) -> PackedKernel:
+def find_adapter(layer: Any) -> apply.Adapter | None:
+    if "lora_scale" not in vars(layer):
+        return None
+    return apply.Adapter(layer.lora_a[...], layer.lora_b[...], layer.lora_scale)
+
+
+def single_kernel(layer: nnx.Module, variable: nnx.Variable[Any]) -> Kernel:
+    """The kernel that a call multiplies by. A stack of layers has no such thing."""
     kernel = variable.get_value()
-    if not isinstance(kernel, PackedKernel):
+    if (rounding := find_rounding(layer)) is not None:
+        kernel = TrainableKernel(variable[...], rounding.folding, rounding.scheme)
+    if not isinstance(kernel, PackedKernel | TrainableKernel):
         raise TypeError(
             f"a quantized layer's kernel was replaced by a {type(kernel).__name__}; load float "
             "weights into the float model, and then call quantize_model"
@@ -145,6 +144,12 @@ def single_kernel(variable: nnx.Variable[Any]) -> PackedKernel:
             f"this layer is a stack of shape {kernel.stack_shape}; call it in nnx.scan or nnx.vmap"
         )
     return kernel
+
+
+def _operands(layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, x: jax.Array) -> apply.Operands:
+    kernel = single_kernel(layer, layer.kernel)
+    bias = None if layer.bias is None else layer.bias[...]
+    return apply.gather_operands(layer, promote_dtype, x, kernel, bias, find_adapter(layer))
 
 
 def _place(y: jax.Array, out_sharding: Any) -> jax.Array:

@@ -1,8 +1,8 @@
 """Finds a model's layers, and works out whether and how each one's kernel can be packed."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,11 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 
 from jaxq.contraction import Folding, einsum_folding
-from jaxq.nnx.weights import Packed
+from jaxq.layers.plan import Layer
+from jaxq.nnx.experts import Experts
+from jaxq.nnx.layers import QUANTIZED
+
+Model = TypeVar("Model")
 
 KINDS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed)
 # Attributes through which a layer can be made to compute something else, and their defaults.
@@ -23,38 +27,64 @@ _HOOKS = {
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
-    """A layer of a model, with every path that leads to it."""
+class Site(Layer):
+    """A layer of an NNX model."""
 
     layer: Any
     paths: list[str] = dataclasses.field(default_factory=list)
     renormalized: bool = False
 
     @property
-    def name(self) -> str:
-        return self.paths[0] or "(model)"
-
-    @property
     def kind(self) -> type:
-        return next(kind for kind in KINDS if isinstance(self.layer, kind))
+        return next(kind for kind in (*KINDS, Experts) if isinstance(self.layer, kind))
 
     @property
-    def attribute(self) -> str:
-        return "embedding" if self.kind is nnx.Embed else "kernel"
+    def is_embedding(self) -> bool:
+        return isinstance(self.layer, nnx.Embed)
 
     @property
     def weights(self) -> Any:
+        """The kernel's Variable."""
         return vars(self.layer).get(self.attribute)
 
     @property
-    def is_packed(self) -> bool:
-        return isinstance(self.weights, Packed)
+    def kernel(self) -> Any:
+        weights = self.weights
+        return weights.get_value() if isinstance(weights, nnx.Variable) else weights
+
+    @property
+    def tie(self) -> Hashable:
+        return id(self.weights)
+
+    def obstacle(self) -> str | None:
+        layer, known = self.layer, (self.kind, QUANTIZED[self.kind])
+        for method in ("__call__", "attend") if self.is_embedding else ("__call__",):
+            if getattr(type(layer), method) not in [getattr(cls, method) for cls in known]:
+                return f"{type(layer).__name__} overrides {method}"
+        for hook, default in _HOOKS.items():
+            if getattr(layer, hook, None) not in (None, default):
+                return f"custom {hook}"
+        if self.renormalized:
+            return "a norm rewrites its kernel"
+        if not isinstance(self.weights, nnx.Variable) or not hasattr(self.kernel, "dtype"):
+            return f"its {self.attribute} is not a Variable that holds an array"
+        return self._check_kernel(_declared_shape(layer))
+
+    def folding(self) -> Folding | None:
+        layer = self.layer
+        shape = self.kernel.shape[-len(_declared_shape(layer)) :]
+        if isinstance(layer, nnx.Einsum):
+            return einsum_folding(layer.einsum_str, shape)
+        if isinstance(layer, nnx.LinearGeneral):
+            batch, inputs = len(layer.batch_axis), len(layer.in_features)
+            return Folding(shape, tuple(range(batch, batch + inputs)), tuple(range(batch)))
+        return Folding(shape, inputs=(1,) if self.is_embedding else (0,))
 
 
-def find_sites(model: Any) -> list[Site]:
+def find_sites(model: Any, kinds: tuple[type, ...] = KINDS) -> list[Site]:
     sites: dict[int, Site] = {}
     for path, layer, parents in _walk(model, (), ()):
-        if isinstance(layer, KINDS):
+        if isinstance(layer, kinds):
             site = sites.setdefault(id(layer), Site(layer))
             site.paths.append("/".join(path))
             site.renormalized |= any(
@@ -63,41 +93,23 @@ def find_sites(model: Any) -> list[Site]:
     return list(sites.values())
 
 
-def find_obstacle(site: Site) -> str | None:
-    """Why a packed kernel could change what this float layer computes, if it could."""
-    layer, weights = site.layer, site.weights
-    for method in ("__call__", "attend"):
-        if hasattr(site.kind, method) and getattr(type(layer), method) != getattr(
-            site.kind, method
-        ):
-            return f"{type(layer).__name__} overrides {method}"
-    for hook, default in _HOOKS.items():
-        if getattr(layer, hook, None) not in (None, default):
-            return f"custom {hook}"
-    if site.renormalized:
-        return "a norm rewrites its kernel"
-    if not isinstance(weights, nnx.Variable) or not hasattr(weights.get_value(), "dtype"):
-        return f"its {site.attribute} is not a Variable that holds an array"
-    if not jnp.issubdtype(weights.dtype, jnp.floating):
-        return f"its {site.attribute} is {weights.dtype}"
-    if 0 in weights.shape:
-        return f"its {site.attribute} is empty"
-    declared = _declared_shape(layer)
-    if len(weights.shape) != len(declared) and weights.shape[-len(declared) :] != declared:
-        return f"its {site.attribute} has shape {weights.shape}, which does not end in {declared}"
-    return None
-
-
-def find_folding(site: Site) -> Folding | None:
-    """For a float layer without an obstacle. None if it is not a matmul."""
-    layer = site.layer
-    shape = site.weights.shape[-len(_declared_shape(layer)) :]
-    if isinstance(layer, nnx.Einsum):
-        return einsum_folding(layer.einsum_str, shape)
-    if isinstance(layer, nnx.LinearGeneral):
-        batch, inputs = len(layer.batch_axis), len(layer.in_features)
-        return Folding(shape, tuple(range(batch, batch + inputs)), tuple(range(batch)))
-    return Folding(shape, inputs=(1,) if isinstance(layer, nnx.Embed) else (0,))
+def clone_with_sites(model: Model, kinds: tuple[type, ...] = KINDS) -> tuple[Model, list[Site]]:
+    """New modules and Variables around the same arrays, and the layers among them."""
+    originals = {id(site.layer) for site in find_sites(model, kinds)}
+    if not originals and not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an nnx.Module, got {type(model).__name__}; for arrays use "
+            "jaxq.quantize or jaxq.quantize_tree, and for Linen jaxq.linen.quantize_model"
+        )
+    model = nnx.clone(model, graph=True)
+    sites = find_sites(model, kinds)
+    for site in sites:
+        if id(site.layer) in originals:
+            raise ValueError(
+                f"layer {site.name!r} is in a static attribute, which Flax does not copy; "
+                "hold it in an nnx.List or nnx.Dict, or wrap the attribute in nnx.data"
+            )
+    return model, sites
 
 
 def _declared_shape(layer: Any) -> tuple[int, ...]:

@@ -1,0 +1,63 @@
+"""Rounding that a gradient passes straight through, for quantization-aware training."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxq.activations import quantize_groups
+from jaxq.checks import as_float_array, check_matrix, is_finite_float32, require
+from jaxq.codes import dequantize
+from jaxq.formats import get_format
+from jaxq.layout import PER_CHANNEL, Format, TileFormat, pad_axis
+from jaxq.meshes import with_auto_axes
+from jaxq.quantization import _round_to_extremes, check_symmetric, resolve_group_size, round_weights
+
+
+def fake_quantize(
+    w: ArrayLike, format: str, *, group_size: int | None = None, symmetric: bool = True
+) -> jax.Array:
+    """`dequantize(quantize(w, ...))` in the dtype of `w`, with the gradient of the identity.
+
+    The arguments are those of `quantize`. Nothing stays packed, so sub1 works under `jit` too.
+    """
+    codec = get_format(format)
+    group_size = resolve_group_size(codec, group_size)
+    check_symmetric(codec, symmetric)
+    w = as_float_array(w, "w")
+    check_matrix(w, "w")
+    require(w, is_finite_float32, "w holds NaN or Inf, or values too large for float32")
+    return _straight_through(lambda w: _round_trip(w, codec, group_size, bool(symmetric)), w)
+
+
+def fake_quantize_activations(x: jax.Array, activations: str, group_size: int) -> jax.Array:
+    """The values that `matmul` puts in place of x, [..., K]."""
+    k = x.shape[-1]
+    length = k if group_size == PER_CHANNEL else group_size
+
+    def round_trip(x: jax.Array) -> jax.Array:
+        padded = pad_axis(x, -1, length)
+        groups = padded.reshape(*x.shape[:-1], padded.shape[-1] // length, length)
+        codes, scales = quantize_groups(groups, activations)
+        return (codes * scales).reshape(padded.shape)[..., :k].astype(x.dtype)
+
+    return _straight_through(round_trip, x)
+
+
+def _straight_through(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    spec = jax.typeof(x).sharding.spec
+    # `x + stop_gradient(function(x) - x)` would leave the result off the grid by a rounding error.
+    wrapped = jax.custom_jvp(lambda x: with_auto_axes(function, spec, x))
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangents[0]))
+    return wrapped(x)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _round_trip(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> jax.Array:
+    if isinstance(codec, TileFormat):
+        return dequantize(round_weights(w, codec, group_size, symmetric), w.dtype)
+    codes, sizes = _round_to_extremes(w)
+    negative, positive = jnp.split(sizes, 2, axis=-2)
+    return (codes * jnp.where(codes < 0, negative, positive)).astype(w.dtype)
