@@ -76,7 +76,7 @@ def _call_with_auto_axes(function: Any, axes: Any, out_specs: Any, *arguments: A
 
 
 def vary_with(arrays: Tree, others: Any) -> Tree:
-    """Under shard_map, replicated arrays meet each device's weights, so their gradients are sums."""
+    """Under shard_map, a replicated array meets each device's weights, so its gradient is a sum."""
     leaves = jax.tree.leaves((arrays, others))
     varying = frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in leaves))
 

@@ -52,10 +52,8 @@ def quantize(
 def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
     """`quantize` for arguments that are known to be valid, without its warning."""
     sharding = known_sharding(w)
-    if sharding is not None and not any(sharding.spec):
-        sharding = None
     if isinstance(codec, TileFormat):
-        if sharding is None:
+        if sharding is None or not any(sharding.spec):
             qw: QArray = _quantize_stack(w, codec, group_size, symmetric)
         else:
             qw = _quantize_shards(w, codec, group_size, symmetric, sharding)

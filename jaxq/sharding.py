@@ -37,8 +37,10 @@ def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
     if isinstance(qw, StreamArray) and qw.shape[-1] % channel_shards == 0:
         qw = split_stream(qw, channel_shards)
     specs = leaf_specs(qw, sharding.spec, sharding.mesh)
-    placed = jax.tree.map(lambda leaf, spec: constrain(leaf, sharding.update(spec=spec)), qw, specs)
-    return placed
+    sharded: QArray = jax.tree.map(
+        lambda leaf, spec: constrain(leaf, sharding.update(spec=spec)), qw, specs
+    )
+    return sharded
 
 
 def leaf_specs(qw: QArray, spec: jax.P, mesh: Mesh | AbstractMesh | None = None) -> QArray:

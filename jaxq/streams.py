@@ -90,7 +90,7 @@ class StreamArray(QArray):
 
     @property
     def _blocks(self) -> tuple[int, int]:
-        return 1, max(self.shape[-1] // self.part_channels, 1)
+        return 1, self.shape[-1] // self.part_channels if self.part_channels else 1
 
     def _leaf_specs(self, *axes: Any) -> Self:
         *stack, _, n = axes

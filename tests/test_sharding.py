@@ -58,7 +58,7 @@ def test_sub1_pads_each_shard_to_the_longest(rng):
     )
     restacked = jax.tree.map(lambda leaf: leaf[0], place(stacked, mesh, None, None, None, "model"))
     for qw in (halves, quarters, place(restacked, mesh, None, None, "model")):
-        np.testing.assert_array_equal(weights_of(jax.device_get(qw)).dense, weights.dense)
+        np.testing.assert_array_equal(weights_of(qw).dense, weights.dense)
         for device, block in sharding_of(qw).devices_indices_map(qw.shape).items():
             np.testing.assert_array_equal(
                 weights_of(own_part(qw, device)).dense, weights.dense[block]

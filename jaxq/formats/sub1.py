@@ -77,7 +77,8 @@ def decode(stream: jax.Array, starts: jax.Array, k: int) -> jax.Array:
     """One matrix's codes, int8 [N, K]."""
     begins = _bounds(starts, len(stream))[:-1]
     words = jnp.asarray(entries())[stream]
-    channels = jnp.zeros(len(stream), jnp.int32).at[begins[1:]].add(1, mode="drop").cumsum()
+    # Not begins[1:]: XLA pads indices that it shards unevenly, and counts the padding too.
+    channels = jnp.zeros(len(stream), jnp.int32).at[begins].add(1, mode="drop").cumsum() - 1
     covered = _covered_before(words)  # It may wrap around, which the difference undoes.
     inputs = covered - covered.at[begins[channels]].get(mode="clip")
     return _scatter(words, channels, inputs, (len(starts), k))

@@ -25,11 +25,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxq import compat
 from jaxq.layout import LAYOUT_VERSION
-from jaxq.meshes import count_shards
+from jaxq.meshes import count_shards, explicit_sharding, typed_like
 from jaxq.ops import native
 from jaxq.ops.split import Describe, Product, Split, specs_of
 
 Multiply = Callable[[Any, Split], jax.Array]
+
+_USE_EXPLICIT = "Make those axes Explicit, or put them under shard_map,"
 
 
 def register_lowerings(
@@ -47,14 +49,27 @@ def register_lowerings(
         mesh = result.sharding.mesh
         devices = compat.device_count(context)
         has_auto_axes = mesh.empty or count_shards(mesh.auto_axes, mesh) > 1
+        is_split = any(any(aval.sharding.spec) for aval in context.avals_in)
+        is_symbolic = any(map(jax.export.is_symbolic_dim, product.operands.x.shape))
+        if is_symbolic and mesh.manual_axes and platform != "other":
+            raise ValueError(  # JAX would crash when it loads the program.
+                f"{primitive.name} cannot be exported with a symbolic size inside shard_map, "
+                "where JAX cannot fill the size in; export a program for each size"
+            )
         if devices > 1 and has_auto_axes and not compat.is_exporting(context):
             context = compat.for_custom_partitioning(context, _finest_mesh(mesh, devices))
             call = f"{primitive.name} {_release()} {native.obstacle(platform)} {tree} {options}"
             run = functools.partial(_by_partitioner, product, multiply, result, call)
         else:
-            if has_auto_axes and (devices > 1 or not mesh.empty):
-                _warn_of_gathers(primitive, compat.is_exporting(context))
-            run = functools.partial(_by_types, product, multiply, result)
+            if has_auto_axes and devices > 1:
+                _warn_of_gathers(primitive, "Auto axes in an exported program", _USE_EXPLICIT)
+            elif has_auto_axes and mesh.manual_axes:
+                _warn_of_gathers(primitive, "Auto axes inside shard_map", _USE_EXPLICIT)
+            elif is_split and is_symbolic and devices > 1:
+                _warn_of_gathers(primitive, "a mesh with symbolic sizes", "Export each size")
+            run = functools.partial(_whole, multiply, result)
+            if is_split and not is_symbolic:
+                run = functools.partial(_by_types, product, multiply, result)
         rule = mlir.lower_fun(lambda *leaves: run(tree.unflatten(leaves)), multiple_results=False)
         return rule(context, *values)
 
@@ -63,10 +78,20 @@ def register_lowerings(
         mlir.register_lowering(primitive, rule, platform=platform)
 
 
+def _whole(multiply: Multiply, result: Any, operands: Any) -> jax.Array:
+    """For a single device, or the same work on each."""
+
+    def gather(leaf: jax.Array) -> Any:
+        sharding = explicit_sharding(leaf)
+        return (
+            leaf if sharding is None else jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
+        )
+
+    return typed_like(multiply(jax.tree.map(gather, operands), {}), result)
+
+
 def _by_types(product: Product, multiply: Multiply, result: Any, operands: Any) -> jax.Array:
-    """For Explicit axes, whose shardings are known already, and for a single device."""
-    if not any(any(aval.sharding.spec) for aval in jax.tree.leaves(product.operands)):
-        return multiply(operands, {})
+    """For Explicit axes, whose shardings are known already."""
     mesh, of_result = result.sharding.mesh, result.sharding.spec
     x, codes = product.operands.x, product.operands.qw.codes
     split = product.choose_split(mesh, x.sharding.spec, codes.sharding.spec, of_result)
@@ -162,11 +187,10 @@ def _prime_factors(number: int) -> Iterator[int]:
             yield factor
 
 
-def _warn_of_gathers(primitive: Primitive, exporting: bool) -> None:
-    where = "in an exported program" if exporting else "inside shard_map"
+def _warn_of_gathers(primitive: Primitive, over: str, cure: str) -> None:
     warnings.warn(
-        f"{primitive.name} cannot be partitioned over a mesh's Auto axes {where}, so XLA gathers "
-        "the operands that they split. Make those axes Explicit, or put them under shard_map.",
+        f"{primitive.name} cannot be partitioned over {over}, so each device gathers the sharded "
+        f"operands. {cure} to avoid that.",
         RuntimeWarning,
         stacklevel=2,
     )
