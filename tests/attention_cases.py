@@ -3,9 +3,12 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxq
+from jaxq.ops import native
 from oracle import BF16, E4M3, F16, F32
 
 MIN_COSINE = 0.999
@@ -91,11 +94,14 @@ def for_each_head(call, attend):
     return result
 
 
+def softmax(logits):
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def exact(call):
     def attend(q, k, v, visible, scale):
-        logits = np.where(visible, q @ k.T * scale, -np.inf)
-        weights = np.exp(logits - logits.max(1, keepdims=True))
-        return weights @ v / weights.sum(1, keepdims=True)
+        return softmax(np.where(visible, q @ k.T * scale, -np.inf)) @ v
 
     return for_each_head(call, attend)
 
@@ -130,6 +136,28 @@ def quantized(call, pv):
     return for_each_head(call, attend)
 
 
+def exact_gradients(call, cotangent):
+    """Of `(exact(call) * cotangent).sum()`, for q, k and v."""
+    gradients = dq, dk, dv = [np.zeros(x.shape) for x in (call.q, call.k, call.v)]
+    heads, dim = call.q.shape[2:]
+    scale = dim**-0.5 if call.scale is None else call.scale
+    for index, (queries, keys) in enumerate(call.valid()):
+        visible = np.tri(queries, keys, 0 if call.causal else keys, bool)
+        for head in range(heads if queries else 0):
+            own = np.s_[index, :queries, head]
+            shared = np.s_[index, :keys, head // (heads // call.k.shape[2])]
+            q, k, v, dy = map(
+                np.float64, (call.q[own], call.k[shared], call.v[shared], cotangent[own])
+            )
+            weights = softmax(np.where(visible, q @ k.T * scale, -np.inf))
+            pull = dy @ v.T
+            dlogits = weights * (pull - (weights * pull).sum(1, keepdims=True)) * scale
+            dq[own] = dlogits @ k
+            dk[shared] += dlogits.T @ q
+            dv[shared] += weights.T @ dy
+    return gradients
+
+
 def relative_l1(actual, expected):
     return np.abs(np.float64(actual) - expected).sum() / np.abs(expected).sum()
 
@@ -149,8 +177,25 @@ def run(calls, kernel="auto"):
         return jax.device_get(jax.jit(attend_all)([call.arrays() for call in calls]))
 
 
-def check(call, result, model_pv=None):
-    """Against exact attention, and unless `model_pv` is None, against the model with that pv."""
+def run_alone(call):
+    """Outside jit, so that calls of the same shapes and options are compiled once."""
+    with quantizing():
+        return np.asarray(call.attend(*call.arrays()))
+
+
+def quantizing():
+    """A context in which a GPU quantizes short queries too, as a CPU does."""
+    if jax.default_backend() == "gpu" and native.cuda_device()[0] < 80:
+        pytest.skip("this card has no attention kernel")
+    return jaxq.use_kernel("mma")
+
+
+def pv_used(call):
+    return "f16" if jax.default_backend() == "gpu" and native.cuda_device()[0] < 89 else call.pv
+
+
+def check(call, result, with_model=True):
+    """Against exact attention, and more closely against the model of the quantization."""
     assert (result.shape, result.dtype) == (call.q.shape, call.q.dtype), str(call)
     result, expected = result.astype(np.float64), exact(call)
     assert np.isfinite(result).all(), str(call)
@@ -159,8 +204,8 @@ def check(call, result, model_pv=None):
         return
     assert cosine(result, expected) >= MIN_COSINE, str(call)
     assert relative_l1(result, expected) <= MAX_RELATIVE_L1[call.pv], str(call)
-    if model_pv is not None:
-        model = quantized(call, model_pv)
+    if with_model:
+        model = quantized(call, pv_used(call))
         for index in np.flatnonzero(model.any(axis=(1, 2, 3))):
             error = relative_l1(result[index], model[index])
             assert error <= MAX_L1_FROM_MODEL, f"{call}: sequence {index}"
@@ -177,7 +222,7 @@ def awkward_lengths(rng, **options):
 
 def paddings(call):
     """The call with each thing that padding may hold. All must give the same bits."""
-    largest = jax.numpy.finfo(call.q.dtype).max
+    largest = jnp.finfo(call.q.dtype).max
     return [call.padded_with(filler) for filler in (0, np.nan, np.inf, -largest)]
 
 

@@ -29,7 +29,7 @@ def kernel(request):
 def check_calls(calls, kernel):
     results = run(calls, kernel)
     for call, result in zip(calls, results, strict=True):
-        check(call, result, call.pv if native.cuda_device()[0] >= 89 else "f16")
+        check(call, result)
     return results
 
 
@@ -104,7 +104,7 @@ def test_offsets_zeros_scales_and_padded_heads(rng, kernel):
 def test_float32_keeps_the_bits_under_a_key_offset(rng, kernel):
     call = cases.with_key_offset(rng, gaussian(rng, 100, 300, dtype=F32, kv_lengths=[290]), 1000)
     call = call.padded_with(np.nan)
-    check(call, run([call], kernel)[0])
+    check(call, run([call], kernel)[0], with_model=False)
 
 
 def test_huge_logits_stay_finite(rng, kernel):
@@ -120,7 +120,7 @@ def test_huge_logits_stay_finite(rng, kernel):
 def test_the_largest_values_stay_finite(rng, kernel):
     call = gaussian(rng, 70, 140, dtype=F16)
     call = call.but(v=np.full_like(call.v, np.finfo(F16).max))
-    check(call, run([call], kernel)[0])
+    check(call, run([call], kernel)[0], with_model=False)
 
 
 def test_only_long_queries_are_quantized_by_default(rng):
@@ -131,5 +131,5 @@ def test_only_long_queries_are_quantized_by_default(rng):
     short = gaussian(rng, 5, 200, batch=3, q_lengths=[5, 2, 5], kv_lengths=[130, 200, 0])
     short = short.padded_with(np.nan)
     (result,) = run([short])
-    check(short, result)
+    check(short, result, with_model=False)
     assert cases.relative_l1(result, cases.exact(short)) < 0.005

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq.meshes import vary_with
 from jaxq.ops.attention_checks import check_flag, check_like_logits, check_operands, check_scale
 from jaxq.ops.attention_fallback import Logits, through_flax, through_jax
 from jaxq.ops.attention_lowering import HEAD_DIMS, KERNELS, warn_of_exact_attention
@@ -122,7 +123,8 @@ def _quantized(operands: Operands, scale: float, is_causal: bool, pv: str) -> ja
     if operands.query.dtype not in _KERNEL_DTYPES:
         operands = _widened(operands)
     kernel = forced_kernel()
-    return bind(operands, Options(scale, is_causal, pv, kernel if kernel in KERNELS else AUTO))
+    options = Options(scale, is_causal, pv, kernel if kernel in KERNELS else AUTO)
+    return bind(vary_with(operands, ()), options)
 
 
 def _widened(operands: Operands) -> Operands:

@@ -4,16 +4,20 @@ Its operands are the leaves of an `Operands`, and its `tree` parameter puts them
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, xla
 
+from jaxq.meshes import typed_like, with_auto_axes
 from jaxq.ops.attention_exact import exact_attention
 from jaxq.ops.attention_lowering import lower_attention
 from jaxq.ops.attention_operands import Operands, Options
+from jaxq.ops.attention_split import describe_attention
+from jaxq.ops.partition import register_lowerings
+from jaxq.ops.split import result_aval
 
 attention_p = Primitive("jaxq_attention")
 
@@ -24,8 +28,8 @@ def bind(operands: Operands, options: Options) -> jax.Array:
     return result
 
 
-def _abstract_eval(query: Any, *others: Any, tree: Any, options: Options) -> Any:
-    return query.update(weak_type=False)
+def _abstract_eval(*avals: Any, tree: Any, options: Options) -> Any:
+    return result_aval(describe_attention(tree.unflatten(avals), options), avals[0].dtype)
 
 
 def _batch(
@@ -41,22 +45,29 @@ def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, tree: Any, options: Options
 ) -> tuple[jax.Array, jax.Array]:
     operands = tree.unflatten(primals)
+    result = bind(operands, options)
+    aval = jax.typeof(result)
 
     def exact(*arrays: jax.Array) -> jax.Array:
-        return exact_attention(Operands(*arrays, *operands[3:]), options)
+        varied = Operands(*arrays, *operands[3:])
+        return typed_like(with_auto_axes(_jitted_exact(options), aval.sharding.spec, varied), aval)
 
     dots = tuple(ad.instantiate_zeros(tangent) for tangent in tangents[:3])
-    return bind(operands, options), jax.jvp(exact, operands[:3], dots)[1]
+    return result, jax.jvp(exact, operands[:3], dots)[1]
 
 
-def _lower(platform: str, *leaves: jax.Array, tree: Any, options: Options) -> jax.Array:
-    return lower_attention(platform, tree.unflatten(leaves), options)
+@functools.lru_cache
+def _jitted_exact(options: Options) -> Callable[[Operands], jax.Array]:
+    """The same function each time, so that a gradient outside jit is compiled only once."""
+    return jax.jit(functools.partial(exact_attention, options=options))
+
+
+def _lower_shard(platform: str, operands: Operands, options: Options, *_: Any) -> jax.Array:
+    return lower_attention(platform, operands, options)
 
 
 attention_p.def_impl(functools.partial(xla.apply_primitive, attention_p))
 attention_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[attention_p] = _batch
 ad.primitive_jvps[attention_p] = _jvp
-for _platform in ("cuda", None):
-    _rule = mlir.lower_fun(functools.partial(_lower, _platform or "other"), multiple_results=False)
-    mlir.register_lowering(attention_p, _rule, platform=_platform)
+register_lowerings(attention_p, describe_attention, _lower_shard)
