@@ -113,6 +113,8 @@ def load_model(
         except _ShapeError as error:
             raise ValueError(f"{path}: {' + '.join(names)} {error}") from None
 
+    if config.layers > len(source):
+        raise ValueError(f"{path} has too few tensors for {config.layers} layers")
     model = nnx.eval_shape(
         lambda: Llama(config, dtype=dtype, rngs=nnx.Rngs(0), attention_fn=attention_fn)
     )

@@ -60,14 +60,10 @@ def test_folder_decodes_as_in_compressed_tensors(scheme):
         np.testing.assert_array_equal(jaxq.dequantize(source[name], w.dtype), w.T, name)
 
 
-def test_gguf_generates_what_llama_cpp_does():
-    text = PROMPT + continuation(FOLDER / "Q4_K_M.gguf")
-    assert "Paris" in text
-    assert text.strip() == (FOLDER / "Q4_K_M.txt").read_text().strip()
-
-
-def test_folder_generates_sensible_text():
-    assert "Paris" in continuation(FOLDER / "int4-zeros")
+@pytest.mark.parametrize("name", ["Q4_K_M.gguf", "int4-zeros"])
+def test_generates_what_llama_cpp_or_transformers_does(name):
+    expected = (FOLDER / name).with_suffix(".txt").read_text()
+    assert (PROMPT + continuation(FOLDER / name)).strip() == expected.strip()
 
 
 def test_gguf_tokenizer_equals_the_original():

@@ -28,8 +28,8 @@ def bitnet_layers(shards: Shards, settings: Settings) -> tuple[list[str], Descri
             digits = np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)])
             if digits.max() == 3:
                 raise ValueError("it holds the code 3, which BitNet does not use")
-            scale = shards.read(weight_scale).astype(np.float32)
-            scale = 1 / scale if layer_class == "bitlinear" else scale
+            stored = shards.read(weight_scale).astype(np.float32)
+            scale = 1 / stored if layer_class == "bitlinear" else stored
             return Rows(digits.view(np.int8) - 1, np.full((len(digits), 1), scale))
 
         return Layer("BitNet", _PARTS, k, 4 * quarter, "ternary", PER_CHANNEL, unpack)

@@ -127,7 +127,7 @@ def _describe(shards: Shards, prefix: str, schemes: list[_Scheme]) -> Layer:
 
     def per_channel(values: np.ndarray) -> np.ndarray:
         span = n if scheme.channels == PER_CHANNEL else scheme.channels
-        return values.reshape(scales_shape)[np.arange(n) // span]
+        return values.reshape(scales_shape).take(np.arange(n) // span, axis=0)
 
     def unpack() -> Rows:
         if is_packed:

@@ -4,7 +4,7 @@ import dataclasses
 import mmap
 import struct
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
@@ -124,5 +124,5 @@ class GgufFile:
         return Record(name, shape, self._number("I"), self._number("Q"))
 
 
-def is_power_of_two(value: object) -> bool:
+def is_power_of_two(value: object) -> TypeGuard[int]:
     return type(value) is int and value > 0 and value.bit_count() == 1

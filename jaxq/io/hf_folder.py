@@ -91,7 +91,7 @@ def _follow_index(index: Path) -> dict[str, SafetensorsFile]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or {type(shard) for shard in names.values()} != {str}:
         raise BadFileError(index, "its weight_map must map tensors' names to files' names")
-    homes = {}
+    homes: dict[str, SafetensorsFile] = {}
     for shard in sorted(set(names.values())):
         # By name only: in Hugging Face's cache every file is a link to another folder.
         if PureWindowsPath(shard).name != shard or shard in ("", ".."):

@@ -104,4 +104,5 @@ def unpack_bits(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 def centre(values: np.ndarray, bits: int) -> np.ndarray:
     """Offset binary in uint8 -> int8."""
-    return (values - np.uint8(2 ** (bits - 1))).view(np.int8)
+    signed: np.ndarray = (values - np.uint8(2 ** (bits - 1))).view(np.int8)
+    return signed

@@ -85,14 +85,24 @@ def compress(source, folder, scheme, keep=""):
     oneshot(model=model, recipe=recipe)
     model.save_pretrained(folder, save_compressed=True, quantization_format=layout)
     (folder / "recipe.yaml").unlink(missing_ok=True)
-    plain = transformers.CompressedTensorsConfig(run_compressed=False)
-    decoded = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=plain)
     matrices = {
         name: weight.clone()
-        for name, weight in decoded.state_dict().items()
+        for name, weight in decompress(folder).state_dict().items()
         if name.endswith("_proj.weight") and keep in name
     }
     save_file(matrices, folder.with_suffix(".safetensors"))
+
+
+def decompress(folder):
+    plain = transformers.CompressedTensorsConfig(run_compressed=False)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=plain)
+
+
+def record_greedy_text(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    tokens = decompress(folder).float().generate(**prompt, max_new_tokens=8, do_sample=False)
+    folder.with_suffix(".txt").write_text(tokenizer.decode(tokens[0]))
 
 
 def make_small(out):
@@ -165,6 +175,7 @@ def make_smollm2(out):
     for scheme in ("int4-zeros", "int8", "fp8"):
         compress(folder, out / scheme, scheme)
         transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(out / scheme)
+    record_greedy_text(out / "int4-zeros")
 
 
 if __name__ == "__main__":
