@@ -98,7 +98,7 @@ def test_which_calls_take_a_cuda_kernel(monkeypatch):
     assert takes_kernel(enough)
     assert takes_kernel(enough + 1, 80, F32)
     assert takes_kernel(*jax.export.symbolic_shape("tokens"))
-    assert not takes_kernel(enough - 1)
+    assert not takes_kernel(enough - 1, 64, F16)
     for kernel in ("wgmma", "mma", "decode"):
         with jaxq.use_kernel(kernel):
             assert takes_kernel(1) == (kernel != "decode")

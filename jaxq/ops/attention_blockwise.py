@@ -70,7 +70,7 @@ def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
     result = sums / jnp.maximum(total, 1) * value_scales[:, :, None, None]
     result = result.transpose(0, 3, 1, 2, 4).reshape(query.shape)
     # Rounding P up can carry the largest values past the end of their type.
-    largest = float(jnp.finfo(query.dtype).max)
+    largest = float(jnp.finfo(query.dtype).max)  # type: ignore[no-untyped-call]
     return keep_first(jnp.clip(result, -largest, largest), queries).astype(query.dtype)
 
 

@@ -86,6 +86,6 @@ def _check_lengths(value: ArrayLike | None, name: str, batch: tuple[int, ...]) -
         raise TypeError(f"{name} must have an integer dtype, got {lengths.dtype}")
     if lengths.shape != batch and (lengths.shape, batch) != ((), (1,)):
         raise ValueError(f"{name} has shape {lengths.shape}, but the batch has shape {batch}")
-    if jnp.iinfo(lengths.dtype).max > (largest := np.iinfo(np.int32).max):
-        lengths = jnp.clip(lengths, 0, largest)
+    if not np.can_cast(lengths.dtype, np.int32):
+        lengths = jnp.clip(lengths, 0, np.iinfo(np.int32).max)
     return lengths.astype(jnp.int32).reshape(batch)

@@ -11,15 +11,18 @@ from jaxq.ops.attention_operands import Operands, Options, clear_padding, keep_f
 _BLOCK_QUERIES = 256
 
 
-def exact_attention(operands: Operands, options: Options) -> jax.Array:
+def exact_attention(operands: Operands, options: Options, on_gpu: bool = False) -> jax.Array:
     if operands.query.ndim > 4:
-        return jax.vmap(functools.partial(exact_attention, options=options))(operands)
+        return jax.vmap(functools.partial(exact_attention, options=options, on_gpu=on_gpu))(
+            operands
+        )
     query, key, value, queries, keys = clear_padding(operands, options.is_causal)
     tokens = query.shape[1]
     if options.is_causal:  # No query sees the keys after the last query.
         seen = jax.core.min_dim(tokens, key.shape[1])
         key, value = key[:, :seen], value[:, :seen]
-    attend = functools.partial(jax_attention, scale=options.scale, key_value_seq_lengths=keys)
+    function = jax.nn.dot_product_attention if on_gpu else jax_attention
+    attend = functools.partial(function, scale=options.scale, key_value_seq_lengths=keys)
     if isinstance(tokens, int) and tokens <= _BLOCK_QUERIES:
         result = attend(query, key, value, is_causal=options.is_causal)
     else:

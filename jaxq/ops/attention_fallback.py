@@ -28,7 +28,7 @@ def through_jax(operands: Operands, logits: Logits, **keywords: Any) -> Any:
             spread = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), (bias, mask))
             return jax.vmap(attend)(operands, *spread)
         query, key, value, queries, keys = clear_padding(operands, logits.is_causal)
-        return jax_attention(
+        results = jax_attention(
             query,
             key,
             value,
@@ -41,6 +41,11 @@ def through_jax(operands: Operands, logits: Logits, **keywords: Any) -> Any:
             local_window_size=logits.window,
             **keywords,
         )
+        if queries is None:
+            return results
+        if isinstance(results, tuple):
+            return keep_first(results[0], queries), results[1]
+        return keep_first(results, queries)
 
     return attend(operands, logits.bias, logits.mask)
 

@@ -44,12 +44,12 @@ def _on_cuda(operands: Operands, options: Options) -> jax.Array:
     _, queries, _, dim = operands.query.shape
     short = isinstance(queries, int) and queries < MIN_KERNEL_QUERIES
     if (short and options.kernel == AUTO) or not native.usable("cuda"):
-        return exact_attention(operands, options)
+        return exact_attention(operands, options, on_gpu=True)
     head_dim = min(size for size in HEAD_DIMS if size >= dim)
     kernel, head_bytes = _plan(operands.key.shape[1], head_dim, options)
     if kernel == "none":
         warn_of_exact_attention("its kernels need a GPU of compute capability 8.0 or later")
-        return exact_attention(operands, options)
+        return exact_attention(operands, options, on_gpu=True)
     return _call_kernel(operands, options, head_dim, head_bytes)
 
 
