@@ -32,7 +32,8 @@ def place(value, mesh, *spec):
 
 def run(function, *arguments):
     """The result, and a sorted (collective, dtype) for each array that devices exchange."""
-    compiled = jax.jit(function).lower(*arguments).compile()
+    jitted = function if hasattr(function, "lower") else jax.jit(function)
+    compiled = jitted.lower(*arguments).compile()
     collectives = [
         (kind, dtype)
         for types, kind in _COLLECTIVE.findall(compiled.as_text())

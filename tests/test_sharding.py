@@ -44,7 +44,7 @@ def test_each_device_holds_its_block_of_the_matrix(rng, scheme):
     assert sharding_of(weights.qw) is None
     for device, block in sharding_of(qw).devices_indices_map(qw.shape).items():
         np.testing.assert_array_equal(weights_of(own_part(qw, device)).dense, weights.dense[block])
-    alone = jaxq.shard(qw, jax.sharding.SingleDeviceSharding(jax.devices()[1]))
+    alone = jaxq.shard(qw, jax.device_put(0, jax.devices()[1]).sharding)
     assert alone.codes.devices() == {jax.devices()[1]}
 
 

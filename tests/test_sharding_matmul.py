@@ -139,6 +139,16 @@ def test_weights_split_over_the_data_axis_are_gathered_packed(rng, mode):
     assert SUM not in collectives
 
 
+def test_jit_s_in_shardings_with_host_arrays(rng):
+    mesh, weights, x = make_mesh(AUTO), random_weights(rng, (K, N)), normal(rng, (M, K))
+    specs = P("data"), leaf_specs(weights.qw, P(None, "model"))
+    shardings = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+    multiply = jax.jit(jaxq.matmul, in_shardings=shardings)
+    y, collectives = run(multiply, x, jax.device_get(weights.qw))
+    assert_product(y, x, weights.dense)
+    assert collectives == []
+
+
 def test_out_sharding(rng):
     mesh, weights, x = make_mesh(EXPLICIT), random_weights(rng, (K, N)), normal(rng, (M, K))
     cases = [

@@ -7,7 +7,7 @@ import functools
 import importlib.metadata
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -57,7 +57,7 @@ def register_lowerings(
                 "where JAX cannot fill the size in; export a program for each size"
             )
         if devices > 1 and has_auto_axes and not compat.is_exporting(context):
-            context = compat.for_custom_partitioning(context, _finest_mesh(mesh, devices))
+            context = compat.for_custom_partitioning(context)
             call = f"{primitive.name} {_release()} {native.obstacle(platform)} {tree} {options}"
             run = functools.partial(_by_partitioner, product, multiply, result, call)
         else:
@@ -82,10 +82,9 @@ def _whole(multiply: Multiply, result: Any, operands: Any) -> jax.Array:
     """For a single device, or the same work on each."""
 
     def gather(leaf: jax.Array) -> Any:
-        sharding = explicit_sharding(leaf)
-        return (
-            leaf if sharding is None else jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
-        )
+        if (sharding := explicit_sharding(leaf)) is None:
+            return leaf
+        return jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
 
     return typed_like(multiply(jax.tree.map(gather, operands), {}), result)
 
@@ -113,9 +112,9 @@ def _by_partitioner(
 ) -> jax.Array:
     """For Auto axes: XLA propagates shardings by a rule, and then asks for one device's program."""
 
-    def partition(mesh: Mesh, arguments: Sequence[Any], wanted: Any) -> tuple[Any, ...]:
-        x, codes = arguments[0].x, arguments[0].qw.codes
-        split = product.choose_split(mesh, *(a.sharding.spec for a in (x, codes, wanted)))
+    def partition(_: Mesh, arguments: Sequence[Any], wanted: Any) -> tuple[Any, ...]:
+        mesh, chosen = compat.decode_shardings([arguments[0].x, arguments[0].qw.codes, wanted])
+        split = product.choose_split(mesh, *chosen)
         specs = specs_of((product.result_names, (product.names,)), split)
 
         def on_each_device(local: Any) -> jax.Array:
@@ -126,7 +125,8 @@ def _by_partitioner(
 
     # Only the type of this function's result is used.
     partitioned = custom_partitioning(lambda _: jnp.empty(result.shape, result.dtype))
-    partitioned.def_partition(partition, sharding_rule=_sharding_rule(product))
+    rule = _sharding_rule(product)
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     # The key of the persistent cache covers this program, but not the one that `partition` gives.
     with set_xla_metadata(jaxq_call=call):
         y: jax.Array = partitioned(operands)
@@ -171,20 +171,6 @@ def _release() -> str:
         return f"{importlib.metadata.version('jaxq')} layout {LAYOUT_VERSION}"
     except importlib.metadata.PackageNotFoundError:  # It runs from its sources.
         return f"layout {LAYOUT_VERSION}"
-
-
-def _finest_mesh(mesh: AbstractMesh, devices: int) -> AbstractMesh:
-    """With axes of prime sizes, it also describes shardings over a part of an axis."""
-    sizes = mesh.axis_sizes if mesh.size == devices else (devices,)
-    primes = tuple(prime for size in sizes for prime in _prime_factors(size))
-    return AbstractMesh(primes, tuple(f"axis{index}" for index in range(len(primes))))
-
-
-def _prime_factors(number: int) -> Iterator[int]:
-    for factor in range(2, number + 1):
-        while number % factor == 0:
-            number //= factor
-            yield factor
 
 
 def _warn_of_gathers(primitive: Primitive, over: str, cure: str) -> None:
