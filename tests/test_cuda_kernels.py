@@ -14,6 +14,7 @@ from oracle import (
     FORMATS,
     INT8,
     INT16,
+    WITHOUT_ZEROS,
     Scheme,
     check_calls,
     random_weights,
@@ -23,6 +24,7 @@ pytestmark = pytest.mark.gpu
 
 KERNELS = ["decode", "wgmma", "mma", "dp4a"]
 MAIN_PAIRS = [("int4", None), ("int8", None), ("int4", "int8"), ("int8", "int8"), ("fp8", "fp8")]
+MAIN_PAIRS += [("int2", None), ("ternary", None), ("ternary", "int8")]
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -49,6 +51,9 @@ def test_a_few_small_calls(rng, kernel):
         (1104, Scheme("int4", 32, False), None),
         (1101, Scheme("int8", -1), "int8"),
         (1101, Scheme("fp8", -1), "fp8"),
+        (1101, Scheme("int2", 64, False), None),
+        (1104, Scheme("ternary", 128), None),
+        (1101, Scheme("ternary", 128), "int8"),
     ]
     check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 
@@ -94,7 +99,7 @@ def test_every_token_tile_with_every_kind_of_scale(rng, kernel):
     for (format, activations), (group_size, symmetric) in itertools.product(
         FLOAT_AND_QUANTIZED, schemes
     ):
-        if symmetric or format != "fp8":
+        if symmetric or format not in WITHOUT_ZEROS:
             weights = random_weights(rng, (260, 24), Scheme(format, group_size, symmetric))
             calls += [
                 random_call(rng, weights, m, activations, next(dtypes)) for m in (50, 100, 250)
@@ -154,6 +159,15 @@ def test_many_tiles(rng, kernel, m, k, n):
             for format, kind in MAIN_PAIRS
         ],
     )
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "format", "activations"),
+    [(500, 8100, 3000, "ternary", None), (250, 12200, 2900, "int8", "int8")],
+)
+def test_large_tiles_that_split_k(rng, m, k, n, format, activations):
+    weights = random_weights(rng, (k, n), USUAL_SCHEMES[format])
+    check("wgmma", [random_call(rng, weights, m, activations)])
 
 
 # XLA compiles a program for each of these, so they are few. test_activations.py has the rest.

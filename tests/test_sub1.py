@@ -172,8 +172,7 @@ def test_nan_in_a_token_spares_the_others(rng):
         x = normal(rng, (m, K))
         x[1, 0], x[2, -1] = np.nan, np.inf
         y = np.asarray(multiply(x, weights.qw))
-        assert not np.isfinite(y[1, weights.codes[0] != 0]).any()
-        assert not np.isfinite(y[2, weights.codes[-1] != 0]).any()
+        assert not np.isfinite(y[1:3]).any()
         assert_product(np.delete(y, [1, 2], 0), np.delete(x, [1, 2], 0), weights.dense)
 
 
@@ -221,13 +220,15 @@ def test_corrupt_leaves_are_read_within_bounds(rng):
         rng.choice([limits.min, limits.max, -1, 0], N),
     ]
 
-    @jax.jit
     def run(qw):
         identity = np.eye(K, dtype=F32)
         return *read(qw), identity @ qw, identity[:1] @ qw, identity[-16:] @ qw
 
-    for codes, starts in itertools.product(streams, tables):
-        leaves = {"codes": codes.astype(np.uint16), "starts": starts.astype(np.int32)}
-        for w in jax.device_get(run(dataclasses.replace(qw, **leaves))):
-            levels = [np.isclose(w, level, rtol=1e-3) for level in (0, qw.lows, qw.channel_scales)]
-            assert np.any(levels, axis=0).all()
+    corrupt = [
+        dataclasses.replace(qw, codes=codes.astype(np.uint16), starts=starts.astype(np.int32))
+        for codes, starts in itertools.product(streams, tables)
+    ]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *corrupt)
+    for w in jax.device_get(jax.jit(jax.vmap(run))(stacked)):
+        levels = [np.isclose(w, level, rtol=1e-3) for level in (0, qw.lows, qw.channel_scales)]
+        assert np.any(levels, axis=0).all()

@@ -1,4 +1,5 @@
-add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu sub1/kernels.cu)
+add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu sub1/kernels.cu
+  attention/launch.cu attention/prepare.cu)
 set(targets jaxq_cuda)
 
 # One object per kernel and format, so that they compile in parallel.

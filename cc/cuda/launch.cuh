@@ -11,8 +11,8 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 0;  // Blocks along x, or 0 for a launch without clusters.
-  // Whether it may start while the kernel before still runs. That must be our own pass over x: one
-  // of XLA's could still be writing the weights.
+  // Whether it may start while the kernel before still runs. That must be a pass of our own: one of
+  // XLA's could still be writing the operands.
   bool starts_early = false;
 };
 

@@ -50,6 +50,12 @@ __device__ __forceinline__ void store_float(void* array, DType dtype, int64_t in
   }
 }
 
+// Two results of a 16-bit type.
+__device__ __forceinline__ uint32_t narrow_pair(float2 values, DType dtype) {
+  const auto halves = bit_cast<uint32_t>(__float22half2_rn(values));
+  return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(__float22bfloat162_rn(values));
+}
+
 // The last step of every matmul. Not fused, so that a bias added afterwards gives the same bits.
 __device__ __forceinline__ float scale_and_bias(float sum, float channel_scale, float token_scale,
                                                 float bias) {

@@ -2,7 +2,9 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/attention/launch.h"
 #include "cuda/launch.h"
+#include "ffi/attention.h"
 #include "ffi/module.h"
 #include "ffi/validate.h"
 
@@ -81,10 +83,24 @@ ffi::Error run_dequantize(cudaStream_t stream, ffi::RemainingArgs operands,
   return to_error(cuda::launch_dequantize(*dequantize, stream));
 }
 
+ffi::Error run_attention(cudaStream_t stream, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, ffi::Dictionary attributes) {
+  cuda::Device device;
+  if (auto error = cuda::current_device(device)) return to_error(error);
+  const auto problem = parse_attention({operands, results, attributes}, device);
+  if (problem.has_error()) return problem.error();
+  if (problem->batch == 0 || problem->heads == 0 || problem->queries == 0) {
+    return ffi::Error::Success();
+  }
+  return to_error(cuda::attention::launch_attention(*problem, device, stream));
+}
+
 using Stream = ffi::PlatformStream<cudaStream_t>;
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul<parse_matmul>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kRaggedDot, run_matmul<parse_ragged_dot>, bind_call<Stream>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kAttention, run_attention, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kDequantize, run_dequantize, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -109,6 +125,7 @@ nanobind::tuple describe_device(int ordinal) {
 NB_MODULE(_cuda, module) {
   jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul},
                                  {"ragged_dot", jaxq::kRaggedDot},
+                                 {"attention", jaxq::kAttention},
                                  {"dequantize", jaxq::kDequantize}});
   module.def("describe_device", jaxq::describe_device);
   module.attr("ARCHITECTURES") = JAXQ_ARCHITECTURES;

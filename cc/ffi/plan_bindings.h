@@ -7,9 +7,14 @@
 
 #include <string>
 
+#include "cuda/attention/problem.h"
 #include "cuda/plan.h"
 
 namespace jaxq {
+
+inline cuda::Device device_of(const std::array<int, 4>& fields) {
+  return {fields[0], fields[1], fields[2], fields[3] != 0};
+}
 
 inline void export_cuda_plan(nanobind::module_& module) {
   namespace nb = nanobind;
@@ -36,15 +41,24 @@ inline void export_cuda_plan(nanobind::module_& module) {
                               group_size,
                               has_zeros,
                               ragged};
-    const cuda::Plan plan =
-        cuda::plan_matmul(work, {device[0], device[1], device[2], device[3] != 0},
-                          known(cuda::find_kernel(kernel), "kernel " + kernel));
+    const cuda::Plan plan = cuda::plan_matmul(work, device_of(device),
+                                              known(cuda::find_kernel(kernel), "kernel " + kernel));
     return nb::make_tuple(cuda::kernel_name(plan.kernel), cuda::describe(plan),
                           plan.workspace_per_token);
   };
   module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "activations"_a, "kernel"_a,
              "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a,
              "ragged"_a = false);
+
+  auto plan_attention = [](int keys, int head_dim, const std::string& pv, const std::string& kernel,
+                           std::array<int, 4> device) {
+    const auto plan =
+        cuda::attention::plan_attention(keys, head_dim, pv, kernel, device_of(device));
+    const bool runs = plan.kernel != cuda::Kernel::kAuto;
+    return nb::make_tuple(runs ? cuda::kernel_name(plan.kernel) : "none", plan.head_bytes());
+  };
+  module.def("plan_attention", plan_attention, nb::kw_only(), "keys"_a, "head_dim"_a, "pv"_a,
+             "kernel"_a, "device"_a);
 }
 
 }  // namespace jaxq

@@ -1,83 +1,9 @@
 #include "ffi/validate.h"
 
-#include <stdexcept>
-#include <string>
-#include <vector>
+#include "ffi/buffers.h"
 
 namespace jaxq {
 namespace {
-
-using Shape = std::vector<int64_t>;
-
-// Leaves room for kernels to round K and N up in 32 bits.
-constexpr int64_t kMaxExtent = int64_t{1} << 30;
-
-void require(bool holds, const char* message) {
-  if (!holds) throw std::invalid_argument(message);
-}
-
-Shape shape_of(const ffi::AnyBuffer& buffer) {
-  return {buffer.dimensions().begin(), buffer.dimensions().end()};
-}
-
-Shape append(Shape shape, std::initializer_list<int64_t> axes) {
-  shape.insert(shape.end(), axes);
-  return shape;
-}
-
-std::string to_string(const Shape& shape) {
-  std::string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
-}
-
-void require_shape(const ffi::AnyBuffer& buffer, const char* name, const Shape& shape) {
-  if (shape_of(buffer) == shape) return;
-  throw std::invalid_argument(std::string(name) + " has shape " + to_string(shape_of(buffer)) +
-                              ", expected " + to_string(shape));
-}
-
-template <class T>
-const T* data_of(const ffi::AnyBuffer& buffer, const char* name, ffi::DataType dtype,
-                 const Shape& shape) {
-  if (buffer.element_type() != dtype) {
-    throw std::invalid_argument(std::string(name) + " has the wrong dtype");
-  }
-  require_shape(buffer, name, shape);
-  return static_cast<const T*>(buffer.untyped_data());
-}
-
-DType float_dtype(const ffi::AnyBuffer& buffer, const char* name) {
-  switch (buffer.element_type()) {
-    case ffi::BF16:
-      return DType::kBF16;
-    case ffi::F16:
-      return DType::kF16;
-    case ffi::F32:
-      return DType::kF32;
-    default:
-      throw std::invalid_argument(std::string(name) + " must be bfloat16, float16 or float32");
-  }
-}
-
-ffi::AnyBuffer operand(const Call& call, size_t index) {
-  auto buffer = call.operands.get<ffi::AnyBuffer>(index);
-  require(buffer.has_value(), "the call has too few operands");
-  return *buffer;
-}
-
-ffi::AnyBuffer result(const Call& call) {
-  auto buffer = call.results.get<ffi::AnyBuffer>(0);
-  require(buffer.has_value(), "the call has no result");
-  return **buffer;
-}
-
-template <class T>
-T attribute(const Call& call, const char* name) {
-  auto value = call.attributes.get<T>(name);
-  if (!value.has_value()) throw std::invalid_argument(std::string(name) + " is missing");
-  return *value;
-}
 
 int group_shift(int64_t group_size) {
   if (group_size == kPerChannel) return 31;
@@ -220,22 +146,18 @@ Dequantize dequantize_of(const Call& call) {
   return {weights, result(call).untyped_data(), dtype};
 }
 
-// No exception may cross into XLA.
-template <class Problem>
-ffi::ErrorOr<Problem> guarded(Problem (*parse)(const Call&), const Call& call) {
-  try {
-    return parse(call);
-  } catch (const std::exception& error) {
-    return ffi::Unexpected(ffi::Error::InvalidArgument(std::string("jaxq: ") + error.what()));
-  }
-}
-
 }  // namespace
 
-ffi::ErrorOr<Matmul> parse_matmul(const Call& call) { return guarded(matmul_of, call); }
+ffi::ErrorOr<Matmul> parse_matmul(const Call& call) {
+  return guarded([&] { return matmul_of(call); });
+}
 
-ffi::ErrorOr<Matmul> parse_ragged_dot(const Call& call) { return guarded(ragged_dot_of, call); }
+ffi::ErrorOr<Matmul> parse_ragged_dot(const Call& call) {
+  return guarded([&] { return ragged_dot_of(call); });
+}
 
-ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call) { return guarded(dequantize_of, call); }
+ffi::ErrorOr<Dequantize> parse_dequantize(const Call& call) {
+  return guarded([&] { return dequantize_of(call); });
+}
 
 }  // namespace jaxq

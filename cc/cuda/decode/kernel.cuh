@@ -183,11 +183,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
 
     const Block block(params, batch, shared);
     if (finds_peaks) find_peaks(block, warp);
+    // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
+    // tokens encode often enough to be worth the code.
+    constexpr bool kEncodesFirstLap = kTokenTiles == 1;
     if (warp <= g.loaders) {
-      load_inputs_and_scales<Operand, kSpan>(block, warp - 1);
+      load_inputs_and_scales<Operand, kSpan>(block, warp - 1, kEncodesFirstLap ? g.depth : 0);
     } else {
-      // Consumers have nothing else to do yet, and there are many more of them than loaders.
-      if (!block.staged.x) {
+      if (kEncodesFirstLap && !block.staged.x) {
         encode_inputs<Operand, kSpanK<kSpan>>(block, 0, g.depth, 0, warp - 1 - g.loaders,
                                               g.consumers());
         ptx::sync_warps(1, g.consumers());

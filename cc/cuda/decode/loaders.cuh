@@ -233,7 +233,8 @@ __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
 
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
 template <class Operand, Span kSpan>
-__device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn) {
+__device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn,
+                                                       int encoded_steps) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
   const int turns = block.geometry.loaders;
@@ -260,7 +261,7 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
       if (Operand::kQuantized && w.group_scales) {
         copy_input_scales<kSpanK<kSpan>>(block, k, block.address(stage + layout.x_scales));
       }
-    } else if (step >= ring.depth) {
+    } else if (step >= encoded_steps) {
       encode_inputs<Operand, kSpanK<kSpan>>(block, step, 1, ring.slot, 0, 1);
     }
     hand_over(ring, bulk_bytes);

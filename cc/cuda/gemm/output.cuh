@@ -38,22 +38,18 @@ class Output {
   __device__ void write(Sum sum, int first_tile = 0, int stride = 1) const {
     const Matmul& matmul = problem_.matmul;
     const DType dtype = matmul.out_dtype;
-    auto narrow = [&](float2 y) {
-      const auto halves = bit_cast<uint32_t>(__float22half2_rn(y));
-      return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(__float22bfloat162_rn(y));
-    };
     // Stores are predicated: the tensor cores idle meanwhile, and branches would double the time.
     if (dtype != DType::kF32 && matmul.weights.n % 2 == 0 && uintptr_t(matmul.out) % 4 == 0) {
       each_pair<kTiles>(sum, first_tile, stride, [&](char* out, float2 y, bool inside) {
-        ptx::store_if(inside, out, narrow(y));
+        ptx::store_if(inside, out, narrow_pair(y, dtype));
       });
     } else {
       each_pair<kTiles>(sum, first_tile, stride, [&](char* out, float2 y, bool inside) {
         const bool wide = dtype == DType::kF32, both = inside && channels_ > 1;
         ptx::store_if(inside && wide, out, __float_as_uint(y.x));
         ptx::store_if(both && wide, out + 4, __float_as_uint(y.y));
-        ptx::store_if(inside && !wide, out, uint16_t(narrow(y)));
-        ptx::store_if(both && !wide, out + 2, uint16_t(narrow(y) >> 16));
+        ptx::store_if(inside && !wide, out, uint16_t(narrow_pair(y, dtype)));
+        ptx::store_if(both && !wide, out + 2, uint16_t(narrow_pair(y, dtype) >> 16));
       });
     }
   }

@@ -60,7 +60,7 @@ class Consumer {
     } else {
       sum_by_spans(totals);
     }
-    if constexpr (kTokens <= 128) {
+    if constexpr (kTokens <= 128 || kSpan == Span::kAll) {
       if (block_.params.geometry.split > 1) return add_up_and_write(totals, output);
     }
     output.template write<kTiles>([&](int j, int i) { return float(totals[j][i]); });
@@ -97,6 +97,8 @@ class Consumer {
           codes.fragment(a[step], skipped + line * kSteps + step);
           dequantizers[2 * line + step / 2].apply(a[step]);
         }
+        if constexpr (Format::kPairFactor != 1)
+          ptx::pin(a);  // Or its decoding sinks past the fence.
         multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
         ptx::wgmma_wait<1>();
         if (line == 0 && previous) release(previous);
@@ -235,6 +237,7 @@ class Consumer {
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
   __device__ void add_up_and_write(const Totals& totals, const gemm::Output& output) const {
     const int split = block_.params.geometry.split;
+    if constexpr (sums_replace_ring(kTokens)) ptx::sync_cluster();
     constexpr int kSlotBytes = 16 * kConsumerThreads;
     const uint32_t slots = block_.shared + layout_.partials + 16 * (32 * row_ + threadIdx.x % 32);
 #pragma unroll
@@ -303,6 +306,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     ptx::give_up_registers<40>();
     if (warp == 0) load_weights<Format, kInputs, kTokens>(block);
     if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
+    if (sums_replace_ring(kTokens) && g.split > 1) ptx::sync_cluster();
   } else {
     ptx::claim_registers<232>();
     Consumer<Format, Operand, kTokens, kSpan> consumer(block, warp - 4);

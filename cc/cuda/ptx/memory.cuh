@@ -37,6 +37,12 @@ __device__ __forceinline__ void load_vector(uint32_t* words, uint32_t address) {
                : "memory");
 }
 
+__device__ __forceinline__ void store_vector(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Four matrices of 8 rows by 16 bytes. Lane 8i + j gives the address of row j of matrix i.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], uint32_t row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -19,7 +19,7 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillRunning) : "memory");
 }
 
-// Keeps the compiler from moving uses of the accumulators across this point.
+// Keeps the compiler from moving uses of accumulators or fragments across this point.
 template <class Sum, int kTiles>
 __device__ __forceinline__ void pin(Sum (&d)[kTiles][4]) {
 #pragma unroll
@@ -46,6 +46,12 @@ __device__ __forceinline__ void claim_registers() {
 __device__ __forceinline__ uint64_t swizzled_rows(uint32_t address) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62, kGroupStride = uint64_t{1024 / 16} << 32;
   return kSwizzle128 | kGroupStride | 1 << 16 | (address & 0x3ffff) >> 4;
+}
+
+// Describes B as [16 bytes of K][row], where the pieces of a row lie `stride` bytes apart.
+__device__ __forceinline__ uint64_t plain_rows(uint32_t address, int stride) {
+  constexpr uint64_t kGroupStride = uint64_t{8 * 16 / 16} << 32;
+  return kGroupStride | stride / 16 << 16 | (address & 0x3ffff) >> 4;
 }
 
 // clang-format off

@@ -1,0 +1,170 @@
+// What both attention kernels do with a warp's 16 queries: all but the products.
+//
+// As in any mma result, lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of each 8.
+#pragma once
+
+#include "cuda/attention/schedule.cuh"
+#include "cuda/ptx/math.cuh"
+
+namespace jaxq::cuda::attention {
+
+using Scores = int[kTileKeys / 8][4];
+
+// Value is the type of P and V: e4m3 or half.
+template <int kHeadDim, class Value>
+class Softmax {
+ public:
+  static constexpr TileLayout kTile{kHeadDim, std::is_same_v<Value, half> ? 2 : 1};
+  static constexpr int kQuerySteps = kHeadDim / 32, kValueSteps = 4 * kTile.value_bytes;
+  using Queries = uint32_t[kQuerySteps][4];
+  using Weights = uint32_t[kValueSteps][4];
+  using Sums = float[kHeadDim / 8][4];
+
+  // Quantizes the queries, with a scale each, into A fragments.
+  __device__ Softmax(const QueryBlock& block, Queries& fragments) {
+    const Problem& p = block.sequence.problem;
+    uint2 raw[2][2 * kQuerySteps];
+#pragma unroll
+    for (int i = 0; i < 4 * kQuerySteps; ++i) {
+      const int query = block.query() + 8 * (i % 2);
+      const uint16_t* source = p.q + block.offset(query) + i / 2 * 16 + threadIdx.x % 4 * 4;
+      raw[i % 2][i / 2] = unsigned(query) < block.sequence.queries
+                              ? __ldg(reinterpret_cast<const uint2*>(source))
+                              : uint2{};
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      auto at = [&](int i) { return element(raw[row][i / 4], i % 4, p.dtype); };
+      uint32_t peak = 0;
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; ++i) peak = max(peak, magnitude(at(i)));
+      const ActivationScale scale(Activations::kInt8, __uint_as_float(max_over_lanes(peak, 4)));
+      // The codes take the sign, so that the largest sum is the largest score.
+      const float by = copysignf(scale.multiplier, p.scale);
+      factor_[row] = scale.scale * (fabsf(p.scale) * kLog2E);
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; i += 4) {
+        fragments[i / 8][i / 4 % 2 * 2 + row] =
+            int8_quad(at(i) * by, at(i + 1) * by, at(i + 2) * by, at(i + 3) * by);
+      }
+    }
+  }
+
+  // Turns a tile's scores into P, as A fragments, and gives the factors that earlier sums shrink
+  // by. `key_scale` is this lane's. If kMasked, a row sees only the tile's first `seen[row]` keys.
+  template <bool kMasked>
+  __device__ void weigh(Weights& weights, float (&shrink)[2], const Scores& scores, float key_scale,
+                        const int (&seen)[2]) {
+    auto hidden = [&](int j, int i) {
+      return kMasked && 8 * j + i % 2 >= seen[i / 2] - int(threadIdx.x % 4 * 2);
+    };
+    float factor[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      int top = INT_MIN;
+#pragma unroll
+      for (int j = 0; j < kTileKeys / 8; ++j) {
+        auto score = [&](int i) { return hidden(j, i) ? INT_MIN : scores[j][i]; };
+        top = __vimax3_s32(top, score(2 * row), score(2 * row + 1));
+      }
+      factor[row] = factor_[row] * key_scale;
+      if (factor[row] > kLargestFactor) factor[row] = kLargestFactor;
+      // Rounded down, so that no weight overflows however large the scores are.
+      float offset = hidden(0, 2 * row) ? INFINITY : __fmaf_rd(-float(top), factor[row], kHeadroom);
+      offset = fminf(offset, __shfl_xor_sync(~0u, offset, 1));
+      offset = fminf(fminf(offset, __shfl_xor_sync(~0u, offset, 2)), offset_[row]);
+      shrink[row] = ptx::exp2(offset - offset_[row]);
+      offset_[row] = offset;
+      total_[row] *= shrink[row];
+    }
+
+    auto weight = [&](int j, int i) {
+      const float exponent = fmaf(float(scores[j][i]), factor[i / 2], offset_[i / 2]);
+      const float value = ptx::exp2(hidden(j, i) ? -INFINITY : exponent);
+      total_[i / 2] += value;
+      return value;
+    };
+#pragma unroll
+    for (int index = 0; index < 4 * kValueSteps; ++index) {
+      const int j = index / 2 * (2 / kTile.value_bytes), i = index % 2 * 2;
+      const float first = weight(j, i), second = weight(j, i + 1);
+      if constexpr (std::is_same_v<Value, half>) {
+        weights[index / 4][index % 4] = half_pair(first, second);
+      } else {
+        const float third = weight(j + 1, i), fourth = weight(j + 1, i + 1);
+        weights[index / 4][index % 4] = e4m3_quad(first, second, third, fourth);
+      }
+    }
+  }
+
+  // Calls body(tile, weigh) for each tile that `queries`, a range that holds this warp's, attend
+  // to. weigh(weights, shrink, scores, key_scale) is the above with that tile's mask.
+  template <class Body>
+  __device__ void for_each_tile(const QueryBlock& block, Range queries, Body body) {
+    const Sequence& sequence = block.sequence;
+    const int tiles = sequence.tiles(queries), whole = sequence.seen_by(queries.first) / kTileKeys;
+    int tile = 0;
+#pragma unroll 1
+    for (; tile < min(whole, tiles); ++tile) {
+      body(tile, [&](auto&... arguments) { weigh<false>(arguments..., {}); });
+    }
+#pragma unroll 1
+    for (; tile < tiles; ++tile) {
+      auto seen = [&](int query) { return sequence.seen_by(query) - tile * kTileKeys; };
+      body(tile, [&](auto&... arguments) {
+        weigh<true>(arguments..., {seen(block.query()), seen(block.query() + 8)});
+      });
+    }
+  }
+
+  __device__ void write(const QueryBlock& block, const Sums& sums) const {
+    const Sequence& sequence = block.sequence;
+    const Problem& p = sequence.problem;
+    const int first_channel = threadIdx.x % 4 * 8;
+    const auto* scales = reinterpret_cast<const float4*>(sequence.value_scales());
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float total = total_[row] + __shfl_xor_sync(~0u, total_[row], 1);
+      total += __shfl_xor_sync(~0u, total, 2);
+      const int query = block.query() + 8 * row;
+      if (unsigned(query) >= p.queries) continue;
+      const bool empty = query >= sequence.queries || total < kLeastTotal;
+      const float inverse = 1 / total;
+#pragma unroll
+      for (int run = 0; run < kHeadDim / 32; ++run) {
+        const int channel = 32 * run + first_channel;
+        uint32_t pairs[4] = {};
+        if (!empty) {
+          const float4 vectors[] = {scales[channel / 4], scales[channel / 4 + 1]};
+#pragma unroll
+          for (int j = 0; j < 4; ++j) {
+            const float2 scale = reinterpret_cast<const float2*>(vectors)[j];
+            pairs[j] = narrow_pair({sums[4 * run + j][2 * row] * inverse * scale.x,
+                                    sums[4 * run + j][2 * row + 1] * inverse * scale.y},
+                                   p.dtype);
+          }
+        }
+        *reinterpret_cast<uint4*>(p.out + block.offset(query) + channel) = bit_cast<uint4>(pairs);
+      }
+    }
+  }
+
+ private:
+  static constexpr float kLog2E = 1.44269504f;
+  static constexpr float kHeadroom = 8.80735492f;  // log2(448): P spans the range of e4m3.
+  static constexpr float kLargestFactor = 0x1p100f, kLeastTotal = 0x1p-100f;
+
+  float factor_[2];
+  float offset_[2] = {INFINITY, INFINITY};  // kHeadroom less the largest score so far, in base 2.
+  float total_[2] = {};                     // Of this lane's unrounded weights.
+};
+
+// Each tile's products start from zero and are added here, since the tensor cores sum those of fp8
+// with too few bits.
+__device__ __forceinline__ void accumulate(float (&sums)[4], const float (&shrink)[2],
+                                           const float (&products)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], shrink[i / 2], products[i]);
+}
+
+}  // namespace jaxq::cuda::attention
