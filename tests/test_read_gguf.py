@@ -78,6 +78,14 @@ def test_every_type_that_the_gguf_package_decodes_opens(tmp_path, rng):
         assert_decodes_as(jaxq.dequantize(qw), expected[name], name)
 
 
+def test_the_notice_names_a_type_once(tmp_path):
+    pytest.importorskip("gguf")
+    zeros = 14, (N, K), bytes(N * K // 256 * 210)
+    with pytest.warns(UserWarning, match=r"for Q6_K \(rounded\), so"):
+        tensors = read(write_gguf(tmp_path / "a.gguf", {"a": zeros, "b": zeros}))
+    assert not jaxq.dequantize(tensors["b"]).any()
+
+
 def test_groups_with_a_tiny_or_no_scale_keep_their_offset(tmp_path, rng):
     pairs = np.array([(0, 0), (0, -1.5), (2**-24, 3), (2**-10, 7)] * 12, F16)
     codes = rng.integers(16, size=(len(pairs), 32), dtype=np.uint8)

@@ -49,8 +49,8 @@ def open_gguf(path: Path) -> Source:
     except ValueError as error:
         raise BadFileError(files[0].path, str(error)) from None
 
-    kinds = {tensor.kind for tensor in tensors.values() if isinstance(tensor.kind, BlockType)}
-    others = ", ".join(sorted(f"{kind.name} ({kind.loss})" for kind in kinds if kind.loss))
+    kinds = [tensor.kind for tensor in tensors.values() if isinstance(tensor.kind, BlockType)]
+    others = ", ".join(sorted({f"{kind.name} ({kind.loss})" for kind in kinds if kind.loss}))
     warn = notice(path, f"jaxq has no format for {others}, so those tensors grow to int8")
     entries = {name: _entry(t, rotations.get(name), warn) for name, t in tensors.items()}
     return Source(path, "GGUF", metadata, entries)

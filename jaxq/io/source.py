@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxq.array import QArray
@@ -36,7 +35,8 @@ class Source(Mapping[str, QArray | jax.Array]):
     def __getitem__(self, name: str) -> QArray | jax.Array:
         tensor = self.entries[name].load()
         if isinstance(tensor, np.ndarray):  # A CPU device might otherwise share the file's pages.
-            return jnp.asarray(tensor.copy(order="K"))
+            array: jax.Array = jax.device_put(tensor.copy(order="K"))
+            return array
         return tensor
 
     def __contains__(self, name: object) -> bool:
