@@ -39,7 +39,7 @@ def gather_operands(
     bias: jax.Array | None = None,
     adapter: Adapter | None = None,
 ) -> Operands:
-    """Promotes dtypes as the float `layer` would, given Flax's `promote_dtype`."""
+    """Promotes dtypes as the float `layer` would, given `promote(arrays, dtype=...)`."""
     x, _, bias = promote((x, jnp.zeros((), kernel.dtype), bias), dtype=layer.dtype)
     preferred = getattr(layer, "preferred_element_type", None)
     dtype = x.dtype if preferred is None else preferred

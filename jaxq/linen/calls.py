@@ -48,7 +48,7 @@ def call_layer(layer: Any, kernel: Kernel, inputs: Any, einsum_str: str | None =
     bias = meta.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
     if layer.use_bias and bias is None:
         raise ValueError(f"layer {'/'.join(layer.path)!r} has use_bias=True, but no bias in params")
-    operands = apply.gather_operands(layer, promote_dtype, inputs, kernel, bias)
+    operands = apply.gather_operands(layer, _promote, inputs, kernel, bias)
     if isinstance(layer, nn.Einsum):
         return apply.einsum(operands, _equation(layer, einsum_str))
     return apply.dense(operands, _input_axes(layer))
@@ -108,7 +108,7 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
 
 def _attend(layer: nn.Embed, table: Kernel, query: jax.Array) -> jax.Array:
     _check_kernel(layer, table, find_folding(layer))
-    return apply.dense(apply.gather_operands(layer, promote_dtype, query, table))
+    return apply.dense(apply.gather_operands(layer, _promote, query, table))
 
 
 def _check_kernel(layer: nn.Module, kernel: Kernel, folding: Folding | None) -> None:
@@ -119,6 +119,10 @@ def _check_kernel(layer: nn.Module, kernel: Kernel, folding: Folding | None) -> 
             f"layer {'/'.join(layer.path)!r} has a kernel of shape {kernel.shape} with input axes "
             f"{kernel.folding.inputs}, but this call {needed}{over}"
         )
+
+
+def _promote(arrays: tuple[Any, ...], dtype: Any) -> list[Any]:
+    return promote_dtype(*arrays, dtype=dtype)
 
 
 def _equation(layer: nn.Einsum, einsum_str: str | None) -> str:
