@@ -271,7 +271,8 @@ def test_shard_map_over_some_of_the_axes(rng, mode):
             y, _ = run(multiply, *arguments)
     else:
         y, collectives = run(multiply, *arguments)
-        assert collectives == [SUM]
+        if jax.__version_info__ >= (0, 11):  # Before, shard_map itself gathers its arguments.
+            assert collectives == [SUM]
     assert_product(y, x, weights.dense)
 
 
