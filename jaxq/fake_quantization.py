@@ -51,7 +51,8 @@ def _straight_through(function: Callable[[jax.Array], jax.Array], x: jax.Array) 
     # `x + stop_gradient(function(x) - x)` would leave the result off the grid by a rounding error.
     wrapped = jax.custom_jvp(lambda x: with_auto_axes(function, spec, x))
     wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangents[0]))
-    return wrapped(x)
+    result: jax.Array = wrapped(x)
+    return result
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

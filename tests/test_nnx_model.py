@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxq.nnx import Packed, quantize_model
+from jaxq.nnx import Packed, quantize_model, set_weights
+from oracle import abstract_qarray
 
 WIDTH = 32
 
@@ -262,6 +263,19 @@ def test_scan_over_stacked_layers(x):
     assert np.linalg.norm(outputs - expected) <= tolerance * np.linalg.norm(expected)
     with pytest.raises(ValueError, match=r"stack of shape \(3,\); call it in nnx\.scan"):
         small(x)
+
+
+def test_set_weights_checks_what_it_is_given(model):
+    qw = abstract_qarray((WIDTH, WIDTH), "int8")
+    for layer in (model.embed, model.lm_head, model.lm_head):
+        set_weights(layer, qw, activations="int8")
+    assert schemes(model) == dict.fromkeys(["embed", "lm_head"], "int8, int8 activations")
+    with pytest.raises(ValueError, match=r"\(32, 8\), but this layer needs \(32, 32\)"):
+        set_weights(model.lm_head, abstract_qarray((WIDTH, 8)))
+    with pytest.raises(ValueError, match="cannot be used with int8 weights"):
+        set_weights(model.lm_head, qw, activations="fp8")
+    with pytest.raises(TypeError, match="got List"):
+        set_weights(model.layers, qw)
 
 
 def test_table(capsys, monkeypatch):

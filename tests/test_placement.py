@@ -12,7 +12,7 @@ from jaxq.contraction import Folding
 from jaxq.layers import packing, pieces
 from jaxq.nnx import add_lora, merge_lora, quantize_model
 from jaxq.rules import Scheme
-from meshes import AUTO, assert_sharded, in_both_modes, make_mesh
+from meshes import AUTO, EXPLICIT, assert_sharded, in_both_modes, make_mesh
 from oracle import assert_product, normal, sparse_weights, weights_of
 
 K, N = 128, 32
@@ -126,3 +126,16 @@ def test_a_large_kernel_reaches_the_device_in_pieces(rng, monkeypatch, format):
     error = np.linalg.norm(weights_of(packed.matrix).dense - matrices) / np.linalg.norm(matrices)
     assert error <= (0.1 if format == "int4" else 0)
     assert packing.rounding_error(kernel, packed) == pytest.approx(error, rel=1e-4)
+
+
+def test_trainable_layers_in_an_explicit_mesh():
+    def gradients():
+        model = tensor_parallel()
+        model.embed = nnx.Embed(N, K, embedding_init=annotated("model", None), rngs=nnx.Rngs(0))
+        model = quantize_model(model, "int8", trainable=True)
+        ids, by_token = jnp.zeros(8, jnp.int32, out_sharding=jax.P("data")), jax.P("data")
+        return nnx.grad(lambda m: m.down(m.up(m.embed(ids, by_token)), by_token).sum())(model)
+
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        specs = [leaf.sharding.spec for leaf in jax.tree.leaves(jax.eval_shape(gradients))]
+    assert specs == [jax.P("model", None), jax.P("model", None), jax.P(None, "model")]

@@ -1,5 +1,6 @@
 """What the layers compute, from a kernel that is packed or trainable."""
 
+import operator
 import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from jaxq.codes import dequantize_channels
 from jaxq.contraction import Axes, Folding, contract, contract_einsum
 from jaxq.fake_quantization import fake_quantize_activations
 from jaxq.layers.kernels import Kernel, PackedKernel, TrainableKernel
+from jaxq.meshes import with_auto_axes
 
 
 class Adapter(NamedTuple):
@@ -29,6 +31,7 @@ class Operands(NamedTuple):
     out_dtype: DTypeLike
     precision: jax.lax.PrecisionLike  # Only for the products of floats.
     adapter: Adapter | None
+    out_sharding: Any = None  # What a float product over a sharded K needs in an Explicit mesh.
 
 
 def gather_operands(
@@ -49,7 +52,7 @@ def gather_operands(
 
 def dense(operands: Operands, axes: Axes = (-1,)) -> jax.Array:
     """Contracts `axes` of x, whose leading axes pair with the kernel's batch axes."""
-    x, kernel, bias, dtype, _, adapter = operands
+    x, kernel, bias, dtype, _, adapter, _ = operands
     folding = kernel.folding
     # Flax pairs the kernel's axes with the input's in ascending order, however they are listed.
     axes = tuple(sorted(axes, key=lambda axis: axis + x.ndim if axis < 0 else axis))
@@ -61,7 +64,7 @@ def dense(operands: Operands, axes: Axes = (-1,)) -> jax.Array:
 
 def einsum(operands: Operands, equation: str) -> jax.Array:
     """For an equation that has the kernel's folding."""
-    x, kernel, bias, dtype, _, adapter = operands
+    x, kernel, bias, dtype, _, adapter, _ = operands
     equation = equation.replace(" ", "")
     if isinstance(kernel, TrainableKernel):
         return _rounded_einsum(operands, kernel, equation)
@@ -90,7 +93,8 @@ def _look_up(table: Kernel, ids: jax.Array, adapter: Adapter | None) -> jax.Arra
     if isinstance(table, PackedKernel):
         rows = dequantize_channels(table.matrix, ids)
     else:
-        rows = table.dequantize()[ids]
+        spec = jax.typeof(ids).sharding.spec
+        rows = with_auto_axes(operator.getitem, spec, table.dequantize(), ids)
     if adapter is not None:
         rows += adapter.scale * adapter.b.T[ids] @ adapter.a.T
     in_range = (ids >= 0) & (ids < count)
@@ -109,7 +113,12 @@ def _rounded_einsum(operands: Operands, kernel: TrainableKernel, equation: str) 
         x = jnp.moveaxis(rows.reshape(moved.shape), last, axes)
     weights = kernel.dequantize().astype(x.dtype)
     y = jnp.einsum(
-        equation, x, weights, precision=operands.precision, preferred_element_type=jnp.float32
+        equation,
+        x,
+        weights,
+        precision=operands.precision,
+        preferred_element_type=jnp.float32,
+        out_sharding=operands.out_sharding,
     )
     if operands.bias is not None:
         shape = [1] * y.ndim

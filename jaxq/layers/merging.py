@@ -52,7 +52,7 @@ def _keep_small_updates(old: QArray, new: QArray, update: jax.Array, key: jax.Ar
     )
     gap = jnp.ones_like(codes)
     if jnp.issubdtype(codec.code_dtype, jnp.floating):
-        info = jnp.finfo(codec.code_dtype)
+        info = jnp.finfo(codec.code_dtype)  # type: ignore[no-untyped-call]
         exponents = jnp.frexp(jnp.maximum(jnp.abs(codes), float(info.smallest_normal)))[1]
         gap = jnp.ldexp(gap, exponents - 1 - info.nmant)
     steps = jnp.where(update == 0, 0, update / (gap * scales[:, None]))

@@ -24,7 +24,7 @@ class Piece(NamedTuple):
 
 def cut(kernel: Any, folding: Folding, whole_matrices: bool = False) -> Iterator[Piece]:
     """Each matrix in turn, in runs of channels of at most about PIECE_WEIGHTS."""
-    if isinstance(kernel, jax.Array) and all(d.platform == "cpu" for d in kernel.devices()):
+    if isinstance(kernel, jax.Array) and _is_on_host(kernel):
         kernel = np.asarray(kernel)  # NumPy slices and transposes without copying.
     batch = folding.sizes(folding.batch)
     k, n = (math.prod(folding.sizes(axes)) for axes in (folding.inputs, folding.outputs))
@@ -65,3 +65,8 @@ def join_matrices(matrices: Sequence[QArray], stack_shape: tuple[int, ...]) -> Q
 
     joined: QArray = jax.tree.map(stack, *matrices)
     return joined
+
+
+def _is_on_host(array: jax.Array) -> bool:
+    is_offloaded = "host" in (array.sharding.memory_kind or "")
+    return is_offloaded or all(device.platform == "cpu" for device in array.devices())

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from flax import linen as nn
 from flax.core import meta
+from flax.linen.spmd import logical_to_mesh_axes
 
 from jaxq.layers.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq.layers.packing import Destination, find_sharding, pack_kernel_quietly
@@ -55,7 +56,7 @@ def find_parameter_sharding(parameter: Any, device: Destination) -> Any:
         is_logical = isinstance(parameter, nn.LogicallyPartitioned)
         rules = getattr(parameter, "rules", None) or nn.get_logical_axis_rules()
         if is_logical or (rules and isinstance(parameter, PartitionedKernel)):
-            spec = nn.logical_to_mesh_axes(parameter.names, rules)
+            spec = logical_to_mesh_axes(parameter.names, rules)
     return find_sharding(float_weights(parameter), device, spec)
 
 

@@ -56,13 +56,17 @@ def call_layer(layer: Any, kernel: Kernel, inputs: Any, einsum_str: str | None =
 
 def with_quantized_layers(model: Model) -> Model:
     """A copy of `model`, of a subclass whose methods accept jaxq's kernels among the params."""
+    copy: Model = _build(type(model), _fields(model))
+    return copy
+
+
+def _fields(model: nn.Module) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(model) if field.init]
-    return _build(type(model), {name: getattr(model, name) for name in names if name != "parent"})
+    return {name: getattr(model, name) for name in names if name != "parent"}
 
 
-def _build(cls: type[Model], fields: dict[str, Any]) -> Model:
-    model: Model = _intercepting_class(cls)(**fields)
-    return model
+def _build(cls: Any, fields: dict[str, Any]) -> Any:
+    return _intercepting_class(cls)(**fields)
 
 
 @functools.cache
@@ -71,8 +75,7 @@ def _intercepting_class(cls: Any) -> Any:
         return cls
 
     def reduce(model: Any) -> tuple[Any, ...]:  # pickle cannot find the new class by its name.
-        names = [field.name for field in dataclasses.fields(model) if field.init]
-        return _build, (cls, {name: getattr(model, name) for name in names if name != "parent"})
+        return _build, (cls, _fields(model))
 
     # `apply` may be given any function. The others matter where the model is bound or a submodule.
     namespace = {"apply": nn.nowrap(_intercepting(cls.apply))}

@@ -106,7 +106,7 @@ def pack_variables(variables: Any) -> Any:
 
 def _replace(variables: Any, parameters: dict[tuple[str, ...], Any]) -> Any:
     def choose(path: Any, old: Any) -> Any:
-        collection, *keys = (getattr(key, "key", None) for key in path)
+        collection, *keys = (getattr(key, "key", "") for key in path)
         return parameters.get(tuple(keys), old) if collection == "params" else old
 
     return jax.tree.map_with_path(choose, variables, is_leaf=is_parameter)

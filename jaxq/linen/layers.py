@@ -78,7 +78,8 @@ def _call(
     assert folding is not None
     if kernel is None:
         float_call(inputs)  # Makes the parameters, or says why it cannot.
-        drawn, step = layer.get_variable("params", "kernel"), Pack(folding, scheme)
+        drawn: Any = layer.get_variable("params", "kernel")
+        step = Pack(folding, scheme)
         parameter = convert_parameter(drawn, step, layer.trainable, "kernel_init's result")
         layer.put_variable("params", "kernel", parameter)
         if isinstance(kernel := unbox(parameter), PackedKernel):

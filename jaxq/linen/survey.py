@@ -87,7 +87,8 @@ def find_sites(
     arrays = {i: leaf for i, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
 
     def run(variables: Any, arrays: dict[int, Any]) -> None:
-        inputs, kwargs = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        traced = [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        inputs, kwargs = jax.tree.unflatten(structure, traced)
         key = jax.random.key(0)
         defaults = {"rngs": {"params": key, "dropout": key}, "mutable": DenyList("params")}
         # nn.jit would skip a module that it has traced before.

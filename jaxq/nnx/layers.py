@@ -70,19 +70,19 @@ class Linear(nnx.Linear):
             self.kernel = pack_variable(self.kernel, step, "kernel_init's result")
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _place(apply.dense(_operands(self, inputs)), out_sharding)
+        return _place(apply.dense(_operands(self, inputs, out_sharding)), out_sharding)
 
 
 class LinearGeneral(nnx.LinearGeneral):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _place(apply.dense(_operands(self, inputs), self.axis), out_sharding)
+        return _place(apply.dense(_operands(self, inputs, out_sharding), self.axis), out_sharding)
 
 
 class Einsum(nnx.Einsum):
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
-        operands = _operands(self, inputs)
+        operands = _operands(self, inputs, out_sharding)
         equation = self.einsum_str if einsum_str is None else einsum_str
         folding = operands.kernel.folding
         if einsum_folding(equation, folding.shape) == folding:
@@ -106,7 +106,7 @@ class Embed(nnx.Embed):
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         table, adapter = single_kernel(self, self.embedding), find_adapter(self)
         operands = apply.gather_operands(self, promote_dtype, query, table, None, adapter)
-        return _place(apply.dense(operands), out_sharding)
+        return _place(apply.dense(operands._replace(out_sharding=out_sharding)), out_sharding)
 
 
 QUANTIZED: dict[type, type] = {
@@ -146,10 +146,13 @@ def single_kernel(layer: nnx.Module, variable: nnx.Variable[Any]) -> Kernel:
     return kernel
 
 
-def _operands(layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, x: jax.Array) -> apply.Operands:
+def _operands(
+    layer: nnx.Linear | nnx.LinearGeneral | nnx.Einsum, x: jax.Array, out_sharding: Any
+) -> apply.Operands:
     kernel = single_kernel(layer, layer.kernel)
     bias = None if layer.bias is None else layer.bias[...]
-    return apply.gather_operands(layer, promote_dtype, x, kernel, bias, find_adapter(layer))
+    operands = apply.gather_operands(layer, promote_dtype, x, kernel, bias, find_adapter(layer))
+    return operands._replace(out_sharding=out_sharding)
 
 
 def _place(y: jax.Array, out_sharding: Any) -> jax.Array:
