@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -47,14 +48,15 @@ def read_chunks(path: Path, tokenizer: Tokenizer, count: int) -> np.ndarray:
     tokens = tokenizer.encode(path.read_text(encoding="utf-8"), add_special_tokens=False)
     available = len(tokens) // CHUNK_TOKENS
     if not 1 <= count <= available:
-        raise ValueError(f"--chunks is {count}, but {path} holds {available} whole chunks")
+        raise ValueError(f"{count} chunks are needed, but {path} holds {available} whole ones")
     chunks = np.array(tokens[: count * CHUNK_TOKENS], np.int32).reshape(count, CHUNK_TOKENS)
     if opening := tokenizer.encode(""):  # models trained with a BOS token need it in each chunk
         chunks[:, 0] = opening[0]
     return chunks
 
 
-def quantize_layers(model: Llama, scheme: Scheme) -> Llama:
+def quantize_layers(model: Llama, scheme: Scheme, samples: np.ndarray | None = None) -> Llama:
+    """Calibrates on `samples`, [chunks, tokens], if there are any."""
     return jaxq.nnx.quantize_model(
         model,
         scheme.format,
@@ -63,6 +65,7 @@ def quantize_layers(model: Llama, scheme: Scheme) -> Llama:
         activations=scheme.activations,
         rules=None if model.config.tied_head else {"lm_head": None},
         embeddings=None,
+        calibration=None if samples is None else samples[:, None],
     )
 
 
@@ -92,10 +95,18 @@ def loss_and_kl(model: Llama, chunk: Array, states: Array, float_states: Array) 
     return jnp.stack([loss, (jnp.exp(log_p) * (log_p - log_q)).sum(-1).mean()])
 
 
-def candidates(model: Llama, args: argparse.Namespace) -> Iterator[tuple[str, Llama]]:
+def candidates(
+    model: Llama, samples: np.ndarray, args: argparse.Namespace
+) -> Iterator[tuple[str, Llama]]:
     yield "float32", model
     for scheme in args.schemes:
         yield scheme.name, quantize_layers(model, scheme)
+        if len(samples):
+            start, cpu_start = time.perf_counter(), time.process_time()
+            calibrated = quantize_layers(model, scheme, samples)
+            wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
+            print(f"calibration took {wall:.0f} s, and {cpu:.0f} s of CPU time", file=sys.stderr)
+            yield "  calibrated", calibrated
     if args.q4_0:
         yield "llama.cpp Q4_0", round_layers_to_q4_0(model)
 
@@ -112,18 +123,29 @@ def parse_arguments() -> argparse.Namespace:
         help="such as int4-g32 (the default), int4-g128-zeros, or int4:fp8 for fp8 activations",
     )
     parser.add_argument("--chunks", type=int, default=16, help=f"of {CHUNK_TOKENS} tokens each")
+    parser.add_argument(
+        "--calibrate",
+        type=int,
+        default=0,
+        metavar="CHUNKS",
+        help="also score each scheme calibrated on this many chunks, which follow the scored ones",
+    )
     parser.add_argument("--q4-0", action="store_true", help="also score Q4_0 (needs gguf)")
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.chunks < 1 or args.calibrate < 0:
+        parser.error("--chunks must be positive, and --calibrate must not be negative")
+    return args
 
 
 def main(args: argparse.Namespace) -> None:
     folder = find_folder(args.model)
-    chunks = read_chunks(args.text, Tokenizer(folder), args.chunks)
+    chunks = read_chunks(args.text, Tokenizer(folder), args.chunks + args.calibrate)
+    chunks, samples = np.split(chunks, [args.chunks])
     model = load_model(folder, jnp.float32)
     float_states = [scored_states(model, chunk) for chunk in chunks]
 
     print(f"{'scheme':<22}{'perplexity':>11}{'mean KL':>10}{'std. error':>12}")
-    for name, candidate in candidates(model, args):
+    for name, candidate in candidates(model, samples, args):
         scores = []
         for chunk, reference in zip(chunks, float_states, strict=True):
             states = reference if candidate is model else scored_states(candidate, chunk)
