@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from jaxq.array import QArray
 from jaxq.checks import as_float_array, is_finite_float32, require
@@ -36,7 +36,7 @@ def find_sharding(array: Any, device: Destination, spec: jax.P | None = None) ->
     if isinstance(device, Mesh):
         return NamedSharding(device, jax.P() if spec is None else spec)
     if device is not None:
-        return SingleDeviceSharding(device)
+        return make_single_device_sharding(device)
     if (own := known_sharding(array)) is not None:
         return own
     if isinstance(array, jax.core.Tracer):
