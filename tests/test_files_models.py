@@ -151,7 +151,7 @@ def test_another_model_is_refused(model, small, path):
 
 def test_bad_shardings_are_refused(path):
     jaxq.save(path, {"a": np.ones(2, np.float32)})
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.device_put(0).sharding
     with pytest.raises(ValueError, match="shardings names 'b', which is not in the file"):
         jaxq.load(path, shardings={"b": sharding})
     with pytest.raises(TypeError, match="'a' is a str"):

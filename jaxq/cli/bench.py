@@ -102,11 +102,12 @@ def _copies(weights: Any) -> list[Any]:
 def _measure(layer: Layer, x: jax.Array, weights: list[Any]) -> float:
     """The median microseconds a call, over about a quarter of a second."""
     # XLA's CPU back end drops the barriers, and would then lift the calls out of a loop.
-    passes = 1 if x.device.platform == "cpu" else _PASSES
+    passes = 1 if jax.default_backend() == "cpu" else _PASSES
     call = functools.partial(jax.jit(functools.partial(_chain, layer, passes)), x, weights)
     jax.block_until_ready(call())
     # The next call is always queued, so the time to dispatch it is not counted.
-    running, ends = call(), []
+    running = call()
+    ends: list[float] = []
     while len(ends) < 4 or ends[-1] - ends[0] < 0.25:
         running, finished = call(), running
         finished[-1].block_until_ready()

@@ -9,6 +9,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -117,8 +118,8 @@ def _plan(
         is_layer = name.endswith(("weight", "kernel")) and (
             len(entry.shape) == 2 or (source.layout == "GGUF" and "_exps." in name)
         )
-        if (pattern := first_match(patterns, [name])) is not None:
-            format = rules[patterns.index(pattern)][1]
+        if (matched := first_match(patterns, [name])) is not None:
+            format = rules[patterns.index(matched)][1]
         elif is_layer:
             format = embeddings if _EMBEDDING.search(name) else default.format
         else:
@@ -176,7 +177,7 @@ def _quantize(w: np.ndarray, scheme: Scheme) -> QArray:
 
 def _join_channels(pieces: list[QArray]) -> QArray:
     """Side by side. Only the last may end in a partial tile."""
-    joined = {
+    joined: dict[str, Any] = {
         field: np.concatenate([getattr(qw, field) for qw in pieces], -2 if field == "codes" else -1)
         for field in pieces[0]._expected_leaves()
     }
