@@ -21,7 +21,9 @@ import jaxq
 
 MASKS = {"full": False, "causal": True}
 PEERS = ["cudnn", "xla"]
-ROUND_SECONDS = 0.04
+# A card at its power limit takes this long to settle on a case's clock. Each case runs so long
+# untimed, and then as long again.
+ROUND_SECONDS = 0.15
 POOL_SIZE = 2**20 + 7  # Coprime to every axis, so that no two heads are alike.
 
 
@@ -80,10 +82,12 @@ def show_speed(args: argparse.Namespace, names: list[str]) -> None:
     for case, call in calls.items():
         call().block_until_ready()
         counts[case] = max(3, round(ROUND_SECONDS / seconds_per_call(call, 1)))
-    rounds = [
-        {case: seconds_per_call(call, counts[case]) for case, call in calls.items()}
-        for _ in range(args.rounds)
-    ]
+
+    def settled(case: tuple[int, str, str]) -> float:
+        seconds_per_call(calls[case], counts[case])
+        return seconds_per_call(calls[case], counts[case])
+
+    rounds = [{case: settled(case) for case in cases} for _ in range(args.rounds)]
 
     print(f"Milliseconds a call, and how many times as fast as {names[0]}")
     print(f"{'tokens':>7} {'mask':<7}" + "".join(f"{name:>18}" for name in names))
@@ -131,7 +135,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=["cudnn"], help="xla needs tokens^2 memory"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="the median of these is reported")
+    parser.add_argument("--rounds", type=int, default=3, help="the median of these is reported")
     parser.add_argument("--memory", action="store_true", help="by default up to 131072 tokens")
     args = parser.parse_args()
 

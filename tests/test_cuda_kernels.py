@@ -161,15 +161,6 @@ def test_many_tiles(rng, kernel, m, k, n):
     )
 
 
-@pytest.mark.parametrize(
-    ("m", "k", "n", "format", "activations"),
-    [(500, 8100, 3000, "ternary", None), (250, 12200, 2900, "int8", "int8")],
-)
-def test_large_tiles_that_split_k(rng, m, k, n, format, activations):
-    weights = random_weights(rng, (k, n), USUAL_SCHEMES[format])
-    check("wgmma", [random_call(rng, weights, m, activations)])
-
-
 # XLA compiles a program for each of these, so they are few. test_activations.py has the rest.
 @pytest.mark.parametrize(
     "scheme", [Scheme("int4", 32, False), Scheme("int8", -1), Scheme("fp8", 128)], ids=str

@@ -206,8 +206,10 @@ def test_any_codes_may_follow_a_channel_and_starts_may_be_offset(rng):
     assert_stands_for(rng, padded, weights.dense)
 
 
-@pytest.mark.sanitizer
-def test_corrupt_leaves_are_read_within_bounds(rng):
+@pytest.mark.parametrize(
+    "reader", ["plain JAX", pytest.param("kernels", marks=pytest.mark.sanitizer)]
+)
+def test_corrupt_leaves_are_read_within_bounds(rng, reader):
     """Whatever the stream holds, a weight is zero or one of its channel's levels."""
     qw = jax.device_get(sparse_weights(rng, (K, N)).qw)
     length, limits = len(qw.codes), np.iinfo(np.int32)
@@ -222,7 +224,7 @@ def test_corrupt_leaves_are_read_within_bounds(rng):
 
     def run(qw):
         identity = np.eye(K, dtype=F32)
-        return *read(qw), identity @ qw, identity[:1] @ qw, identity[-16:] @ qw
+        return [identity[-m:] @ qw for m in (1, 16, K)] if reader == "kernels" else read(qw)
 
     corrupt = [
         dataclasses.replace(qw, codes=codes.astype(np.uint16), starts=starts.astype(np.int32))

@@ -5,17 +5,20 @@
 namespace jaxq {
 namespace {
 
+constexpr int64_t kMaxQueries = 65535 * 128;  // What a grid of the smallest blocks can cover.
+
 cuda::attention::Problem attention_of(const Call& call, const cuda::Device& device) {
   const Shape q = shape_of(operand(call, 0)), k = shape_of(operand(call, 1));
   require(q.size() == 4 && k.size() == 4, "q and k must have shape [batch, tokens, heads, dim]");
   require(k[2] > 0 && q[2] % k[2] == 0, "q's heads must be a multiple of k's");
-  require(q[1] <= kMaxExtent && k[1] <= kMaxExtent && q[3] <= kMaxExtent &&
+  require(q[1] <= kMaxQueries && k[1] <= kMaxExtent && q[3] <= kMaxExtent &&
               double(q[0]) * q[2] * (q[1] / 64 + 1) <= kMaxExtent &&
               double(q[0]) * k[2] * (k[1] / 64 + 1) <= kMaxExtent,
           "there are too many tokens");
 
   cuda::attention::Problem p{};
   p.batch = q[0], p.queries = q[1], p.heads = q[2], p.keys = k[1], p.kv_heads = k[2];
+  p.group_heads = p.heads / p.kv_heads;
   p.dtype = float_dtype(operand(call, 0), "q");
   require(p.dtype != DType::kF32, "q must be bfloat16 or float16");
   auto floats = [&](const ffi::AnyBuffer& buffer, const char* name, const Shape& shape) {

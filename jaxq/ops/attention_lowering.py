@@ -17,7 +17,7 @@ from jaxq.ops.override import AUTO
 
 KERNELS = ("wgmma", "mma")
 HEAD_DIMS = (64, 128)
-MIN_KERNEL_QUERIES = 256  # Fewer do not repay quantizing the keys and values.
+MIN_KERNEL_QUERIES = 64  # Fewer do not repay quantizing the keys and values.
 
 
 @functools.cache

@@ -17,11 +17,10 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
 }
 
 template <template <int, class> class BlockFor>
-cudaError_t launch_blocks(Problem problem, const Device& device, cudaStream_t stream) {
-  problem.section_heads = section_heads(problem);
+cudaError_t launch_blocks(const Problem& problem, const Device& device, cudaStream_t stream) {
   auto run = [&](auto block) {
     using Block = decltype(block);
-    const dim3 grid(problem.batch * problem.heads * ceil_div(problem.queries, Block::kQueries));
+    const dim3 grid = attention_grid(problem, Block::kQueries);
     return launch(kernel<Block>, problem,
                   {grid, Block::kThreads, Block::kSharedBytes, 0, problem.keys > 0}, device,
                   stream);

@@ -28,11 +28,9 @@ class MmaBlock {
         ptx::copy_async(stage(tile) + at, source + at);
       }
     };
-    ptx::wait_for_previous_kernel();
-    load(0);
 
     typename Rows::Queries queries;
-    Rows rows(block, queries);
+    Rows rows(block, queries, [&] { ptx::wait_for_previous_kernel(), load(0); });
     typename Rows::Sums sums = {};
     rows.for_each_tile(block, block.queries, [&](int tile, auto weigh) {
       ptx::wait_all_copies();

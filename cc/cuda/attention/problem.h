@@ -69,11 +69,11 @@ struct Problem {
   const int32_t* key_lengths;
   char* workspace;
   int batch, queries, keys, heads, kv_heads;
+  int group_heads;  // heads / kv_heads
   DType dtype;
   float scale;
   bool causal;
   Plan plan;
-  int section_heads;  // Set by the launcher. See schedule.cuh.
 };
 
 }  // namespace jaxq::cuda::attention

@@ -16,12 +16,9 @@ struct QueryBlock {
   // causal ones take the longest, and short blocks fill the last gaps best. For the same reason,
   // the block that is only partly filled is the earliest.
   __device__ static QueryBlock of_this_block(const Problem& p, int size) {
-    const unsigned per_head = ceil_div(p.queries, size), per_section = p.section_heads * per_head;
-    const unsigned top = blockIdx.x / per_section * p.section_heads;
-    const unsigned width = min(p.section_heads, p.batch * p.heads - top);
-    const unsigned index = blockIdx.x - top * per_head, flat = top + index % width;
-    const int head = flat % p.heads, end = ceil_div(p.queries, 64) * 64 - index / width * size;
-    return {Sequence(p, flat / p.heads, head / (p.heads / p.kv_heads)), head, {end - size, size}};
+    const unsigned flat = blockIdx.z * gridDim.x + blockIdx.x, head = flat % p.heads;
+    const int end = ceil_div(p.queries, 64) * 64 - blockIdx.y * size;
+    return {Sequence(p, flat / p.heads, head / p.group_heads), int(head), {end - size, size}};
   }
 
   // Of this lane's first row, and 8 less than that of its second.
@@ -36,12 +33,15 @@ struct QueryBlock {
   }
 };
 
-// As many heads as share about a third of Hopper's L2, in sections of even size.
-inline int section_heads(const Problem& p) {
-  const int64_t heads = int64_t{p.batch} * p.heads;
-  const int64_t most =
-      std::max<int64_t>(1, (17 << 20) / p.plan.head_bytes()) * (p.heads / p.kv_heads);
-  return ceil_div(heads, ceil_div(heads, most));
+// [head in the section][block of the head][section]. A section has about as many heads as share a
+// third of Hopper's L2.
+inline dim3 attention_grid(const Problem& p, int block_queries) {
+  constexpr int kSectionBytes = 17 << 20, kMaxSections = 65535;
+  const int heads = p.batch * p.heads;
+  const int64_t fitting = std::max<int64_t>(1, kSectionBytes / p.plan.head_bytes()) * p.group_heads;
+  int sections = std::min<int64_t>(ceil_div(heads, fitting), kMaxSections);
+  while (heads % sections) --sections;
+  return dim3(heads / sections, ceil_div(p.queries, block_queries), sections);
 }
 
 }  // namespace jaxq::cuda::attention

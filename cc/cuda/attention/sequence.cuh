@@ -3,6 +3,7 @@
 
 #include "cuda/attention/problem.h"
 #include "cuda/inputs.cuh"
+#include "cuda/ptx/math.cuh"
 
 namespace jaxq::cuda::attention {
 
@@ -50,21 +51,24 @@ struct Sequence {
   }
 };
 
-// Element i of some 16-bit floats.
-template <class Bits>
-__device__ __forceinline__ float element(const Bits& bits, int i, DType dtype) {
-  const uint32_t half = reinterpret_cast<const uint32_t*>(&bits)[i / 2] >> 16 * (i % 2);
-  return dtype == DType::kF16 ? to_float(half, DType::kF16) : to_float(half, DType::kBF16);
+// Element i of some floats of the 16-bit type T.
+template <class T, class Bits>
+__device__ __forceinline__ float element(const Bits& bits, int i) {
+  const uint32_t word = reinterpret_cast<const uint32_t*>(&bits)[i / 2];
+  if constexpr (std::is_same_v<T, half>)
+    return i % 2 ? unpack_halves(word).y : unpack_halves(word).x;
+  return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
 }
 
-// Compared as integers, magnitudes keep their order and NaN wins.
-__device__ __forceinline__ uint32_t magnitude(float value) {
-  return __float_as_uint(value) & 0x7fffffff;
+// The larger of a peak and a value's magnitude. NaN wins.
+__device__ __forceinline__ float raise_peak(float peak, float value) {
+  return ptx::max_or_nan(peak, fabsf(value));
 }
 
-__device__ __forceinline__ uint32_t int8_quad(float a, float b, float c, float d) {
-  auto pair = [](float x, float y) { return permute(__float2int_rn(x), __float2int_rn(y), 0x40); };
-  return permute(pair(a, b), pair(c, d), 0x5410);
+// Rounds four values times `multiplier`. Adding 1.5 * 2^23 leaves an integer in the low bits.
+__device__ __forceinline__ uint32_t int8_quad(const float* values, float multiplier) {
+  auto code = [&](int i) { return __float_as_uint(__fmul_rn(values[i], multiplier) + 0x1.8p23f); };
+  return permute(permute(code(0), code(1), 0x40), permute(code(2), code(3), 0x40), 0x5410);
 }
 
 __device__ __forceinline__ uint32_t e4m3_quad(float a, float b, float c, float d) {

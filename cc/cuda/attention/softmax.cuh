@@ -20,32 +20,43 @@ class Softmax {
   using Weights = uint32_t[kValueSteps][4];
   using Sums = float[kHeadDim / 8][4];
 
-  // Quantizes the queries, with a scale each, into A fragments.
-  __device__ Softmax(const QueryBlock& block, Queries& fragments) {
+  // Quantizes the queries, with a scale each, into A fragments. meanwhile() runs as they load.
+  template <class Meanwhile>
+  __device__ Softmax(const QueryBlock& block, Queries& fragments, Meanwhile meanwhile) {
     const Problem& p = block.sequence.problem;
-    uint2 raw[2][2 * kQuerySteps];
-#pragma unroll
-    for (int i = 0; i < 4 * kQuerySteps; ++i) {
-      const int query = block.query() + 8 * (i % 2);
-      const uint16_t* source = p.q + block.offset(query) + i / 2 * 16 + threadIdx.x % 4 * 4;
-      raw[i % 2][i / 2] = unsigned(query) < block.sequence.queries
-                              ? __ldg(reinterpret_cast<const uint2*>(source))
-                              : uint2{};
-    }
+    uint2 raw[2][2 * kQuerySteps] = {};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      auto at = [&](int i) { return element(raw[row][i / 4], i % 4, p.dtype); };
-      uint32_t peak = 0;
+      const int query = block.query() + 8 * row;
+      if (unsigned(query) >= block.sequence.queries) continue;
+      const auto* source = reinterpret_cast<const uint2*>(p.q + block.offset(query));
 #pragma unroll
-      for (int i = 0; i < kHeadDim / 4; ++i) peak = max(peak, magnitude(at(i)));
-      const ActivationScale scale(Activations::kInt8, __uint_as_float(max_over_lanes(peak, 4)));
-      // The codes take the sign, so that the largest sum is the largest score.
-      const float by = copysignf(scale.multiplier, p.scale);
+      for (int i = 0; i < 2 * kQuerySteps; ++i)
+        raw[row][i] = __ldg(source + threadIdx.x % 4 + 4 * i);
+    }
+    meanwhile();
+
+    float values[2][kHeadDim / 4];
+    auto unpack = [&](auto type) {
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 2; ++i) {
+        values[i % 2][i / 2] = element<decltype(type)>(raw[i % 2][i / 8], i / 2 % 4);
+      }
+    };
+    p.dtype == DType::kF16 ? unpack(half{}) : unpack(bf16{});
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float peak = 0;
+#pragma unroll
+      for (float value : values[row]) peak = raise_peak(peak, value);
+      peak = __uint_as_float(max_over_lanes(__float_as_uint(peak), 4));
+      const ActivationScale scale(Activations::kInt8, peak);
       factor_[row] = scale.scale * (fabsf(p.scale) * kLog2E);
+      // The codes take the sign, so that the largest sum is the largest score.
 #pragma unroll
-      for (int i = 0; i < kHeadDim / 4; i += 4) {
-        fragments[i / 8][i / 4 % 2 * 2 + row] =
-            int8_quad(at(i) * by, at(i + 1) * by, at(i + 2) * by, at(i + 3) * by);
+      for (int i = 0; i < 2 * kQuerySteps; ++i) {
+        fragments[i / 2][i % 2 * 2 + row] =
+            int8_quad(values[row] + 4 * i, copysignf(scale.multiplier, p.scale));
       }
     }
   }
@@ -120,8 +131,15 @@ class Softmax {
   __device__ void write(const QueryBlock& block, const Sums& sums) const {
     const Sequence& sequence = block.sequence;
     const Problem& p = sequence.problem;
-    const int first_channel = threadIdx.x % 4 * 8;
-    const auto* scales = reinterpret_cast<const float4*>(sequence.value_scales());
+    constexpr int kRuns = kHeadDim / 32;  // Of eight channels.
+    float4 scales[kRuns][2] = {};
+    if (sequence.keys > 0) {
+      const auto* source = reinterpret_cast<const float4*>(sequence.value_scales());
+#pragma unroll
+      for (int i = 0; i < 2 * kRuns; ++i) {
+        scales[i / 2][i % 2] = source[i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2];
+      }
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float total = total_[row] + __shfl_xor_sync(~0u, total_[row], 1);
@@ -129,22 +147,18 @@ class Softmax {
       const int query = block.query() + 8 * row;
       if (unsigned(query) >= p.queries) continue;
       const bool empty = query >= sequence.queries || total < kLeastTotal;
-      const float inverse = 1 / total;
+      const float inverse = __frcp_rn(total);
+      auto* out = reinterpret_cast<uint4*>(p.out + block.offset(query)) + threadIdx.x % 4;
 #pragma unroll
-      for (int run = 0; run < kHeadDim / 32; ++run) {
-        const int channel = 32 * run + first_channel;
-        uint32_t pairs[4] = {};
-        if (!empty) {
-          const float4 vectors[] = {scales[channel / 4], scales[channel / 4 + 1]};
-#pragma unroll
-          for (int j = 0; j < 4; ++j) {
-            const float2 scale = reinterpret_cast<const float2*>(vectors)[j];
-            pairs[j] = narrow_pair({sums[4 * run + j][2 * row] * inverse * scale.x,
-                                    sums[4 * run + j][2 * row + 1] * inverse * scale.y},
-                                   p.dtype);
-          }
-        }
-        *reinterpret_cast<uint4*>(p.out + block.offset(query) + channel) = bit_cast<uint4>(pairs);
+      for (int run = 0; run < kRuns; ++run) {
+        // Weights that were rounded up must not carry a result past the largest value.
+        auto result = [&](int i) {
+          const float code = sums[4 * run + i / 2][2 * row + i % 2] * inverse;
+          return ptx::clamp_magnitude(code, largest_code(Activations::kFp8)) *
+                 reinterpret_cast<const float*>(scales[run])[i];
+        };
+        auto pair = [&](int i) { return narrow_pair({result(i), result(i + 1)}, p.dtype); };
+        out[4 * run] = empty ? uint4{} : uint4{pair(0), pair(2), pair(4), pair(6)};
       }
     }
   }

@@ -60,7 +60,7 @@ class Consumer {
     } else {
       sum_by_spans(totals);
     }
-    if constexpr (kTokens <= 128 || kSpan == Span::kAll) {
+    if constexpr (kTokens <= 128) {
       if (block_.params.geometry.split > 1) return add_up_and_write(totals, output);
     }
     output.template write<kTiles>([&](int j, int i) { return float(totals[j][i]); });
@@ -237,7 +237,6 @@ class Consumer {
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
   __device__ void add_up_and_write(const Totals& totals, const gemm::Output& output) const {
     const int split = block_.params.geometry.split;
-    if constexpr (sums_replace_ring(kTokens)) ptx::sync_cluster();
     constexpr int kSlotBytes = 16 * kConsumerThreads;
     const uint32_t slots = block_.shared + layout_.partials + 16 * (32 * row_ + threadIdx.x % 32);
 #pragma unroll
@@ -306,7 +305,6 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     ptx::give_up_registers<40>();
     if (warp == 0) load_weights<Format, kInputs, kTokens>(block);
     if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
-    if (sums_replace_ring(kTokens) && g.split > 1) ptx::sync_cluster();
   } else {
     ptx::claim_registers<232>();
     Consumer<Format, Operand, kTokens, kSpan> consumer(block, warp - 4);

@@ -1,8 +1,6 @@
 // How the wgmma kernel divides its work and its shared memory.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/encoding.h"
 
 namespace jaxq::cuda::wgmma {
@@ -21,9 +19,6 @@ JAXQ_INLINE constexpr int stage_lines(int tokens, int input_bits) {
 JAXQ_INLINE constexpr int stage_inputs(int tokens, int input_bits) {
   return stage_lines(tokens, input_bits) * kLineBytes * 8 / input_bits;
 }
-
-// The partial sums of such tiles do not fit beside the ring, so they take its place.
-JAXQ_INLINE constexpr bool sums_replace_ring(int tokens) { return tokens > 128; }
 
 struct Geometry {
   int tokens;  // In a tile: 32, 64, 128 or 256.
@@ -61,9 +56,8 @@ struct Layout {
     x_scales = zeros + (has_zeros ? groups * kScaleBytes : 0);
     // The swizzle repeats every 1024 bytes.
     stage_bytes = ceil_div(x_scales + (has_x_scales ? 4 * groups * g.tokens : 0), 1024) * 1024;
-    partials = sums_replace_ring(g.tokens) ? 0 : g.depth * stage_bytes;
-    const int partial_bytes = g.split > 1 ? 4 * g.tokens * kChannels : 0;
-    barriers = std::max(g.depth * stage_bytes, partials + partial_bytes);
+    partials = g.depth * stage_bytes;
+    barriers = partials + (g.split > 1 ? 4 * g.tokens * kChannels : 0);
     bytes = barriers + 16 * (1 + g.depth);
   }
 };

@@ -36,10 +36,10 @@ struct Block {
   __device__ Block(const Params& kernel_params, uint32_t shared_memory)
       : params(kernel_params), shared(shared_memory), rank(blockIdx.x % params.geometry.cluster()) {
     // Short stages come in pairs. One past K is all zeros.
-    const int units = ceil_div(params.problem.matmul.weights.k, kPadK);
+    const int stages = ceil_div(params.problem.matmul.weights.k, kPadK) * (kPadK / kStageK);
     const int split = params.geometry.split, part = rank % split;
-    first_stage = units * part / split * (kPadK / kStageK);
-    end_stage = units * (part + 1) / split * (kPadK / kStageK);
+    first_stage = stages * part / split;
+    end_stage = stages * (part + 1) / split;
   }
 
   __device__ uint32_t sum_barrier() const { return shared + params.layout.barriers; }

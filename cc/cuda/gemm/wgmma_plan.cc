@@ -20,8 +20,9 @@ double estimate_cycles(const Workload& work, int input_bits, const Geometry& g,
   const int slots = g.split == 4 ? device.multiprocessors * 10 / 11 : device.multiprocessors;
   const double waves = ceil_div(count_tiles(work, g), std::max(1, slots / g.split));
   const double lines = ceil_div(int64_t{work.k} * input_bits / 8, wgmma::kLineBytes * g.split);
-  const double line = 2.9 * g.tokens + 290;
-  const double epilogue = 16.0 * g.tokens + (g.split == 1 ? 0 : g.tokens > 128 ? 8000 : 4000);
+  // The second term is the power limit, which large tiles run into.
+  const double line = std::max(2.9 * g.tokens + 290, 4.6 * g.tokens);
+  const double epilogue = 16.0 * g.tokens + (g.split > 1 ? 4000 : 0);
   return waves * (lines * line + epilogue);
 }
 
@@ -37,8 +38,10 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
     if (scales_spans && tokens != 128 && tokens != 64) continue;
     if (work.ragged && tokens > wgmma::kMaxRaggedTokens) continue;
     for (int split : {1, 2, 4}) {
-      const bool can_split = !work.ragged && (tokens <= 128 || plan.span == Span::kAll);
-      if (split > 1 && (!can_split || split > ceil_div(work.k, kPadK))) continue;
+      if (work.ragged && split > 1) continue;
+      if (split > 1 &&
+          (tokens > 128 || split > ceil_div(work.k, wgmma::stage_inputs(tokens, input_bits))))
+        continue;
       const Geometry g{tokens, split, 1};
       if (const double cycles = estimate_cycles(work, input_bits, g, device); cycles < least) {
         least = cycles, best = g;
