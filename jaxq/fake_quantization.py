@@ -61,4 +61,5 @@ def _round_trip(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -
         return dequantize(round_weights(w, codec, group_size, symmetric), w.dtype)
     codes, sizes = _round_to_extremes(w)
     negative, positive = jnp.split(sizes, 2, axis=-2)
-    return (codes * jnp.where(codes < 0, negative, positive)).astype(w.dtype)
+    rounded: jax.Array = codes * jnp.where(codes < 0, negative, positive)
+    return rounded.astype(w.dtype)

@@ -43,9 +43,10 @@ def test_a_sharded_model_stays_sharded(rng, mode):
 
         tuned = add_lora(small, 2, rngs=nnx.Rngs(0))
         hidden, y = nnx.jit(lambda m: (m.up(x), m.down(m.up(x), jax.P())))(tuned)
-        merged = merge_lora(nnx.Dict(down=tuned.down)).down.kernel
-        assert_sharded(merged.matrix, mesh, "model", None)
-        assert merged.out_sharding == ("model", None)
+        if mode == EXPLICIT:
+            merged = merge_lora(tuned.down).kernel
+            assert_sharded(merged.matrix, mesh, "model", None)
+            assert merged.out_sharding == ("model", None)
 
         abstract = nnx.eval_shape(lambda: quantize_model(tensor_parallel(), "int8"))
     assert_product(

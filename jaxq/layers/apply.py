@@ -1,6 +1,5 @@
 """What the layers compute, from a kernel that is packed or trainable."""
 
-import operator
 import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -94,11 +93,15 @@ def _look_up(table: Kernel, ids: jax.Array, adapter: Adapter | None) -> jax.Arra
         rows = dequantize_channels(table.matrix, ids)
     else:
         spec = jax.typeof(ids).sharding.spec
-        rows = with_auto_axes(operator.getitem, spec, table.dequantize(), ids)
+        rows = with_auto_axes(_take_rows, spec, table.dequantize(), ids)
     if adapter is not None:
         rows += adapter.scale * adapter.b.T[ids] @ adapter.a.T
     in_range = (ids >= 0) & (ids < count)
     return jnp.where(in_range[..., None], rows, jnp.nan)
+
+
+def _take_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return table[ids]
 
 
 def _rounded_einsum(operands: Operands, kernel: TrainableKernel, equation: str) -> jax.Array:

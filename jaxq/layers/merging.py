@@ -1,6 +1,7 @@
 """Rounds a low-rank update into packed weights."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,12 @@ def merge_adapter(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) 
             one, a, b = jax.tree.map(lambda leaf, i=i: leaf[i], (qw, adapter.a, adapter.b))
             merged.append(merge_adapter(one, Adapter(a, b, adapter.scale), scheme, one_key))
         return stack(merged)
+    # sub1 cannot be packed under jit.
+    merge = _traced_merge if isinstance(get_format(scheme.format), TileFormat) else _merge_matrix
+    return merge(qw, adapter, scheme, key)
+
+
+def _merge_matrix(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) -> QArray:
     a, b = adapter.a.astype(jnp.float32), adapter.scale * adapter.b.astype(jnp.float32)
     if qw.transform is not None:
         a = qw.transform.apply(a.T).T
@@ -37,7 +44,9 @@ def merge_adapter(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) 
     return dataclasses.replace(new, transform=qw.transform)
 
 
-@jax.jit
+_traced_merge: Callable[..., QArray] = jax.jit(_merge_matrix, static_argnums=2)
+
+
 def _keep_small_updates(old: QArray, new: QArray, update: jax.Array, key: jax.Array) -> QArray:
     """`new`, but for the groups whose update is so small that the nearest codes would lose it.
 

@@ -36,7 +36,8 @@ def find_sharding(array: Any, device: Destination, spec: jax.P | None = None) ->
     if isinstance(device, Mesh):
         return NamedSharding(device, jax.P() if spec is None else spec)
     if device is not None:
-        return make_single_device_sharding(device)
+        single: Sharding = make_single_device_sharding(device)
+        return single
     if (own := known_sharding(array)) is not None:
         return own
     if isinstance(array, jax.core.Tracer):

@@ -13,8 +13,6 @@ from jaxq.layers.kernels import PackedKernel
 from jaxq.layers.packing import Destination, find_sharding, pack_kernel, place
 from jaxq.layers.plan import Pack
 
-__all__ = ["Packed", "PackedKernel", "find_variable_sharding", "in_place_of", "pack_variable"]
-
 
 class Packed(nnx.Variable[PackedKernel]):
     """The Variable of packed weights. It is not an `nnx.Param`, so training leaves it alone.
@@ -59,12 +57,6 @@ def in_place_of(variable: nnx.Variable[Any], kernel: PackedKernel) -> Packed:
 
 def find_variable_sharding(variable: nnx.Variable[Any], device: Destination) -> Sharding | None:
     return find_sharding(variable.get_value(), device, get_var_pspec(variable))
-
-
-def pack_kernel_quietly(kernel: Any, folding: Any, scheme: Any, name: str) -> Packed:
-    from jaxq.layers import packing
-
-    return Packed(packing.pack_kernel_quietly(kernel, folding, scheme, name))
 
 
 def pack_variable(variable: nnx.Variable[Any], step: Pack, name: str) -> Packed:

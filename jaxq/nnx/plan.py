@@ -1,3 +1,0 @@
-from jaxq.layers.plan import Pack
-
-__all__ = ["Pack"]
