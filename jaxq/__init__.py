@@ -4,8 +4,8 @@ from jaxq import export
 from jaxq.array import QArray, stack
 from jaxq.codes import dequantize, from_codes, to_codes
 from jaxq.fake_quantization import fake_quantize
-from jaxq.io.checkpoint import load, save
-from jaxq.ops.attention import dot_product_attention
+from jaxq.io.own.checkpoint import load, save
+from jaxq.ops.attention.api import dot_product_attention
 from jaxq.ops.explain import explain
 from jaxq.ops.matmul import matmul
 from jaxq.ops.override import use_kernel

@@ -8,8 +8,8 @@ import pytest
 
 import attention_cases as cases
 from attention_cases import check, gaussian, run_alone
-from jaxq.ops.attention_exact import exact_attention
-from jaxq.ops.attention_operands import Operands, Options
+from jaxq.ops.attention.exact import exact_attention
+from jaxq.ops.attention.operands import Operands, Options
 from oracle import BF16, F16, F32
 
 # Compiling is what costs, so the tests share these shapes, and vary the values and the lengths.

@@ -10,7 +10,7 @@ import pytest
 import attention_cases as cases
 import jaxq
 from attention_cases import gaussian, quantizing
-from jaxq.ops.attention_lowering import warn_of_exact_attention
+from jaxq.ops.attention.lowering import warn_of_exact_attention
 from oracle import F16, F32
 
 MASK = np.random.default_rng(0).random((2, 1, 6, 7)) < 0.7

@@ -8,7 +8,7 @@ import pytest
 import attention_cases as cases
 from attention_cases import check, gaussian, run
 from jaxq.ops import native
-from jaxq.ops.attention_lowering import MIN_KERNEL_QUERIES
+from jaxq.ops.attention.lowering import MIN_KERNEL_QUERIES
 from oracle import BF16, F16, F32
 
 pytestmark = pytest.mark.gpu

@@ -12,7 +12,8 @@ import jaxq
 import jaxq.export
 import meshes
 from attention_cases import check, gaussian, quantizing
-from jaxq.ops import attention_lowering, native
+from jaxq.ops import native
+from jaxq.ops.attention.lowering import MIN_KERNEL_QUERIES, warn_of_exact_attention
 from meshes import EXPLICIT, assert_sharded, in_both_modes, make_mesh, place
 from oracle import BF16, F16, F32
 
@@ -94,7 +95,7 @@ def test_which_calls_take_a_cuda_kernel(monkeypatch):
         return f"@{native.target('attention')}" in export_for_cuda(*arguments).mlir_module()
 
     monkeypatch.setattr(native, "cuda_device", lambda: (90, 132, 227 * 1024, True))
-    enough = attention_lowering.MIN_KERNEL_QUERIES
+    enough = MIN_KERNEL_QUERIES
     assert takes_kernel(enough)
     assert takes_kernel(enough + 1, 80, F32)
     assert takes_kernel(*jax.export.symbolic_shape("tokens"))
@@ -107,7 +108,7 @@ def test_which_calls_take_a_cuda_kernel(monkeypatch):
 @needs_native
 def test_an_old_card_takes_exact_attention_and_warns_once(monkeypatch):
     monkeypatch.setattr(native, "cuda_device", lambda: (75, 40, 64 * 1024, False))
-    attention_lowering.warn_of_exact_attention.cache_clear()
+    warn_of_exact_attention.cache_clear()
     with pytest.warns(RuntimeWarning, match="compute capability 8.0"):
         assert native.target("attention") not in export_for_cuda(5000).mlir_module()
     export_for_cuda(6000)

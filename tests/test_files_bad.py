@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import jaxq
 from jaxq.io.errors import BadFileError
-from jaxq.io.own_file import OwnFile
+from jaxq.io.own.file import OwnFile
 from jaxq.io.safetensors_file import SafetensorsFile
 
 GOOD = (Path(__file__).parent / "data" / "version1.safetensors").read_bytes()

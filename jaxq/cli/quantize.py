@@ -20,8 +20,8 @@ from jaxq.checks import is_finite_float32, require
 from jaxq.cli.common import add_format_arguments, format_bytes
 from jaxq.formats import FORMATS, get_format
 from jaxq.io.errors import BadFileError, printable
-from jaxq.io.nest import Stored
-from jaxq.io.own_file import NAME_IN_FOLDER, write_own_file
+from jaxq.io.own.file import NAME_IN_FOLDER, write_own_file
+from jaxq.io.own.nest import Stored
 from jaxq.io.reading import open_source
 from jaxq.io.source import Entry, Source
 from jaxq.layout import TILE_N, TileFormat

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from jaxq.io.errors import PathLike, printable
-from jaxq.io.gguf_source import SPLIT_NAME
+from jaxq.io.gguf.source import SPLIT_NAME
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.+-]*/)*\w[\w.+-]*\.gguf))?", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")

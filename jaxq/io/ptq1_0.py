@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from jaxq.array import QArray
 from jaxq.codes import pack, to_codes
 from jaxq.formats.ternary import DIGITS_PER_BYTE, TERNARY, join_digits
-from jaxq.io import gguf_blocks
 from jaxq.io.checks import as_size, check_exportable, narrow_scales
+from jaxq.io.gguf import blocks as gguf_blocks
 from jaxq.layout import PER_CHANNEL, ceil_div, pad_axis
 
 _BLOCK_K, _BLOCK_BYTES, _CODE_BYTES = 128, 28, 26

@@ -6,12 +6,12 @@ import jax
 
 from jaxq.array import QArray
 from jaxq.io.errors import BadFileError, PathLike, printable, read_start
-from jaxq.io.gguf_file import MAGIC
-from jaxq.io.gguf_source import SPLIT_NAME, open_gguf
-from jaxq.io.hf_folder import Shards
-from jaxq.io.hf_source import open_hugging_face, read_config
+from jaxq.io.gguf.file import MAGIC
+from jaxq.io.gguf.source import SPLIT_NAME, open_gguf
 from jaxq.io.hub import locate
-from jaxq.io.own_file import OwnFile, is_own_file
+from jaxq.io.hugging_face.folder import Shards
+from jaxq.io.hugging_face.source import open_hugging_face, read_config
+from jaxq.io.own.file import OwnFile, is_own_file
 from jaxq.io.source import Source
 
 

@@ -14,7 +14,9 @@ _forced = jax.make_user_context(os.environ.get(_VARIABLE) or AUTO)
 
 
 def use_kernel(name: str) -> AbstractContextManager[None]:
-    """A context in which `matmul` takes the named CUDA kernel, whatever it would have chosen.
+    """A context in which `matmul` and `ragged_dot` take the named CUDA kernel.
+
+    "wgmma" and "mma" also force the kernel of `dot_product_attention`.
 
     Args:
         name: "decode", "wgmma", "mma", "dp4a", "gather" (sub1's), "dequantize", or "auto" for

@@ -41,6 +41,7 @@ def register_lowerings(
 
     def lower(platform: str, context: Any, *values: Any, tree: Any, options: Any) -> Any:
         product = describe(tree.unflatten(context.avals_in), options)
+        x, _ = product.factors(product.operands)
         (result,) = context.avals_out
 
         def multiply(operands: Any, split: Split) -> jax.Array:
@@ -50,7 +51,7 @@ def register_lowerings(
         devices = compat.device_count(context)
         has_auto_axes = mesh.empty or count_shards(mesh.auto_axes, mesh) > 1
         is_split = any(any(aval.sharding.spec) for aval in context.avals_in)
-        is_symbolic = any(map(jax.export.is_symbolic_dim, product.operands.x.shape))
+        is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
         if is_symbolic and mesh.manual_axes and platform != "other":
             raise ValueError(  # JAX would crash when it loads the program.
                 f"{primitive.name} cannot be exported with a symbolic size inside shard_map, "
@@ -92,7 +93,7 @@ def _whole(multiply: Multiply, result: Any, operands: Any) -> jax.Array:
 def _by_types(product: Product, multiply: Multiply, result: Any, operands: Any) -> jax.Array:
     """For Explicit axes, whose shardings are known already."""
     mesh, of_result = result.sharding.mesh, result.sharding.spec
-    x, codes = product.operands.x, product.operands.qw.codes
+    x, codes = product.factors(product.operands)
     split = product.choose_split(mesh, x.sharding.spec, codes.sharding.spec, of_result)
     specs = specs_of(product.names, split)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -113,7 +114,7 @@ def _by_partitioner(
     """For Auto axes: XLA propagates shardings by a rule, and then asks for one device's program."""
 
     def partition(_: Mesh, arguments: Sequence[Any], wanted: Any) -> tuple[Any, ...]:
-        mesh, chosen = compat.decode_shardings([arguments[0].x, arguments[0].qw.codes, wanted])
+        mesh, chosen = compat.decode_shardings([*product.factors(arguments[0]), wanted])
         split = product.choose_split(mesh, *chosen)
         specs = specs_of((product.result_names, (product.names,)), split)
 

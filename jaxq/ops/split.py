@@ -21,10 +21,15 @@ class Product:
     An axis that the result lacks is summed over, and one without a name is never split.
     """
 
-    operands: Any  # Abstract, with at least the fields x and qw.
+    operands: Any  # Abstract.
     names: Any  # The same tree, of names.
     result_names: jax.P
     result_shape: tuple[int, ...]
+
+    @staticmethod
+    def factors(operands: Any) -> tuple[Any, Any]:
+        """The two leaves of `operands`, or of `names`, whose shardings choose a split."""
+        return operands.x, operands.qw.codes
 
     @property
     def blocks(self) -> dict[str, int]:
@@ -41,7 +46,7 @@ class Product:
 
         That axis is for data parallelism, and packed weights that it splits are gathered.
         """
-        x, weights = _by_name(self.names.x, of_x), _by_name(self.names.qw.codes, of_codes)
+        x, weights = map(_by_name, self.factors(self.names), (of_x, of_codes))
         result = _by_name(self.result_names, of_result)
         kept = {name: axes for name, axes in x.items() if name in result}
         alike = {name: tuple(a for a in axes if a in result[name]) for name, axes in kept.items()}
@@ -87,7 +92,8 @@ def specs_of(names: Any, split: Split) -> Any:
 
 def result_aval(product: Product, dtype: Any) -> Any:
     # From x's, which has the axes that vary under shard_map.
-    return product.operands.x.update(
+    x, _ = product.factors(product.operands)
+    return x.update(
         shape=product.result_shape, dtype=dtype, weak_type=False, sharding=product.explicit_result()
     )
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.ops import native
-from jaxq.ops.attention_blockwise import TILE_KEYS, blockwise_attention
-from jaxq.ops.attention_exact import exact_attention
-from jaxq.ops.attention_operands import Operands, Options, count_valid, smooth
+from jaxq.ops.attention.blockwise import TILE_KEYS, blockwise_attention
+from jaxq.ops.attention.exact import exact_attention
+from jaxq.ops.attention.operands import Operands, Options, count_valid, smooth
 from jaxq.ops.handlers import or_empty
 from jaxq.ops.override import AUTO
 

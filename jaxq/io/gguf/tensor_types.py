@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.io import gguf_blocks as blocks
+from jaxq.io.gguf import blocks
 from jaxq.io.repack import ROUNDED_BLOCK, Rows, round_to_int8
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxq.array import QArray
-from jaxq.io.nest import Key
+from jaxq.io.own.nest import Key
 from jaxq.layers.kernels import PackedKernel
 
 Children = dict[Key, Any]

@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxq.array import QArray
 from jaxq.io.errors import BadFileError, printable
-from jaxq.io.gguf_file import GgufFile, Record
-from jaxq.io.gguf_types import PLAIN, PQ2_0_ID, Q2_0_ID, BlockType, block_type
-from jaxq.io.hadamard import find_rotations
+from jaxq.io.gguf.file import GgufFile, Record
+from jaxq.io.gguf.hadamard import find_rotations
+from jaxq.io.gguf.tensor_types import PLAIN, PQ2_0_ID, Q2_0_ID, BlockType, block_type
 from jaxq.io.repack import Rows, decoding, notice, repack
 from jaxq.io.source import Entry, Source
 from jaxq.transform import InputTransform

@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.io.hf_folder import Shards
-from jaxq.io.hf_layer import (
+from jaxq.io.hugging_face.folder import Shards
+from jaxq.io.hugging_face.layer import (
     Describe,
     Layer,
     Settings,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxq.activations import quantize_groups
 from jaxq.formats.fp8 import FP8
-from jaxq.ops.attention_operands import (
+from jaxq.ops.attention.operands import (
     Operands,
     Options,
     count_valid,

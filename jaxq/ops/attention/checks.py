@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.checks import as_array, as_float_array
-from jaxq.ops.attention_operands import Operands
+from jaxq.ops.attention.operands import Operands
 
 
 def check_operands(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxq.ops.attention_operands import Operands, Options, clear_padding, keep_first, split_tokens
+from jaxq.ops.attention.operands import Operands, Options, clear_padding, keep_first, split_tokens
 
 _BLOCK_QUERIES = 256
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxq.array import QArray
 from jaxq.io.errors import PathLike
-from jaxq.io.nest import SCALARS, Key, KeyPath, Stored, StoredKernel, StoredKey, join
-from jaxq.io.own_file import NAME_IN_FOLDER, OwnFile, OwnFileWriter, write_own_file
-from jaxq.io.restore import Restorer
+from jaxq.io.own.file import NAME_IN_FOLDER, OwnFile, OwnFileWriter, write_own_file
+from jaxq.io.own.nest import SCALARS, Key, KeyPath, Stored, StoredKernel, StoredKey, join
+from jaxq.io.own.restore import Restorer
+from jaxq.io.own.walk import branch, is_nnx, unwrap
 from jaxq.io.safetensors_file import SafetensorsFile
-from jaxq.io.walk import branch, is_nnx, unwrap
 from jaxq.layers.kernels import PackedKernel
 
 
@@ -57,7 +57,7 @@ class _Saver:
         """Writes the tensors of `node`, and returns the nest that describes it."""
         node = unwrap(node)
         if is_nnx(node, "Pytree"):
-            from jaxq.io.models import model_variables
+            from jaxq.io.own.models import model_variables
 
             node = model_variables(node)
         if (level := branch(node)) is None:

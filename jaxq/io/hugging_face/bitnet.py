@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.io.hf_folder import Shards
-from jaxq.io.hf_layer import Describe, Layer, Settings, choice
+from jaxq.io.hugging_face.folder import Shards
+from jaxq.io.hugging_face.layer import Describe, Layer, Settings, choice
 from jaxq.io.repack import Rows
 from jaxq.layout import PER_CHANNEL
 

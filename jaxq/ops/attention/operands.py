@@ -1,7 +1,6 @@
 """What the attention primitive takes, and which of its tokens are padding."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import jax
@@ -14,15 +13,6 @@ class Operands(NamedTuple):
     value: jax.Array
     query_lengths: jax.Array | None = None  # int32 [*batch]
     key_lengths: jax.Array | None = None
-
-    # The two operands whose shardings choose a split, under a matmul's names for them.
-    @property
-    def x(self) -> jax.Array:
-        return self.query
-
-    @property
-    def qw(self) -> SimpleNamespace:
-        return SimpleNamespace(codes=self.key)
 
 
 @dataclasses.dataclass(frozen=True)

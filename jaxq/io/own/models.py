@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from flax import nnx
 
-from jaxq.io.nest import KeyPath, StoredKernel, join
+from jaxq.io.own.nest import KeyPath, StoredKernel, join
 from jaxq.nnx.install import install
 from jaxq.nnx.survey import Site, find_sites
 from jaxq.nnx.weights import in_place_of
 
 if TYPE_CHECKING:
-    from jaxq.io.restore import Restorer
+    from jaxq.io.own.restore import Restorer
 
 
 def model_variables(model: Any) -> dict[Any, Any]:

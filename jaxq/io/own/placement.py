@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 
 from jaxq.array import QArray
-from jaxq.io.nest import KeyPath, join
-from jaxq.io.walk import branch, unwrap
+from jaxq.io.own.nest import KeyPath, join
+from jaxq.io.own.walk import branch, unwrap
 from jaxq.layers.kernels import PackedKernel
 from jaxq.meshes import known_sharding
 from jaxq.sharding import shard, sharding_of

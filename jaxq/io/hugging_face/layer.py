@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxq.array import QArray
 from jaxq.io.errors import printable
-from jaxq.io.hf_folder import Shards
+from jaxq.io.hugging_face.folder import Shards
 from jaxq.io.repack import ROUNDED_BLOCK, Rows, group_size_for, repack, round_to_int8
 from jaxq.layout import PER_CHANNEL
 from jaxq.transform import InputTransform

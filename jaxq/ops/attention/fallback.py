@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq.ops.attention_exact import jax_attention
-from jaxq.ops.attention_operands import Operands, clear_padding, keep_first
+from jaxq.ops.attention.exact import jax_attention
+from jaxq.ops.attention.operands import Operands, clear_padding, keep_first
 
 
 class Logits(NamedTuple):

@@ -15,9 +15,9 @@ import numpy as np
 from jaxq.activations import check_activations
 from jaxq.array import QArray, check_qarray
 from jaxq.formats import get_format
-from jaxq.io import nest
 from jaxq.io.errors import BadFileError, PathLike, printable
-from jaxq.io.plain_layout import Record, from_parts, to_parts
+from jaxq.io.own import nest
+from jaxq.io.own.plain_layout import Record, from_parts, to_parts
 from jaxq.io.safetensors_file import SafetensorsFile
 from jaxq.io.safetensors_writer import SafetensorsWriter, write_safetensors
 from jaxq.io.source import Entry

@@ -9,11 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.meshes import vary_with
-from jaxq.ops.attention_checks import check_flag, check_like_logits, check_operands, check_scale
-from jaxq.ops.attention_fallback import Logits, through_flax, through_jax
-from jaxq.ops.attention_lowering import HEAD_DIMS, KERNELS, warn_of_exact_attention
-from jaxq.ops.attention_operands import Operands, Options, clear_padding
-from jaxq.ops.attention_primitive import bind
+from jaxq.ops.attention.checks import check_flag, check_like_logits, check_operands, check_scale
+from jaxq.ops.attention.fallback import Logits, through_flax, through_jax
+from jaxq.ops.attention.lowering import HEAD_DIMS, KERNELS, warn_of_exact_attention
+from jaxq.ops.attention.operands import Operands, Options, clear_padding
+from jaxq.ops.attention.primitive import bind
 from jaxq.ops.override import AUTO, forced_kernel
 
 _KERNEL_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)

@@ -12,10 +12,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from jaxq.meshes import typed_like, with_auto_axes
-from jaxq.ops.attention_exact import exact_attention
-from jaxq.ops.attention_lowering import lower_attention
-from jaxq.ops.attention_operands import Operands, Options
-from jaxq.ops.attention_split import describe_attention
+from jaxq.ops.attention.exact import exact_attention
+from jaxq.ops.attention.lowering import lower_attention
+from jaxq.ops.attention.operands import Operands, Options
+from jaxq.ops.attention.split import describe_attention
 from jaxq.ops.partition import register_lowerings
 from jaxq.ops.split import result_aval
 

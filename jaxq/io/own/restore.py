@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.array import QArray
-from jaxq.io import nest
 from jaxq.io.errors import printable
-from jaxq.io.nest import KeyPath, Stored, StoredKernel, StoredKey, join
-from jaxq.io.own_file import OwnFile
-from jaxq.io.placement import Shardings, place
-from jaxq.io.walk import branch, is_nnx, unwrap
+from jaxq.io.own import nest
+from jaxq.io.own.file import OwnFile
+from jaxq.io.own.nest import KeyPath, Stored, StoredKernel, StoredKey, join
+from jaxq.io.own.placement import Shardings, place
+from jaxq.io.own.walk import branch, is_nnx, unwrap
 from jaxq.layers.kernels import PackedKernel
 
 
@@ -35,7 +35,7 @@ class Restorer:
         if is_nnx(like, "Variable"):
             return like.replace(self.restore(unwrap(like), path))
         if is_nnx(like, "Pytree"):
-            from jaxq.io.models import restore_model
+            from jaxq.io.own.models import restore_model
 
             return restore_model(self, like, path)
         if (level := branch(like)) is not None:

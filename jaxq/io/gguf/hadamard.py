@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxq.io.errors import printable
-from jaxq.io.gguf_file import is_power_of_two
+from jaxq.io.gguf.file import is_power_of_two
 from jaxq.transform import InputTransform
 
 _PREFIX = "prism.hadamard."

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq.array import QArray
-from jaxq.io.bitnet import bitnet_layers
-from jaxq.io.compressed_tensors import compressed_layers
 from jaxq.io.errors import BadFileError, printable
-from jaxq.io.gptq import awq_layers, gptq_layers
-from jaxq.io.hf_folder import Shards, read_json
-from jaxq.io.hf_layer import Layer, Settings, choice
+from jaxq.io.hugging_face.bitnet import bitnet_layers
+from jaxq.io.hugging_face.compressed_tensors import compressed_layers
+from jaxq.io.hugging_face.folder import Shards, read_json
+from jaxq.io.hugging_face.gptq import awq_layers, gptq_layers
+from jaxq.io.hugging_face.layer import Layer, Settings, choice
 from jaxq.io.repack import decoding, notice
 from jaxq.io.source import Entry, Source
 

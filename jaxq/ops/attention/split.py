@@ -1,16 +1,20 @@
 """How attention is split over devices: by batch and by heads, so that none waits for another."""
 
+from typing import Any
+
 import jax
 from jax.sharding import NamedSharding
 
-from jaxq.ops.attention_operands import Operands, Options
+from jaxq.ops.attention.operands import Operands, Options
 from jaxq.ops.split import Product
 
 _HEADS = "heads"
 
 
 class _Attention(Product):
-    """Its x is the queries, and its weights are the keys."""
+    @staticmethod
+    def factors(operands: Any) -> tuple[Any, Any]:
+        return operands.query, operands.key
 
     @property
     def blocks(self) -> dict[str, int]:

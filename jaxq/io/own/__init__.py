@@ -1,0 +1,1 @@
+"""jaxq's own files."""
