@@ -9,7 +9,7 @@ from jaxq.ops.attention.api import dot_product_attention
 from jaxq.ops.explain import explain
 from jaxq.ops.matmul import matmul
 from jaxq.ops.override import use_kernel
-from jaxq.ops.ragged_dot import ragged_dot
+from jaxq.ops.ragged.api import ragged_dot
 from jaxq.quantization import quantize
 from jaxq.sharding import shard
 from jaxq.tree import quantize_tree

@@ -13,7 +13,7 @@ from jaxq.codes import dequantize
 from jaxq.formats import get_format
 from jaxq.layout import PER_CHANNEL, Format, TileFormat, pad_axis
 from jaxq.meshes import with_auto_axes
-from jaxq.quantization import _round_to_extremes, check_symmetric, resolve_group_size, round_weights
+from jaxq.quantization import check_symmetric, resolve_group_size, round_to_extremes, round_weights
 
 
 def fake_quantize(
@@ -59,7 +59,7 @@ def _straight_through(function: Callable[[jax.Array], jax.Array], x: jax.Array) 
 def _round_trip(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> jax.Array:
     if isinstance(codec, TileFormat):
         return dequantize(round_weights(w, codec, group_size, symmetric), w.dtype)
-    codes, sizes = _round_to_extremes(w)
+    codes, sizes = round_to_extremes(w)
     negative, positive = jnp.split(sizes, 2, axis=-2)
     rounded: jax.Array = codes * jnp.where(codes < 0, negative, positive)
     return rounded.astype(w.dtype)

@@ -60,7 +60,7 @@ def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool)
         return qw
     require_concrete(w, "weights")
     with jax.ensure_compile_time_eval():
-        qw = pack_streams(*_round_to_extremes(w))
+        qw = pack_streams(*round_to_extremes(w))
         return qw if sharding is None else shard(qw, sharding)
 
 
@@ -105,7 +105,7 @@ def check_symmetric(codec: Format, symmetric: bool) -> None:
 
 
 @jax.jit
-def _round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
+def round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     """QMoE's grid: 0 and each channel's extremes. Gives the arguments of `pack_streams`."""
     w = w.astype(jnp.float32)
     low, high = w.min(axis=-2, keepdims=True, initial=0), w.max(axis=-2, keepdims=True, initial=0)

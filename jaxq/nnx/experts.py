@@ -17,8 +17,8 @@ from jaxq.layers.packing import pack_kernel
 from jaxq.layers.plan import Pack
 from jaxq.nnx.layers import find_adapter, single_kernel
 from jaxq.nnx.weights import Packed
-from jaxq.ops.ragged_dot import ragged_dot
-from jaxq.ops.ragged_groups import as_group_sizes, experts_of_rows
+from jaxq.ops.ragged.api import ragged_dot
+from jaxq.ops.ragged.groups import as_group_sizes, experts_of_rows
 from jaxq.rules import Scheme
 
 # The experts are not part of the fan-in.

@@ -9,11 +9,11 @@ import numpy as np
 from jaxq.activations import FLOAT, quantize_groups
 from jaxq.layout import PER_CHANNEL
 from jaxq.meshes import MeshAxes
-from jaxq.ops import ragged_lowering
 from jaxq.ops.lowering import finish, lower_matmul
 from jaxq.ops.operands import Operands, Options, result_shape, token_axes
-from jaxq.ops.ragged_groups import effective_sizes
-from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions, lower_ragged_dot
+from jaxq.ops.ragged import lowering as ragged_lowering
+from jaxq.ops.ragged.groups import effective_sizes
+from jaxq.ops.ragged.lowering import RaggedOperands, RaggedOptions, lower_ragged_dot
 from jaxq.ops.split import K, N, Product, Split
 
 _EXPERTS = "experts"

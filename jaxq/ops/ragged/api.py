@@ -12,9 +12,9 @@ from jaxq.checks import as_float_array
 from jaxq.meshes import vary_with, with_auto_axes
 from jaxq.ops.matmul import check_contraction, kernel_dtype
 from jaxq.ops.override import forced_kernel
-from jaxq.ops.ragged_groups import as_group_sizes, experts_of_rows
-from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions
-from jaxq.ops.ragged_primitive import bind
+from jaxq.ops.ragged.groups import as_group_sizes, experts_of_rows
+from jaxq.ops.ragged.lowering import RaggedOperands, RaggedOptions
+from jaxq.ops.ragged.primitive import bind
 from jaxq.transform import InputTransform
 
 

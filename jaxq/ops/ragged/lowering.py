@@ -15,7 +15,7 @@ from jaxq.ops.handlers import call
 from jaxq.ops.lowering import lower_matmul
 from jaxq.ops.operands import Operands, Options
 from jaxq.ops.plan import DEQUANTIZE, plan_matmul
-from jaxq.ops.ragged_groups import group_ends
+from jaxq.ops.ragged.groups import group_ends
 
 _TILE_STEP = 16
 _TILE_FOR_SYMBOLIC_SIZES = 128

@@ -15,8 +15,8 @@ from jax.interpreters import ad, batching, xla
 
 from jaxq.meshes import typed_like
 from jaxq.ops.partition import register_lowerings
-from jaxq.ops.ragged_groups import effective_sizes, experts_of_rows
-from jaxq.ops.ragged_lowering import RaggedOperands, RaggedOptions
+from jaxq.ops.ragged.groups import effective_sizes, experts_of_rows
+from jaxq.ops.ragged.lowering import RaggedOperands, RaggedOptions
 from jaxq.ops.shards import describe_ragged_dot, ragged_dot_shard
 from jaxq.ops.split import result_aval
 

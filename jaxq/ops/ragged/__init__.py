@@ -1,0 +1,1 @@
+"""The grouped matmul for mixtures of experts."""
