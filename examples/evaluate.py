@@ -43,13 +43,14 @@ def parse_scheme(name: str) -> Scheme:
     return Scheme(name, match[1], int(match[2]) if match[2] else None, not match[3], match[4])
 
 
-def read_chunks(path: Path, tokenizer: Tokenizer, count: int) -> np.ndarray:
-    """Returns the first `count` chunks of the text, as [count, CHUNK_TOKENS]."""
+def read_chunks(path: Path, tokenizer: Tokenizer, count: int, last: int = 0) -> np.ndarray:
+    """Returns the text's first `count` chunks and then its `last`, as rows of CHUNK_TOKENS."""
     tokens = tokenizer.encode(path.read_text(encoding="utf-8"), add_special_tokens=False)
     available = len(tokens) // CHUNK_TOKENS
-    if not 1 <= count <= available:
-        raise ValueError(f"{count} chunks are needed, but {path} holds {available} whole ones")
-    chunks = np.array(tokens[: count * CHUNK_TOKENS], np.int32).reshape(count, CHUNK_TOKENS)
+    if count + last > available:
+        raise ValueError(f"{count + last} chunks are needed, but {path} holds {available}")
+    chunks = np.array(tokens[: available * CHUNK_TOKENS], np.int32).reshape(-1, CHUNK_TOKENS)
+    chunks = np.concatenate([chunks[:count], chunks[available - last :]])
     if opening := tokenizer.encode(""):  # models trained with a BOS token need it in each chunk
         chunks[:, 0] = opening[0]
     return chunks
@@ -128,7 +129,7 @@ def parse_arguments() -> argparse.Namespace:
         type=int,
         default=0,
         metavar="CHUNKS",
-        help="also score each scheme calibrated on this many chunks, which follow the scored ones",
+        help="also score each scheme calibrated on this many chunks, the last of the text",
     )
     parser.add_argument("--q4-0", action="store_true", help="also score Q4_0 (needs gguf)")
     args = parser.parse_args()
@@ -139,7 +140,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def main(args: argparse.Namespace) -> None:
     folder = find_folder(args.model)
-    chunks = read_chunks(args.text, Tokenizer(folder), args.chunks + args.calibrate)
+    chunks = read_chunks(args.text, Tokenizer(folder), args.chunks, args.calibrate)
     chunks, samples = np.split(chunks, [args.chunks])
     model = load_model(folder, jnp.float32)
     float_states = [scored_states(model, chunk) for chunk in chunks]

@@ -20,6 +20,15 @@ def marked_matmul(x: jax.Array, w: jax.Array, numbers: jax.Array, dtype: DTypeLi
     return y
 
 
+def replicate(array: jax.Array) -> jax.Array:
+    """Gathers a traced array whose type is sharded. Calibration works on whole matrices."""
+    sharding = jax.typeof(array).sharding
+    if not any(sharding.spec):
+        return array
+    whole: jax.Array = jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    return whole
+
+
 def _multiply(x: jax.Array, w: jax.Array, numbers: jax.Array, *, dtype: DTypeLike) -> jax.Array:
     """What runs where calibration cannot pause, such as in a `while_loop`."""
     tokens = math.prod(x.shape[numbers.ndim : -1])

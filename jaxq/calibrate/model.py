@@ -17,6 +17,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from jaxq.array import QArray, stack
 from jaxq.calibrate.fitting import Fitter, Matrix
 from jaxq.calibrate.layers import mark_layer
+from jaxq.calibrate.marker import replicate
 from jaxq.calibrate.run import Pair
 from jaxq.calibrate.tracing import MarkedModel, read_batches
 from jaxq.checks import is_finite_float32, require
@@ -25,7 +26,7 @@ from jaxq.formats import get_format
 from jaxq.layers.packing import pack_kernel_quietly
 from jaxq.layers.plan import Pack
 from jaxq.nnx.survey import Site, find_sites
-from jaxq.quantization import round_weights
+from jaxq.quantization import compare_with_ternary, round_weights
 
 
 @dataclasses.dataclass
@@ -68,6 +69,7 @@ def calibrate_model(
     for kernel in kernels:
         if any(matrix.result is not None for matrix in kernel.matrices):
             results.update(dict.fromkeys(kernel.paths, _collect(kernel)))
+    _warn_of_dense(results)
     return results
 
 
@@ -77,7 +79,7 @@ def _check_model(model: Any, inputs: list[tuple[Any, ...]]) -> None:
             f"calibration calls the model, but {type(model).__name__} has no __call__; wrap it in "
             "a module whose __call__ runs it"
         )
-    abstract = jax.ShapeDtypeStruct | jax.core.Tracer
+    abstract = jax.ShapeDtypeStruct, jax.core.Tracer
     if any(isinstance(leaf, abstract) for leaf in jax.tree.leaves((_leaves(model), inputs))):
         raise TypeError(
             "calibration needs concrete weights and batches; it cannot take an abstract model, or "
@@ -98,12 +100,13 @@ def _mark_layers(plans: dict[Site, Pack]) -> list[_Kernel]:
             weights = site.weights.get_value()
             message = f"the kernel of layer {site.name!r} holds NaN or Inf, or values too large"
             require(weights, is_finite_float32, f"{message} for float32")
-            shape = jax.eval_shape(plan.folding.fold, weights).shape[:-2]
+            folding = plan.folding
+            shape = weights.shape[: -len(folding.shape)] + folding.sizes(folding.batch)
             matrices = [
                 Matrix(
                     f"{site.name}{list(index) or ''}",
                     plan.scheme,
-                    functools.partial(_load_matrix, weights, plan.folding, index),
+                    functools.partial(_load_matrix, weights, folding, index),
                 )
                 for index in np.ndindex(shape)
             ]
@@ -111,13 +114,13 @@ def _mark_layers(plans: dict[Site, Pack]) -> list[_Kernel]:
             kernels[key] = _Kernel(matrices, jnp.asarray(numbers))
             count += len(matrices)
         kernels[key].paths.append(site.paths[0])
-        mark_layer(site.layer, kernels[key].numbers)
+        mark_layer(site.layer, site.kind, kernels[key].numbers)
     return list(kernels.values())
 
 
 @functools.partial(jax.jit, static_argnames="folding")
 def _load_matrix(kernel: jax.Array, folding: Folding, index: tuple[int, ...]) -> jax.Array:
-    return folding.fold(kernel)[index].astype(jnp.float32)
+    return folding.fold(replicate(kernel))[index].astype(jnp.float32)
 
 
 def _round_tables(plans: dict[Site, Pack]) -> dict[str, QArray]:
@@ -167,5 +170,17 @@ def _warn_of_idle(matrices: list[Matrix]) -> None:
             f"calibration saw no data for these layers, which were rounded without it: "
             f"{', '.join(idle[:5])}{more}. The batches did not reach them, gave them only zeros, "
             "or reached them only inside a while_loop or shard_map.",
+            stacklevel=5,
+        )
+
+
+def _warn_of_dense(results: dict[str, QArray]) -> None:
+    if dense := [
+        (path, text) for path, qw in results.items() if (text := compare_with_ternary(qw))
+    ]:
+        path, comparison = dense[0]
+        warnings.warn(
+            f"sub1 is no smaller than ternary for {len(dense)} of the layers: "
+            f"{path or '(model)'} takes {comparison}.",
             stacklevel=5,
         )

@@ -9,14 +9,15 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxq.activations import quantize_groups
 from jaxq.calibrate.grid import divide
+from jaxq.calibrate.marker import replicate
 from jaxq.calibrate.run import Pair
 from jaxq.layout import PER_CHANNEL, pad_axis
 from jaxq.rules import Scheme
 
 # The damping has three parts. The first two keep float32's Cholesky safe on a singular Hessian.
 _OWN_DAMPING = 1e-3  # Times each input's energy.
-_LEAST_DAMPING = 1e-2  # Times the median energy.
-_SAMPLING_DAMPING = 5  # Times K / tokens, times the energy that other inputs do not explain.
+_LEAST_DAMPING = 1e-3  # Times the median energy.
+_SAMPLING_DAMPING = 3  # Times K / tokens, times the energy that other inputs do not explain.
 _OUTLIER = 2  # A token's error in the residual counts up to this many times the median.
 
 _dot = functools.partial(jnp.matmul, precision="highest")
@@ -72,7 +73,9 @@ def _token_errors(
     if w is not None:
         errors = _dot(errors, w)
     if residual is not None and errors.size:
-        exact, rounded = (array.reshape(errors.shape).astype(jnp.float32) for array in residual)
+        exact, rounded = (
+            replicate(array).reshape(errors.shape).astype(jnp.float32) for array in residual
+        )
         gaps = jnp.where(exact == rounded, 0, exact - rounded)  # A mask may put -inf in both.
         # A transformer has a few tokens with a huge residual, whose errors would drown the rest.
         sizes = jnp.linalg.norm(gaps, axis=1, keepdims=True)
@@ -80,7 +83,7 @@ def _token_errors(
     return rows, errors
 
 
-@functools.partial(jax.jit, donate_argnames="total")
+@jax.jit
 def _add_product(total: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     result: jax.Array = total + jnp.einsum("tk,tn->kn", rows, columns, precision="highest")
     return result

@@ -104,8 +104,8 @@ def _schedule(jaxpr: Any) -> list[tuple[list[JaxprEqn], Call]]:
     return schedule
 
 
-def _find_residual(y: Any, users: dict[Var, list[Any]], known: set[Var]) -> Var | None:
-    """A `known` value that is added to y before anything else reads it, a bias aside."""
+def _find_residual(y: Any, users: dict[Var, list[Any]], known: set[Var]) -> Any:
+    """A `known` value that is added to y before anything else reads it, or None."""
     size = y.aval.size
     while len(users[y]) == 1 and (eqn := users[y][0]) and eqn.outvars[0].aval.size == size:
         if eqn.primitive.name == "add":

@@ -39,7 +39,7 @@ class MarkedModel:
 
     def __init__(self, model: Any, leaves: list[Pair], numbers: Sequence[jax.Array]) -> None:
         self._graph, state = nnx.split(model, graph=True)
-        self._structure = jax.tree.structure(state)
+        self._structure: Any = jax.tree.structure(state)
         self._leaves = leaves
         self._numbers = {id(array) for array in numbers}
         self._compiler = Compiler()
