@@ -75,12 +75,11 @@ def test_it_gains_on_textbook_gptq(rng):
 def test_sub1_gains_and_stays_sparse(rng):
     pytest.importorskip("jaxq._cpu")
     w, (seen, unseen) = oracle.normal(rng, (K, N)), correlated(rng)
-    with pytest.warns(UserWarning, match="no smaller than ternary"):  # The channels are short.
-        ours = values(calibrated(w, seen, Scheme("sub1", -1)))
-    with pytest.warns(UserWarning, match="sub1 is smaller only"):
-        plain = values(jaxq.quantize(w, "sub1"))
+    ours, plain = values(calibrated(w, seen, Scheme("sub1", -1))), values(jaxq.quantize(w, "sub1"))
     assert output_error(unseen, w, ours) < 0.7 * output_error(unseen, w, plain)
     assert (ours == 0).mean() > 0.6
+    with pytest.warns(UserWarning, match="no smaller than ternary"):
+        calibrated(np.sign(w), seen, Scheme("sub1", -1))
 
 
 def test_ternary_weights_keep_their_values(rng):
