@@ -117,8 +117,10 @@ def quantized(call, pv):
         return x.astype(E4M3 if pv == "fp8" else F16).astype(np.float64)
 
     def attend(q, k, v, visible, scale):
+        signs = np.array([[1, 1], [1, -1]])
+        rotation = np.kron(np.eye(32), np.kron(signs, signs) / 2)[: q.shape[1]]
+        q, k = q @ rotation, (k - k.mean(0)) @ rotation
         q = to_grid(q, np.abs(q).max(1, keepdims=True), 127, np.rint)
-        k = k - k.mean(0)
         index = np.arange(len(k))
         classes = index // 128 * 4 + index % 8 // 2
         peaks = np.zeros(classes.max() + 1)

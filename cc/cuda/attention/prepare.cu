@@ -92,7 +92,13 @@ class TileWriter {
     float keys[kKeyRuns][16], own_peak = 0;
 #pragma unroll
     for (int i = 0; i < 16 * kKeyRuns; ++i) {
-      own_peak = raise_peak(own_peak, keys[i / 16][i % 16] = smoothed(i / 16, i % 16));
+      float* key = keys[i / 16] + i % 16;
+      *key = smoothed(i / 16, i % 16);
+      if (i % 4 == 3) mix(key - 3);
+    }
+#pragma unroll
+    for (int i = 0; i < 16 * kKeyRuns; ++i) {
+      own_peak = raise_peak(own_peak, keys[i / 16][i % 16]);
     }
     const uint32_t peak = max_over_lanes(__float_as_uint(own_peak), 2 * kHeadDim / 16);
     if (threadIdx.x % 8 == 0) atomicMax(&shared_.key_peaks[key_row() % 8 / 2], peak);

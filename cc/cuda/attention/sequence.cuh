@@ -65,6 +65,15 @@ __device__ __forceinline__ float raise_peak(float peak, float value) {
   return ptx::max_or_nan(peak, fabsf(value));
 }
 
+// Spreads a large channel over its run of four, by a Hadamard matrix, so that it coarsens the int8
+// grid less. No result overflows, and the product of two mixed runs is kMixLoss times too small.
+constexpr float kMixLoss = 4;
+__device__ __forceinline__ void mix(float* run) {
+  const float a = run[0] / 4, b = run[1] / 4, c = run[2] / 4, d = run[3] / 4;
+  run[0] = (a + b) + (c + d), run[1] = (a - b) + (c - d);
+  run[2] = (a + b) - (c + d), run[3] = (a - b) - (c - d);
+}
+
 // Rounds four values times `multiplier`. Adding 1.5 * 2^23 leaves an integer in the low bits.
 __device__ __forceinline__ uint32_t int8_quad(const float* values, float multiplier) {
   auto code = [&](int i) { return __float_as_uint(__fmul_rn(values[i], multiplier) + 0x1.8p23f); };

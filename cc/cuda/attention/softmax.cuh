@@ -46,12 +46,14 @@ class Softmax {
     p.dtype == DType::kF16 ? unpack(half{}) : unpack(bf16{});
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; i += 4) mix(values[row] + i);
       float peak = 0;
 #pragma unroll
       for (float value : values[row]) peak = raise_peak(peak, value);
       peak = __uint_as_float(max_over_lanes(__float_as_uint(peak), 4));
       const ActivationScale scale(Activations::kInt8, peak);
-      factor_[row] = scale.scale * (fabsf(p.scale) * kLog2E);
+      factor_[row] = scale.scale * (fabsf(p.scale) * kLog2E * kMixLoss);
       // The codes take the sign, so that the largest sum is the largest score.
 #pragma unroll
       for (int i = 0; i < 2 * kQuerySteps; ++i) {

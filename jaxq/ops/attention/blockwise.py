@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxq.activations import quantize_groups
 from jaxq.formats.fp8 import FP8
+from jaxq.layout import pad_axis
 from jaxq.ops.attention.operands import (
     Operands,
     Options,
@@ -19,9 +20,11 @@ from jaxq.ops.attention.operands import (
     smooth,
     split_tokens,
 )
+from jaxq.transform import InputTransform
 
 TILE_KEYS = 128
 _KEY_SCALES = 4  # In a tile. Key j has scale j % 8 // 2.
+_MIX = 4  # Neighbouring channels that are rotated together.
 _LARGEST_FACTOR = np.float32(2.0**100)  # Times any sum of int8 products, it stays finite.
 
 _State = tuple[jax.Array, jax.Array, jax.Array]  # Largest score, sum of P, and sum of P times V.
@@ -35,10 +38,10 @@ def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
     queries, keys = count_valid(operands, options.is_causal)
 
     grouped = keep_first(query, queries).reshape(batch, tokens, kv_heads, heads // kv_heads, dim)
-    query_codes, query_scales = quantize_groups(grouped.transpose(0, 2, 3, 1, 4), "int8")
+    query_codes, query_scales = quantize_groups(_mix(grouped.transpose(0, 2, 3, 1, 4)), "int8")
     query_codes *= math.copysign(1, options.scale)
-    query_factors = query_scales * (abs(options.scale) * math.log2(math.e))
-    key_codes, key_scales = _quantize_keys(split_tokens(smooth(key, keys), TILE_KEYS))
+    query_factors = query_scales * (abs(options.scale) * math.log2(math.e) * _MIX**2)
+    key_codes, key_scales = _quantize_keys(split_tokens(_mix(smooth(key, keys)), TILE_KEYS))
     value_codes, value_scales = _quantize_values(keep_first(value, keys), options.pv)
 
     seen = keys[:, None]
@@ -62,7 +65,7 @@ def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
         return (top, total, sums * shrink + added), None
 
     lowest = jnp.full_like(query_scales, np.finfo(np.float32).min)
-    start = lowest, jnp.zeros_like(query_scales), jnp.zeros_like(query_codes)
+    start = lowest, jnp.zeros_like(query_scales), jnp.zeros_like(query_codes[..., :dim])
     indices = jnp.arange(key_codes.shape[0], dtype=jnp.int32)
     tiles = indices, key_codes, key_scales, split_tokens(value_codes, TILE_KEYS)
     (_, total, sums), _ = jax.lax.scan(add_tile, start, tiles)
@@ -72,6 +75,12 @@ def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
     # Rounding P up can carry the largest values past the end of their type.
     largest = float(jnp.finfo(query.dtype).max)  # type: ignore[no-untyped-call]
     return keep_first(jnp.clip(result, -largest, largest), queries).astype(query.dtype)
+
+
+def _mix(array: jax.Array) -> jax.Array:
+    """Spreads large channels over their neighbours, divided by _MIX so that no sum overflows."""
+    padded = pad_axis(array.astype(jnp.float32), -1, _MIX)
+    return InputTransform(hadamard_block=_MIX).apply(padded / _MIX)
 
 
 def _quantize_keys(tiles: jax.Array) -> tuple[jax.Array, jax.Array]:
