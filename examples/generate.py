@@ -14,6 +14,8 @@ from decoding import Sampling, decode, prefill
 from parallel import make_mesh, shard_model
 from tokenizer import Tokenizer
 
+LOW_BIT_FORMATS = "int2", "ternary", "sub1"  # Only for a model that was trained for them.
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -23,10 +25,15 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--format",
-        choices=["int4", "int8", "fp8", "none"],
+        choices=["int4", "int8", "fp8", *LOW_BIT_FORMATS, "none"],
         help="by default int4, or none (as it is stored) for a model that is already quantized",
     )
-    parser.add_argument("--group-size", type=int, choices=[32, 64, 128, -1], default=32)
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        choices=[32, 64, 128, -1],
+        help="by default 32, or the format's own for 2 bits or fewer",
+    )
     parser.add_argument("--activations", choices=["int8", "int16", "int4", "fp8"])
     parser.add_argument("--mesh", type=int, metavar="DEVICES", help="run tensor-parallel")
     parser.add_argument("--max-new-tokens", type=int, default=128)
@@ -57,8 +64,9 @@ def main(args: argparse.Namespace) -> None:
 
     model = load_model(checkpoint, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
     if format != "none":
+        group_size = args.group_size or (None if format in LOW_BIT_FORMATS else 32)
         model = jaxq.nnx.quantize_model(
-            model, format, group_size=args.group_size, activations=args.activations
+            model, format, group_size=group_size, activations=args.activations
         )
     if mesh is not None:
         model = shard_model(model, mesh)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,12 @@ class QArray:
         from jaxq.ops.matmul import matmul  # Not at the top: that module imports this one.
 
         return matmul(x, self)
+
+    def __matmul__(self, x: object) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is [K, N], and goes on the right: x @ qw. For weights [N, K], as Equinox "
+            "stores them, use jaxq.quantize_tree with layouts={'*': 'NK'}"
+        )
 
     def __repr__(self) -> str:
         # JAX also builds QArrays whose leaves are axes, shardings or placeholders.

@@ -30,12 +30,17 @@ class Folding:
     def sizes(self, axes: Iterable[int]) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in axes)
 
+    @property
+    def folded_shape(self) -> tuple[int, ...]:
+        """[*batch, K, N]."""
+        k, n = math.prod(self.sizes(self.inputs)), math.prod(self.sizes(self.outputs))
+        return (*self.sizes(self.batch), k, n)
+
     def fold(self, kernel: jax.Array) -> jax.Array:
         """[*stack, *shape] -> [*stack, *batch, K, N]."""
         rank = len(self.shape)
         kernel = jnp.moveaxis(kernel, self._order, range(-rank, 0))
-        k, n = math.prod(self.sizes(self.inputs)), math.prod(self.sizes(self.outputs))
-        return kernel.reshape(*kernel.shape[:-rank], *self.sizes(self.batch), k, n)
+        return kernel.reshape(kernel.shape[:-rank] + self.folded_shape)
 
     def unfold(self, matrices: jax.Array) -> jax.Array:
         """The inverse of `fold`."""

@@ -64,7 +64,15 @@ def with_auto_axes(function: Callable[..., Tree], out_specs: Any, *arguments: An
     sharding = next(filter(None, map(explicit_sharding, jax.tree.leaves(arguments))), None)
     if sharding is None:
         return function(*arguments)
-    mesh = sharding.mesh.abstract_mesh
+    return in_auto_mesh(sharding.mesh.abstract_mesh, function, out_specs, *arguments)
+
+
+def in_auto_mesh(
+    mesh: AbstractMesh, function: Callable[..., Tree], out_specs: Any, *arguments: Any
+) -> Tree:
+    """Calls `function` with every Explicit axis of `mesh` made Auto."""
+    if not mesh.explicit_axes:
+        return function(*arguments)
     with jax.sharding.use_abstract_mesh(mesh):
         result: Tree = _call_with_auto_axes(function, mesh.explicit_axes, out_specs, *arguments)
     return result

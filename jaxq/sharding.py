@@ -55,10 +55,10 @@ def leaf_specs(qw: QArray, spec: jax.P, mesh: Mesh | AbstractMesh | None = None)
             by `shard_map` or `matmul`, in terms of the leaves.
     """
     check_qarray(qw)
-    *stack, k, n = axes = _logical_axes(qw, spec)
+    axes = _logical_axes(qw, spec)
     if mesh is not None:
         _check_split(qw, axes, mesh)
-    return qw._leaf_specs(*stack, k, n)
+    return qw._leaf_specs(*axes)
 
 
 def sharding_of(qw: QArray) -> NamedSharding | None:
@@ -85,6 +85,8 @@ def _logical_axes(qw: QArray, spec: jax.P) -> tuple[MeshAxes, ...]:
 
 
 def _check_split(qw: QArray, axes: tuple[MeshAxes, ...], mesh: Mesh | AbstractMesh) -> None:
+    if unknown := [axis for entry in axes for axis in entry if axis not in mesh.axis_names]:
+        raise ValueError(f"the mesh has no axis {unknown[0]!r}, only {mesh.axis_names}")
     *stack, k_shards, n_shards = (count_shards(entry, mesh) for entry in axes)
     *_, k, n = qw.shape
     for axis, (size, shards) in enumerate(zip(qw.shape, stack, strict=False)):

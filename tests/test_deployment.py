@@ -14,7 +14,6 @@ from flax import nnx
 from jax import P
 
 import jaxq
-import jaxq.export
 import jaxq.nnx
 from jaxq.ops import native
 from jaxq.transform import InputTransform
@@ -69,7 +68,7 @@ def assert_same_tree(actual, expected):
 RELOAD = """
 import pathlib, pickle, sys
 import jax
-import jaxq.export
+import jaxq
 
 folder = pathlib.Path(sys.argv[1])
 exported = jax.export.deserialize(bytearray((folder / "program").read_bytes()))

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import traverse_util
+from flax import serialization, traverse_util
 from flax.core import freeze
 
 import jaxq.linen
 from jaxq.layers.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq.linen import pack_variables, quantize_model
-from oracle import float64, normal, tolerance, weights_of
+from oracle import SUB1, Call, Scheme, float64, normal, random_weights, tolerance, weights_of
 
 WIDTH = 32
 KEY = jax.random.key(0)
@@ -143,6 +143,10 @@ def test_attention_and_a_scanned_layer():
     assert jax.eval_shape(lambda v: small.apply(v, x, False), packed).shape == x.shape
 
 
+def signs(tree):
+    return jax.tree.map(jnp.sign, tree)
+
+
 class Doubled(nn.Dense):
     def __call__(self, x):
         return 2 * super().__call__(x)
@@ -154,6 +158,7 @@ class Doubled(nn.Dense):
         (lambda: Doubled(8), "Doubled overrides __call__"),
         (lambda: nn.Dense(8, dot_general=functools.partial(jax.lax.dot_general)), "custom dot"),
         (lambda: nn.WeightNorm(nn.Dense(8)), "a norm rewrites"),
+        (lambda: nn.map_variables(nn.Dense, "params", signs, mutable=True)(8), "map_variables may"),
     ],
 )
 def test_layers_with_another_meaning_stay_float(build, reason):
@@ -241,3 +246,36 @@ def test_an_annotated_layer_in_a_scan(trainable):
     assert (box.value.shape, box.names) == ((3, WIDTH, WIDTH), ("depth", None, "model"))
     assert box.get_partition_spec().value.matrix.channel_scales == jax.P("depth", "model")
     assert jax.eval_shape(model.apply, packed, x, None)[0].shape == x.shape
+
+
+def test_layers_take_a_bare_qarray_and_quantize_activations_for_it(rng):
+    weights, x = random_weights(rng, (WIDTH, WIDTH), Scheme("int8", -1)), normal(rng, (8, WIDTH))
+    layer = jaxq.linen.DenseGeneral((4, 8), use_bias=False, activations="int8")
+    variables = {"params": {"kernel": weights.qw}}
+    y = jax.jit(layer.apply)(variables, x)
+    assert Call(x, weights, activations="int8").mismatch(np.asarray(y).reshape(x.shape)) is None
+    with pytest.warns(UserWarning, match="its kernel is already QArray"):
+        quantize_model(layer, variables, "int4", x)
+    with pytest.raises(ValueError, match=r"'kernel' is QArray.* needs \(32, 8\)"):
+        layer.clone(features=8).apply(variables, x)
+    with pytest.raises(ValueError, match="'fp8' cannot be used with int8 weights"):
+        layer.clone(activations="fp8").apply(variables, x)
+    with pytest.raises(TypeError, match="as `like`"):
+        layer.apply({"params": {"kernel": {"weights": x}}}, x)
+
+
+def test_flax_s_serialization_and_jaxq_s_files(rng, variables, converted, tmp_path):
+    def through_bytes(tree, like):
+        return serialization.from_bytes(like, serialization.to_bytes(tree))
+
+    _, latent = quantize_model(Model(), variables, "int8", TOKENS, trainable=True)
+    bare = [random_weights(rng, (WIDTH, WIDTH), scheme).qw for scheme in (SUB1, Scheme("fp8", -1))]
+    tree = {"packed": converted[1], "latent": latent, "bare": bare}
+    like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), tree)
+    jaxq.save(tmp_path / "file", tree)
+    for restored in (through_bytes(tree, like), jaxq.load(tmp_path / "file", like=like)):
+        jax.tree.map(np.testing.assert_array_equal, restored, tree)
+    with pytest.raises(ValueError, match=r"holds .*int8.* but needs .*fp8"):
+        through_bytes(converted[1]["params"]["out"]["kernel"].matrix, bare[1])
+    with pytest.raises(ValueError, match="was not saved from a PackedKernel"):
+        through_bytes(variables, converted[1])

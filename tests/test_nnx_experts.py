@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
+import jaxq
 from jaxq.nnx import Experts, Packed
 from oracle import BF16, F32, float64, normal, random_weights, weights_of
 from ragged_cases import SCHEMES, assert_ragged, groups_of
@@ -83,6 +84,15 @@ def test_a_stack_of_layers(rng):
 def test_abstract_layer():
     layer = nnx.eval_shape(lambda: Experts(128, 2048, 1536, rngs=nnx.Rngs(0)))
     assert layer.kernel.matrix.shape == (128, 2048, 1536)
+
+
+def test_packed_experts_load_into_a_trainable_layer(rng, tmp_path):
+    packed = Experts.from_weights(random_weights(rng, SHAPE).qw)
+    jaxq.save(tmp_path / "file", packed)
+    like = nnx.eval_shape(lambda: Experts(*SHAPE, trainable=True, rngs=nnx.Rngs(0)))
+    loaded, x = jaxq.load(tmp_path / "file", like=like), normal(rng, (12, K))
+    assert isinstance(loaded.kernel, Packed)
+    assert_ragged(call(loaded, x, SIZES), x, weights_of(packed.kernel.matrix).dense, SIZES)
 
 
 def test_bad_arguments(rng):

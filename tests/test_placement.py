@@ -10,7 +10,7 @@ from flax import nnx
 import jaxq.linen
 from jaxq.contraction import Folding
 from jaxq.layers import packing, pieces
-from jaxq.nnx import add_lora, merge_lora, quantize_model
+from jaxq.nnx import Experts, add_lora, merge_lora, quantize_model
 from jaxq.rules import Scheme
 from meshes import AUTO, EXPLICIT, assert_sharded, in_both_modes, make_mesh
 from oracle import assert_product, normal, sparse_weights, weights_of
@@ -140,3 +140,33 @@ def test_trainable_layers_in_an_explicit_mesh():
     with jax.set_mesh(make_mesh(EXPLICIT)):
         specs = [leaf.sharding.spec for leaf in jax.tree.leaves(jax.eval_shape(gradients))]
     assert specs == [jax.P("model", None), jax.P("model", None), jax.P(None, "model")]
+
+
+def test_an_adapted_embedding_in_an_explicit_mesh():
+    def rows_and_gradients():
+        table = nnx.Embed(N, K, embedding_init=annotated("model", None), rngs=nnx.Rngs(0))
+        tuned = add_lora(quantize_model(table, "int8"), layers="*", rngs=nnx.Rngs(0))
+        ids = jnp.zeros(8, jnp.int32, out_sharding=jax.P("data"))
+        return tuned(ids), nnx.grad(lambda m: m(ids).sum())(tuned)
+
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        rows, gradients = jax.eval_shape(rows_and_gradients)
+    assert (rows.sharding.spec, set(gradients)) == (jax.P("data", None), {"lora_a", "lora_b"})
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_annotated_experts_in_an_explicit_mesh(rng, trainable):
+    mesh, x = make_mesh(EXPLICIT), normal(rng, (8, K))
+    options = {"trainable": trainable, "use_bias": True, "bias_init": nnx.initializers.ones}
+    init, spec = annotated("data", None, "model"), ("data", None, "model")
+    with jax.set_mesh(mesh):
+        layer = Experts(2, K, N, "int8", kernel_init=init, rngs=nnx.Rngs(0), **options)
+        assert layer.kernel.out_sharding == spec
+        assert_sharded(layer.kernel[...] if trainable else layer.kernel.matrix, mesh, *spec)
+        if not trainable:
+            layer = add_lora(layer, 2, rngs=nnx.Rngs(0))
+        y = nnx.jit(lambda layer: layer(x, np.int32([4, 4])))(layer)
+        gradients = nnx.eval_shape(nnx.grad(lambda m: m(x, np.int32([4, 4])).sum()), layer)
+    assert set(gradients) == ({"bias", "kernel"} if trainable else {"bias", "lora_a", "lora_b"})
+    exact = x.reshape(2, 4, K) @ np.random.default_rng(0).normal(size=(2, K, N)) + 1
+    assert np.linalg.norm(np.asarray(y) - exact.reshape(8, N)) < 0.01 * np.linalg.norm(exact)

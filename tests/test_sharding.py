@@ -104,6 +104,8 @@ def test_other_mistakes(rng):
         jax.eval_shape(lambda qw: place(qw, mesh, None, "model"), qw)
     with pytest.raises(ValueError, match=r"jaxq\.shard first"):
         leaf_specs(qw, P(None, "model"), mesh)
+    with pytest.raises(ValueError, match="no axis 'data'"):
+        leaf_specs(qw, P(None, "data"), mesh)
     with pytest.raises(ValueError, match="needs a mesh"):
         jaxq.shard(qw, P())
     with pytest.raises(TypeError, match="must be a NamedSharding"):

@@ -23,6 +23,7 @@ from oracle import (
     check_calls,
     normal,
     sparse_weights,
+    weights_of,
 )
 
 K, N = 301, 37
@@ -75,9 +76,9 @@ def test_quantize_rounds_to_each_channels_extremes(rng):
     w[:, :6, 3] = [4, 2, 2.01, -1, -0.5, -0.51]  # Ties go to zero.
     low, high = w.min(1, keepdims=True).clip(max=0), w.max(1, keepdims=True).clip(min=0)
     expected = np.select([w > high / 2, w < low / 2], [high, low])
-    qw = jaxq.quantize(w, "sub1")
-    np.testing.assert_array_equal(jaxq.dequantize(qw), expected)
-    np.testing.assert_array_equal(jaxq.to_codes(qw)[0], np.sign(expected))  # Zeros have code 0.
+    stored = weights_of(jaxq.quantize(w, "sub1"))
+    np.testing.assert_array_equal(stored.dense, expected)
+    np.testing.assert_array_equal(stored.codes, np.sign(expected))  # Zeros have code 0.
 
 
 @pytest.mark.parametrize("shape", [(6144, 2080), (2080, 6144)], ids=str)

@@ -23,6 +23,8 @@ def test_only_float_matrices_are_packed(rng):
     qw, x = small["layers"][0]["w"], normal(rng, (8, K))
     assert np.linalg.norm(weights_of(qw).dense - w) < 0.01 * np.linalg.norm(w)
     assert_product(x @ qw, x, weights_of(qw).dense)
+    with pytest.raises(TypeError, match=r"goes on the right: x @ qw.*'NK'"):
+        qw @ x.T
     assert jaxq.quantize_tree(small, "int4")["layers"][0]["w"].format == "int8"
 
 

@@ -89,13 +89,13 @@ def _look_up(table: Kernel, ids: jax.Array, adapter: Adapter | None) -> jax.Arra
     if ids.dtype.itemsize < 4:
         ids = ids.astype(jnp.int32)
     ids = jnp.where(ids < 0, ids + count, ids)
+    spec = jax.typeof(ids).sharding.spec
     if isinstance(table, PackedKernel):
         rows = dequantize_channels(table.matrix, ids)
     else:
-        spec = jax.typeof(ids).sharding.spec
         rows = with_auto_axes(_take_rows, spec, table.dequantize(), ids)
     if adapter is not None:
-        rows += adapter.scale * adapter.b.T[ids] @ adapter.a.T
+        rows += adapter.scale * with_auto_axes(_take_rows, spec, adapter.b.T, ids) @ adapter.a.T
     in_range = (ids >= 0) & (ids < count)
     return jnp.where(in_range[..., None], rows, jnp.nan)
 

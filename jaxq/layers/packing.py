@@ -17,11 +17,12 @@ from jaxq.contraction import Folding
 from jaxq.formats import get_format
 from jaxq.layers import pieces
 from jaxq.layers.kernels import PackedKernel
-from jaxq.layout import TileFormat
+from jaxq.layout import TileFormat, pad_axis
 from jaxq.meshes import constrain, known_sharding, with_auto_axes
 from jaxq.quantization import round_weights, warn_if_too_dense
 from jaxq.rules import Scheme
 from jaxq.sharding import shard
+from jaxq.streams import StreamArray
 
 Destination = Any  # A jax.Device, a Mesh, or None to leave each array where it is.
 
@@ -101,13 +102,13 @@ def rounding_error(original: Any, packed: PackedKernel) -> float | None:
     norms = []
     with jax.core.eval_context():
         if original.size <= pieces.PIECE_WEIGHTS:
-            norms.append(_norms_of_kernel(*jax.device_put((original, packed), home)))
+            original, qw = jax.device_put((original, qw), home)
+            norms.append(_norms_of_matrices(packed.folding.fold(original), _at_common_size(qw)))
         else:
             for index, channels, weights in pieces.cut(original, packed.folding):
                 matrix = jax.tree.map(lambda leaf, index=index: leaf[index], qw) if index else qw
-                norms.append(
-                    _norms_of_run(*jax.device_put((weights, matrix), home), channels.start)
-                )
+                run, matrix = jax.device_put((weights, matrix), home)
+                norms.append(_norms_of_run(run, _at_common_size(matrix), channels.start))
                 jax.block_until_ready(norms[-1])  # Or the host would queue every piece at once.
         scaled = [(float(peak) * float(a), float(peak) * float(b)) for peak, a, b in norms]
     error, size = (math.hypot(*column) for column in zip(*scaled, strict=True))
@@ -130,11 +131,8 @@ def _round_in_pieces(
 
 def _round(kernel: jax.Array, folding: Folding, scheme: Scheme, name: str) -> QArray:
     require(kernel, is_finite_float32, f"{name} holds NaN or Inf, or values too large for float32")
-    if not _is_split(kernel):
-        if not _has_tiles(scheme):
-            return _round_matrices(folding.fold(kernel), scheme)
-        fused: QArray = _fold_and_round(kernel, folding, scheme)
-        return fused
+    if not _is_split(kernel):  # Folded first, so that all matrices of a shape share one program.
+        return _round_matrices(folding.fold(kernel), scheme)
     sharding: Any = known_sharding(kernel)
     sharding = sharding.update(spec=folding.fold_spec(sharding.spec, kernel.ndim))
     matrices = constrain(with_auto_axes(folding.fold, sharding.spec, kernel), sharding)
@@ -147,11 +145,6 @@ def _round(kernel: jax.Array, folding: Folding, scheme: Scheme, name: str) -> QA
 def _round_matrices(matrices: jax.Array, scheme: Scheme) -> QArray:
     matrices = as_float_array(matrices, "the kernel")
     return round_weights(matrices, get_format(scheme.format), scheme.group_size, scheme.symmetric)
-
-
-@jax.jit(static_argnums=(1, 2))
-def _fold_and_round(kernel: jax.Array, folding: Folding, scheme: Scheme) -> QArray:
-    return _round_matrices(folding.fold(kernel), scheme)
 
 
 def _has_tiles(scheme: Scheme) -> bool:
@@ -168,9 +161,17 @@ def _replicated(sharding: Sharding | None) -> Sharding | None:
     return sharding.update(spec=jax.P()) if isinstance(sharding, NamedSharding) else sharding
 
 
+def _at_common_size(qw: QArray) -> QArray:
+    """Pads sub1's stream to a power of two, or every layer would compile a reader of its own."""
+    if not isinstance(qw, StreamArray):
+        return qw
+    length = 1 << (qw.codes.shape[-1] - 1).bit_length()
+    return dataclasses.replace(qw, codes=pad_axis(qw.codes, -1, length))
+
+
 @jax.jit
-def _norms_of_kernel(kernel: jax.Array, packed: PackedKernel) -> tuple[jax.Array, ...]:
-    return _norms(packed.folding.fold(kernel), dequantize(packed.matrix))
+def _norms_of_matrices(weights: jax.Array, qw: QArray) -> tuple[jax.Array, ...]:
+    return _norms(weights, dequantize(qw))
 
 
 @jax.jit

@@ -1,7 +1,6 @@
 """Cuts a large kernel into pieces for a device to work on, and joins the results on the host."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -26,15 +25,14 @@ def cut(kernel: Any, folding: Folding, whole_matrices: bool = False) -> Iterator
     """Each matrix in turn, in runs of channels of at most about PIECE_WEIGHTS."""
     if isinstance(kernel, jax.Array) and _is_on_host(kernel):
         kernel = np.asarray(kernel)  # NumPy slices and transposes without copying.
-    batch = folding.sizes(folding.batch)
-    k, n = (math.prod(folding.sizes(axes)) for axes in (folding.inputs, folding.outputs))
+    *batch, k, n = folding.folded_shape
     count = 1 if whole_matrices else ceil_div(k * n, PIECE_WEIGHTS)
     width = ceil_div(n, count * TILE_N) * TILE_N
     for layer in np.ndindex(kernel.shape[: -len(folding.shape)]):
         one = kernel[layer] if layer else kernel
         matrices = one.transpose(folding.batch + folding.inputs + folding.outputs)
         matrices = matrices.reshape(*batch, k, n)
-        for index in np.ndindex(batch):
+        for index in np.ndindex(*batch):
             for start in range(0, n, width):
                 channels = slice(start, min(start + width, n))
                 yield Piece(layer + index, channels, matrices[*index, :, channels])

@@ -11,5 +11,8 @@ except ModuleNotFoundError as error:
 
 from jaxq.linen.convert import pack_variables, quantize_model
 from jaxq.linen.layers import Dense, DenseGeneral
+from jaxq.linen.serialization import register_kernels
 
 __all__ = ["Dense", "DenseGeneral", "pack_variables", "quantize_model"]
+
+register_kernels()

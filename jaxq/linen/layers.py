@@ -6,9 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 
+from jaxq.activations import check_activations
+from jaxq.array import QArray
+from jaxq.contraction import Folding
+from jaxq.formats import get_format
 from jaxq.layers.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq.layers.plan import Pack
 from jaxq.linen.boxes import convert_parameter, unbox
@@ -85,13 +90,40 @@ def _call(
         if isinstance(kernel := unbox(parameter), PackedKernel):
             warn_if_too_dense(kernel.matrix)
     elif not isinstance(kernel, Kernel):
-        if not layer.trainable:
-            warnings.warn(
-                f"{FLOAT_KERNEL_WARNING}, which it rounds on every call and is slow; pack the "
-                "variables once with jaxq.linen.quantize_model",
-                stacklevel=2,
-            )
-        rank = len(folding.shape)
-        stored = dataclasses.replace(folding, shape=kernel.shape[-rank:])
-        kernel = TrainableKernel(kernel, stored, scheme)
-    return call_layer(layer, kernel, inputs)
+        kernel = _as_kernel(layer, kernel, folding, scheme)
+    return call_layer(layer, _with_activations(kernel, layer.activations), inputs)
+
+
+def _as_kernel(
+    layer: Dense | DenseGeneral, stored: Any, folding: Folding, scheme: Scheme
+) -> Kernel:
+    """For params that hold a bare QArray, or float weights."""
+    name = "/".join((*layer.path, "kernel"))
+    if isinstance(stored, QArray):
+        if stored.shape != folding.folded_shape:
+            raise ValueError(f"{name!r} is {stored!r}, but this call needs {folding.folded_shape}")
+        return PackedKernel(stored, folding, jnp.dtype(layer.param_dtype), None)
+    if not hasattr(stored, "shape"):
+        raise TypeError(
+            f"{name!r} must be a kernel, a QArray or an array, got {type(stored).__name__}; to "
+            "load a trainable kernel, pass the model's variables as `like`"
+        )
+    if not layer.trainable:
+        warnings.warn(
+            f"{FLOAT_KERNEL_WARNING}, which it rounds on every call and is slow; pack the "
+            "variables once with jaxq.linen.quantize_model",
+            stacklevel=3,
+        )
+    shape = stored.shape[-len(folding.shape) :]
+    return TrainableKernel(stored, dataclasses.replace(folding, shape=shape), scheme)
+
+
+def _with_activations(kernel: Kernel, activations: str | None) -> Kernel:
+    """A layer's `activations` serve a kernel that names none itself."""
+    if activations is None or kernel.scheme.activations is not None:
+        return kernel
+    check_activations(activations, get_format(kernel.scheme.format))
+    if isinstance(kernel, PackedKernel):
+        return dataclasses.replace(kernel, activations=activations)
+    scheme = dataclasses.replace(kernel.scheme, activations=activations)
+    return dataclasses.replace(kernel, scheme=scheme)

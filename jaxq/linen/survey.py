@@ -10,6 +10,7 @@ import jax
 from flax import linen as nn
 from flax.core import DenyList
 
+from jaxq.array import QArray
 from jaxq.contraction import Folding
 from jaxq.layers.plan import Layer
 from jaxq.linen import layers
@@ -44,6 +45,8 @@ class Site(Layer):
     def obstacle(self) -> str | None:
         if self.problem is not None:
             return self.problem
+        if isinstance(self.kernel, QArray):
+            return f"its kernel is already {self.kernel!r}"
         if len(self.foldings) > 1:
             return "its calls contract different axes"
         if (folding := self.folding()) is None:
@@ -111,6 +114,9 @@ def _find_problem(layer: nn.Module, callers: list[nn.Module]) -> str | None:
         return f"custom {hook}"
     if any(isinstance(caller, nn.WeightNorm | nn.SpectralNorm) for caller in callers):
         return "a norm rewrites its kernel"
+    # Its function would be given the packed leaves. Flax names each transformation in this path.
+    if layer.scope is not None and "map_variables(" in layer.scope.path_text:
+        return "nn.map_variables may rewrite its kernel"
     return None
 
 

@@ -12,7 +12,6 @@ from jaxq.layers.kernels import PackedKernel
 from jaxq.layers.packing import Destination, check_destination, pack_kernel_quietly, place
 from jaxq.layers.plan import Pack, Policy
 from jaxq.layers.report import print_report, warn_of_low_bits, warn_of_surprises
-from jaxq.nnx.experts import Experts
 from jaxq.nnx.install import install, make_trainable
 from jaxq.nnx.layers import find_rounding
 from jaxq.nnx.survey import KINDS, Site, clone_with_sites
@@ -68,7 +67,7 @@ def quantize_model(
     check_destination(device)
     if trainable and calibration is not None:
         raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
-    result, sites = clone_with_sites(model)
+    result, sites = clone_with_sites(model, KINDS)
     plan = policy.plan(sites, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES)
     steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
@@ -102,7 +101,7 @@ def pack_model(model: Model) -> Model:
 
     It gives the same outputs, from the kernels of `jaxq.matmul`.
     """
-    result, sites = clone_with_sites(model, (*KINDS, Experts))
+    result, sites = clone_with_sites(model)
     steps = {site: step for site in sites if (step := find_rounding(site.layer)) is not None}
     if not steps:
         raise ValueError(

@@ -13,10 +13,10 @@ from jaxq.array import QArray, check_qarray
 from jaxq.checks import as_float_array
 from jaxq.contraction import Folding
 from jaxq.layers.kernels import PackedKernel
-from jaxq.layers.packing import pack_kernel
 from jaxq.layers.plan import Pack
+from jaxq.meshes import in_auto_mesh, mesh_axes, with_auto_axes
 from jaxq.nnx.layers import find_adapter, single_kernel
-from jaxq.nnx.weights import Packed
+from jaxq.nnx.weights import Packed, pack_variable
 from jaxq.ops.ragged.api import ragged_dot
 from jaxq.ops.ragged.groups import as_group_sizes, experts_of_rows
 from jaxq.rules import Scheme
@@ -58,18 +58,18 @@ class Experts(nnx.Module):
         self.num_experts, self.in_features, self.out_features = shape
         self.dtype, self.param_dtype = dtype, param_dtype
 
-        kernel: Any = kernel_init(rngs.params(), shape, param_dtype)
-        if kernel.shape != shape:
-            raise ValueError(f"kernel_init's result has shape {kernel.shape}, not {shape}")
-        folding = Folding(shape, inputs=(1,), batch=(0,))
+        drawn: nnx.Param[Any] = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        if drawn.shape != shape:
+            raise ValueError(f"kernel_init's result has shape {drawn.shape}, not {shape}")
+        step = Pack(Folding(shape, inputs=(1,), batch=(0,)), scheme)
         self.kernel: nnx.Variable[Any]
         if trainable:
-            self.kernel = nnx.Param(as_float_array(kernel, "kernel_init's result"))
-            self.rounding = Pack(folding, scheme)
-        elif isinstance(kernel, QArray):
-            self.kernel = Packed(PackedKernel(kernel, folding, jnp.dtype(param_dtype), None))
+            drawn.set_value(as_float_array(drawn.get_value(), "kernel_init's result"))
+            self.kernel, self.rounding = drawn, step
+        elif isinstance(qw := drawn.get_value(), QArray):
+            self.kernel = Packed(PackedKernel(qw, step.folding, jnp.dtype(param_dtype), None))
         else:
-            self.kernel = Packed(pack_kernel(kernel, folding, scheme, "the experts' kernel"))
+            self.kernel = pack_variable(drawn, step, "the experts' kernel")
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
             self.bias = nnx.Param(bias_init(rngs.params(), shape[::2], param_dtype))
@@ -140,8 +140,7 @@ class Experts(nnx.Module):
         sizes = as_group_sizes(group_sizes, self.num_experts)
 
         def float_dot(rows: jax.Array, weights: jax.Array) -> jax.Array:
-            operands = rows.astype(x.dtype), weights.astype(x.dtype), sizes
-            return jax.lax.ragged_dot(*operands, preferred_element_type=jnp.float32)
+            return _float_ragged_dot(rows.astype(x.dtype), weights.astype(x.dtype), sizes)
 
         # In float32, so that the result is rounded once and the bias's gradient is summed well.
         if isinstance(kernel, PackedKernel):
@@ -152,5 +151,22 @@ class Experts(nnx.Module):
             y += adapter.scale * float_dot(float_dot(x, adapter.a), adapter.b)
         if bias is not None:
             experts = experts_of_rows(sizes, x.shape[0])
-            y += jnp.take(bias.astype(jnp.float32), experts, axis=0, mode="fill", fill_value=0)
+            y += with_auto_axes(_bias_of_rows, jax.typeof(y).sharding.spec, bias, experts)
         return y.astype(x.dtype)
+
+
+def _float_ragged_dot(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    """JAX has no rule for it in an Explicit mesh, even where nothing is split."""
+    of_x, of_weights = jax.typeof(x).sharding, jax.typeof(weights).sharding
+    meshes = of_x.mesh, of_weights.mesh
+    mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+    spec = jax.P(None, mesh_axes(of_weights.spec, weights.ndim)[-1])
+    return in_auto_mesh(mesh, _ragged_dot_in_float32, spec, x, weights, sizes)
+
+
+def _ragged_dot_in_float32(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+    return jax.lax.ragged_dot(x, weights, sizes, preferred_element_type=jnp.float32)
+
+
+def _bias_of_rows(bias: jax.Array, experts: jax.Array) -> jax.Array:
+    return jnp.take(bias.astype(jnp.float32), experts, axis=0, mode="fill", fill_value=0)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -39,8 +38,7 @@ def set_weights(layer: nnx.Module, qw: QArray, *, activations: str | None = None
         raise ValueError("this layer cannot hold packed weights: it is not a matmul")
     check_qarray(qw)
     check_activations(activations, qw.codec)
-    kernel = jax.ShapeDtypeStruct(site.kernel.shape, jnp.float32)
-    expected = jax.eval_shape(folding.fold, kernel).shape
+    expected = site.kernel.shape[: -len(folding.shape)] + folding.folded_shape
     if qw.shape != expected:
         raise ValueError(f"qw has shape {qw.shape}, but this layer needs {expected}")
     packed = PackedKernel(qw, folding, jnp.dtype(site.kernel.dtype), activations)

@@ -15,7 +15,7 @@ from jaxq.layers.merging import merge_adapter
 from jaxq.meshes import constrain
 from jaxq.nnx.experts import Experts
 from jaxq.nnx.layers import find_adapter
-from jaxq.nnx.survey import KINDS, Site, clone_with_sites
+from jaxq.nnx.survey import Site, clone_with_sites
 from jaxq.nnx.weights import in_place_of
 from jaxq.rules import Rule, check_patterns_match, first_match, parse_rule
 from jaxq.sharding import shard, sharding_of
@@ -47,17 +47,23 @@ def add_lora(
     """
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}")
-    result, sites = clone_with_sites(model, (*KINDS, Experts))
-    sites = [site for site in sites if site.is_packed]
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, got {type(rngs).__name__}")
+    result, sites = clone_with_sites(model)
+    if not (sites := [site for site in sites if site.is_packed]):
+        raise ValueError(
+            "the model has no packed layer to adapt; call quantize_model first, or pack_model if "
+            "its layers are trainable"
+        )
     if layers is None:
         sites = [site for site in sites if not site.is_embedding]
-    elif sites:
+    else:
         patterns = [layers] if isinstance(layers, str) else list(layers)
         paths = [path for site in sites for path in site.paths]
         check_patterns_match(patterns, paths, "packed layer", "layers")
         sites = [site for site in sites if first_match(patterns, site.paths) is not None]
     if not sites:
-        raise ValueError("the model has no packed layer to adapt; call quantize_model first")
+        raise ValueError(f"layers={layers!r} selects no layer; embeddings must be named in it")
     for site in sites:
         if find_adapter(site.layer) is not None:
             raise ValueError(
@@ -84,7 +90,7 @@ def merge_lora(model: Model, format: Rule = None) -> Model:
         format: the format of the merged layers, or a dict as in `quantize_model`'s rules. By
             default each keeps its own.
     """
-    result, sites = clone_with_sites(model, (*KINDS, Experts))
+    result, sites = clone_with_sites(model)
     sites = [site for site in sites if find_adapter(site.layer) is not None]
     if not sites:
         raise ValueError("the model has no adapter to merge; add_lora makes them")
@@ -98,6 +104,8 @@ def _merge(site: Site, format: Rule, key: jax.Array) -> None:
     kernel, adapter = site.kernel, find_adapter(site.layer)
     assert adapter is not None
     scheme = parse_rule(format, kernel.scheme, "format") or kernel.scheme
+    if scheme.activations is not None and isinstance(site.layer, Experts):
+        raise ValueError(f"layer {site.name!r} holds experts, which cannot quantize activations")
     for factor in (adapter.a, adapter.b):
         require(factor, is_finite_float32, f"the adapter of layer {site.name!r} holds NaN or Inf")
     operands: Any = kernel.matrix, adapter.a, adapter.b

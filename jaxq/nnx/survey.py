@@ -17,6 +17,7 @@ from jaxq.nnx.layers import QUANTIZED
 Model = TypeVar("Model")
 
 KINDS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, nnx.Embed)
+_ALL_KINDS = (*KINDS, Experts)
 # Attributes through which a layer can be made to compute something else, and their defaults.
 _HOOKS = {
     "dot_general": jax.lax.dot_general,
@@ -36,7 +37,7 @@ class Site(Layer):
 
     @property
     def kind(self) -> type:
-        return next(kind for kind in (*KINDS, Experts) if isinstance(self.layer, kind))
+        return next(kind for kind in _ALL_KINDS if isinstance(self.layer, kind))
 
     @property
     def is_embedding(self) -> bool:
@@ -57,7 +58,7 @@ class Site(Layer):
         return id(self.weights)
 
     def obstacle(self) -> str | None:
-        layer, known = self.layer, (self.kind, QUANTIZED[self.kind])
+        layer, known = self.layer, (self.kind, QUANTIZED.get(self.kind, Experts))
         for method in ("__call__", "attend") if self.is_embedding else ("__call__",):
             if getattr(type(layer), method) not in [getattr(cls, method) for cls in known]:
                 return f"{type(layer).__name__} overrides {method}"
@@ -78,10 +79,12 @@ class Site(Layer):
         if isinstance(layer, nnx.LinearGeneral):
             batch, inputs = len(layer.batch_axis), len(layer.in_features)
             return Folding(shape, tuple(range(batch, batch + inputs)), tuple(range(batch)))
+        if isinstance(layer, Experts):
+            return Folding(shape, inputs=(1,), batch=(0,))
         return Folding(shape, inputs=(1,) if self.is_embedding else (0,))
 
 
-def find_sites(model: Any, kinds: tuple[type, ...] = KINDS) -> list[Site]:
+def find_sites(model: Any, kinds: tuple[type, ...] = _ALL_KINDS) -> list[Site]:
     sites: dict[int, Site] = {}
     for path, layer, parents in _walk(model, (), ()):
         if isinstance(layer, kinds):
@@ -93,7 +96,9 @@ def find_sites(model: Any, kinds: tuple[type, ...] = KINDS) -> list[Site]:
     return list(sites.values())
 
 
-def clone_with_sites(model: Model, kinds: tuple[type, ...] = KINDS) -> tuple[Model, list[Site]]:
+def clone_with_sites(
+    model: Model, kinds: tuple[type, ...] = _ALL_KINDS
+) -> tuple[Model, list[Site]]:
     """New modules and Variables around the same arrays, and the layers among them."""
     originals = {id(site.layer) for site in find_sites(model, kinds)}
     if not originals and not isinstance(model, nnx.Module):
@@ -120,6 +125,8 @@ def _declared_shape(layer: Any) -> tuple[int, ...]:
         return (*dict(layer.batch_axis).values(), *layer.in_features, *layer.out_features)
     if isinstance(layer, nnx.Embed):
         return layer.num_embeddings, layer.features
+    if isinstance(layer, Experts):
+        return layer.num_experts, layer.in_features, layer.out_features
     return layer.in_features, layer.out_features
 
 
