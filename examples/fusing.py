@@ -11,7 +11,7 @@ from flax import nnx
 import jaxq
 import jaxq.nnx
 
-Matrix = jaxq.QArray | jax.Array  # [K, N]
+Matrix = jaxq.QArray | jax.Array | np.ndarray  # [K, N]
 
 
 class SideBySide(nnx.Module):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -16,6 +17,7 @@ import safetensors.numpy
 import jaxq
 import jaxq.io
 import oracle
+from foreign import write_folder
 from jaxq.cli import bench, main, quantize
 from jaxq.ops import native
 
@@ -117,6 +119,7 @@ def test_quantize_to_a_folder(cli, source, tensors, tmp_path):
 
 def test_quantize_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path, monkeypatch):
     monkeypatch.setattr(quantize, "_PIECE_WEIGHTS", 64 * 32)
+    monkeypatch.setattr("jaxq.io.own.plain_layout._BYTES_AT_ONCE", 64 * 32)
     out = tmp_path / "small.safetensors"
     options = "--format", "int8", "--group-size", 32, "--asymmetric", "--embeddings", "float"
     cli("quantize", source, out, *options)
@@ -124,6 +127,26 @@ def test_quantize_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path,
     assert repr(result["model.up.weight"]) == "QArray(int8[64, 40], groups of 32, with zeros)"
     assert relative_error(result["model.up.weight"], tensors["model.up.weight"].T) < 0.01
     assert isinstance(result["model.embed_tokens.weight"], jax.Array)
+
+
+def test_quantize_fetches_the_tokenizer_of_a_hub_name(cli, source, tmp_path, monkeypatch):
+    def snapshot_download(repository, allow_patterns):
+        (snapshot := tmp_path / "snapshot").mkdir()
+        for file in {file for pattern in allow_patterns for file in source.glob(pattern)}:
+            (snapshot / file.name).symlink_to(file)
+        return snapshot
+
+    hub = types.SimpleNamespace(snapshot_download=snapshot_download)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    cli("quantize", "owner/model", tmp_path / "out", "--format", "int8")
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
+
+
+def test_quantize_spares_and_avoids_the_shards_of_an_index(cli, source, tensors, tmp_path):
+    split = write_folder(tmp_path / "split", tensors, shards=2)
+    index, shard = split / "model.safetensors.index.json", next(split.glob("*-of-*"))
+    assert "would replace" in cli("quantize", index, shard, status=1)
+    assert "would hide the result" in cli("quantize", source, split, status=1)
 
 
 @pytest.mark.filterwarnings("default")
@@ -155,6 +178,7 @@ def test_quantize_refusals_write_nothing(cli, source, tensors, tmp_path):
         ((source, source), "would replace"),
         ((weights, weights), "would replace"),
         ((weights, source), "would replace"),
+        ((source, tmp_path / "out.gguf"), "does not write GGUF"),
         ((source, out, "--rule", "upp=int8"), "matches no float matrix"),
         ((source, out, "--rule", "*=float"), "nothing to quantize"),
         ((source, out, "--format", "fp8", "--asymmetric"), "no zero points"),

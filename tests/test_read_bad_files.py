@@ -104,6 +104,7 @@ def test_gguf_truncated_after_it_was_opened(tmp_path):
         (INDEX, b'{"weight_map": {"a": 1}}', "weight_map must map"),
         (INDEX, json.dumps({"weight_map": {"z": SHARD}}).encode(), f"{SHARD}: it lacks 'z'"),
         ("config.json", None, "'up.qweight' belongs to a quantized layer"),
+        ("config.json", b'{"quantization_config": {}}', "config.json: quant_method is missing"),
         ("config.json", b"[]", "config.json: it does not hold a JSON object"),
         ("config.json", b"[" * 10**5, "config.json: it is not valid JSON"),
     ],

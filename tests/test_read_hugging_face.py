@@ -22,7 +22,7 @@ from foreign import (
     write_folder,
     write_gguf,
 )
-from jaxq.io import open_source, read
+from jaxq.io import BadFileError, open_source, read
 from oracle import BF16, F16, F32, assert_product, assert_same_bits, normal
 
 K, N = 352, 32  # The last group of 64 or more is short.
@@ -95,6 +95,13 @@ def test_gptq_v1_wraps_its_largest_zero_and_warns(tmp_path, rng):
     assert (jaxq.to_codes(qw)[2] == -8).all()
 
 
+@pytest.mark.parametrize(("version", "label"), [(1, "gptq_v2"), (2, "gptq")])
+def test_symmetric_gptq_of_the_other_version_warns(tmp_path, rng, version, label):
+    parts, _ = gptq_layer(rng, K, N, 4, GROUPS, symmetric=True, version=version)
+    with pytest.warns(UserWarning, match=f"probably not GPTQ version {3 - version}"):
+        read_layer(tmp_path, parts, GPTQ | {"sym": True, "checkpoint_format": label})
+
+
 def test_gptq_layers_with_settings_of_their_own(tmp_path, rng):
     parts, w = gptq_layer(rng, K, N, 8, GROUPS)
     dynamic = {"+:up": {"bits": 8, "group_size": 64}}
@@ -159,6 +166,13 @@ def test_compressed_tensors_with_several_schemes(tmp_path, rng):
     assert_equals(result["c.weight"], codes.T / 4)
 
 
+def test_schemes_that_shapes_cannot_tell_apart_are_refused(tmp_path, rng):
+    parts, _ = packed_layer(rng, 192, N, 4, np.arange(192) // 96, True)
+    settings = compressed_settings(*({"num_bits": 4, "group_size": size} for size in (128, 96)))
+    with pytest.raises(BadFileError, match="several config_groups, with different groups"):
+        read_layer(tmp_path, parts, settings)
+
+
 @pytest.mark.parametrize(
     ("settings", "scale"), [({}, 1 / 8), ({"linear_class": "autobitlinear"}, 8)]
 )
@@ -188,7 +202,9 @@ def test_float_matrices_are_transposed(tmp_path, rng, shards):
         "up.bias": normal(rng, (3,), F32),
         "conv.weight": normal(rng, (2, 3, 4), F32),
         "position_ids": np.arange(4, dtype=np.int32)[None],
+        "steps": np.array([2**40]),
         "attn.c_attn.weight": normal(rng, (2, 6), F32),  # GPT-2's is [K, N] already.
+        "dense.kernel": normal(rng, (2, 6), F32),  # So is Flax's.
     }
     result = read(write_folder(tmp_path, matrices | others, None, shards, {"model_type": "gpt2"}))
     assert result.keys() == matrices.keys() | others.keys()
@@ -203,6 +219,13 @@ def test_own_files_are_not_transposed(tmp_path, rng):
     for path in (tmp_path, tmp_path / "model.safetensors"):
         assert_equals(read(path)["qw"], w)
         assert_same_bits(read(path)["float"], tree["float"])
+
+
+@pytest.mark.parametrize("name", ["best-of-5", "model-00001-of-00001"])
+def test_a_lone_file_needs_no_index(tmp_path, name):
+    file = write_folder(tmp_path, {"a": np.ones(1, F32)}) / "model.safetensors"
+    file.rename(file.with_stem(name))
+    assert list(read(tmp_path)) == ["a"]
 
 
 def test_shards_may_be_links_as_in_the_hub_cache(tmp_path):

@@ -1,9 +1,7 @@
 """Quantize a float checkpoint, one tensor at a time."""
 
 import argparse
-import dataclasses
 import json
-import math
 import re
 import shutil
 import sys
@@ -12,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxq.array import QArray, stack
+from jaxq.array import QArray
 from jaxq.checks import is_finite_float32, require
 from jaxq.cli.common import add_format_arguments, format_bytes
 from jaxq.formats import FORMATS, get_format
-from jaxq.io.errors import BadFileError, printable
+from jaxq.io.errors import printable
+from jaxq.io.hub import locate
+from jaxq.io.hugging_face.folder import INDEX_SUFFIX
 from jaxq.io.own.file import NAME_IN_FOLDER, write_own_file
 from jaxq.io.own.nest import Stored
 from jaxq.io.reading import open_source
-from jaxq.io.source import Entry, Source
-from jaxq.layout import TILE_N, TileFormat
+from jaxq.io.repack import decoding
+from jaxq.io.source import Entry, Source, copy_from_file
+from jaxq.layers.pieces import join_channels, join_matrices
+from jaxq.layout import TILE_N, TileFormat, ceil_div
 from jaxq.quantization import round_weights
 from jaxq.rules import Scheme, first_match, parse_rule
 
@@ -70,9 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     default = Scheme.create(arguments.format, arguments.group_size, not arguments.asymmetric)
-    source = open_source(arguments.source)
+    source = open_source(locate(arguments.source, also=_TOKENIZER_FILES))
     plan = _plan(source, default, arguments.embeddings, arguments.rule)
-    is_folder = arguments.destination.suffix != ".safetensors"
+    is_folder = _is_folder(arguments.destination)
     path = arguments.destination / NAME_IN_FOLDER if is_folder else arguments.destination
     _refuse_to_overwrite(source, path)
     if any(get_format(scheme.format).is_coarse for scheme in plan.values()):
@@ -140,12 +141,19 @@ def _is_float_matrix(entry: Entry) -> bool:
     return entry.stored.lower() in _FLOAT_TYPES and len(entry.shape) >= 2 and 0 not in entry.shape
 
 
+def _is_folder(destination: Path) -> bool:
+    suffix = destination.suffix.lower()
+    if suffix == ".gguf":
+        raise ValueError(f"{destination}: jaxq does not write GGUF; name a .safetensors file")
+    if (index := destination / (NAME_IN_FOLDER + INDEX_SUFFIX)).exists():
+        raise ValueError(f"{index} would hide the result; choose another DST")
+    return suffix != ".safetensors"
+
+
 def _refuse_to_overwrite(source: Source, path: Path) -> None:
-    if source.path.is_dir():
-        clashes = path.parent.exists() and path.parent.samefile(source.path)
-    else:
-        clashes = path.exists() and path.samefile(source.path)
-    if clashes:
+    weights = source.path.parent if source.path.name.endswith(INDEX_SUFFIX) else source.path
+    target = path.parent if weights.is_dir() else path
+    if target.exists() and target.samefile(weights):
         raise ValueError(f"{path} would replace or join the source's weights; choose another DST")
 
 
@@ -153,45 +161,36 @@ def _convert(source: Source, name: str, scheme: Scheme | None) -> QArray | np.nd
     tensor = source.entries[name].load()
     if scheme is None or isinstance(tensor, QArray):
         return tensor
-    try:
-        return _quantize(tensor, scheme)
-    except ValueError as error:
-        raise BadFileError(source.path, f"tensor '{printable(name)}': {error}") from None
+    with decoding(source.path, name):
+        if tensor.ndim == 2:
+            return _quantize(tensor, scheme)
+        stack = tensor.shape[:-2]
+        return join_matrices([_quantize(tensor[i], scheme) for i in np.ndindex(stack)], stack)
 
 
 def _quantize(w: np.ndarray, scheme: Scheme) -> QArray:
-    if w.ndim > 2:
-        return stack([_quantize(inner, scheme) for inner in w])
+    """The result has NumPy leaves."""
     codec, n = get_format(scheme.format), w.shape[1]
-    count = math.ceil(w.size / _PIECE_WEIGHTS) if isinstance(codec, TileFormat) else 1
-    step = TILE_N * math.ceil(n / (count * TILE_N))
-    pieces = []
-    for start in range(0, n, step):
-        piece = jnp.asarray(w[:, start : start + step])
+    count = ceil_div(w.size, _PIECE_WEIGHTS) if isinstance(codec, TileFormat) else 1
+    step = TILE_N * ceil_div(n, count * TILE_N)
+
+    def round_piece(start: int) -> Any:
+        piece = jax.device_put(copy_from_file(w[:, start : start + step]))
         require(piece, is_finite_float32, "it holds NaN or Inf, or values too large for float32")
-        pieces.append(
-            jax.device_get(round_weights(piece, codec, scheme.group_size, scheme.symmetric))
-        )
-    return pieces[0] if len(pieces) == 1 else _join_channels(pieces)
+        return jax.device_get(round_weights(piece, codec, scheme.group_size, scheme.symmetric))
 
-
-def _join_channels(pieces: list[QArray]) -> QArray:
-    """Side by side. Only the last may end in a partial tile."""
-    joined: dict[str, Any] = {
-        field: np.concatenate([getattr(qw, field) for qw in pieces], -2 if field == "codes" else -1)
-        for field in pieces[0]._expected_leaves()
-    }
-    return dataclasses.replace(pieces[-1], **joined)
+    return join_channels([round_piece(start) for start in range(0, n, step)])
 
 
 def _copy_companions(source: Source, folder: Path) -> None:
     if not source.path.is_dir():
         return
     if config := {key: v for key, v in source.metadata.items() if key != "quantization_config"}:
+        (folder / "config.json").unlink(missing_ok=True)  # It may be a link into a cache.
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     for name in _TOKENIZER_FILES:
         if (source.path / name).is_file():
-            (folder / name).unlink(missing_ok=True)  # It may be a link into a cache.
+            (folder / name).unlink(missing_ok=True)
             shutil.copyfile(source.path / name, folder / name)
 
 

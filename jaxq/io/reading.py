@@ -2,9 +2,6 @@
 
 from pathlib import Path
 
-import jax
-
-from jaxq.array import QArray
 from jaxq.io.errors import BadFileError, PathLike, printable, read_start
 from jaxq.io.gguf.file import MAGIC
 from jaxq.io.gguf.source import SPLIT_NAME, open_gguf
@@ -12,10 +9,10 @@ from jaxq.io.hub import locate
 from jaxq.io.hugging_face.folder import Shards
 from jaxq.io.hugging_face.source import open_hugging_face, read_config
 from jaxq.io.own.file import OwnFile, is_own_file
-from jaxq.io.source import Source
+from jaxq.io.source import Source, Tensor
 
 
-def read(path_or_name: PathLike) -> dict[str, QArray | jax.Array]:
+def read(path_or_name: PathLike) -> dict[str, Tensor]:
     """The tensors of a checkpoint, by name. Quantized ones stay packed, and matrices are [K, N].
 
     Args:

@@ -58,7 +58,7 @@ class SafetensorsFile:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         offset = self._find_data(start)
         try:
-            with safetensors.safe_open(self.path, "numpy") as opened:  # type: ignore[no-untyped-call]
+            with safetensors.safe_open(self.path, "numpy") as opened:
                 self.metadata: dict[str, str] = opened.metadata() or {}
                 self.tensors: dict[str, TensorInfo] = {}
                 for name in opened.offset_keys():  # The library has made sure there are no gaps.

@@ -1,6 +1,7 @@
 """An open checkpoint: its tensors are listed at once, and read on demand."""
 
 import dataclasses
+import mmap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ import jax
 import numpy as np
 
 from jaxq.array import QArray
+
+Tensor = QArray | jax.Array | np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Entry:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Source(Mapping[str, QArray | jax.Array]):
+class Source(Mapping[str, Tensor]):
     """Maps names to tensors. Each look-up reads one from the file."""
 
     path: Path
@@ -32,12 +35,15 @@ class Source(Mapping[str, QArray | jax.Array]):
     metadata: dict[str, Any]  # GGUF's keys and values, or config.json.
     entries: dict[str, Entry]
 
-    def __getitem__(self, name: str) -> QArray | jax.Array:
+    def __getitem__(self, name: str) -> Tensor:
         tensor = self.entries[name].load()
-        if isinstance(tensor, np.ndarray):  # A CPU device might otherwise share the file's pages.
-            array: jax.Array = jax.device_put(tensor.copy(order="K"))
-            return array
-        return tensor
+        if isinstance(tensor, QArray):
+            return tensor
+        copy = copy_from_file(tensor)  # A CPU device might otherwise share the file's pages.
+        if would_narrow(copy):
+            return copy
+        array: jax.Array = jax.device_put(copy)
+        return array
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries
@@ -50,3 +56,19 @@ class Source(Mapping[str, QArray | jax.Array]):
 
     def __repr__(self) -> str:
         return f"Source({str(self.path)!r}, {self.layout}, {len(self)} tensors)"
+
+
+def would_narrow(array: np.ndarray) -> bool:
+    """Whether JAX would cut its values to 32 bits."""
+    return bool(jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype)
+
+
+def copy_from_file(view: np.ndarray) -> np.ndarray:
+    """A copy. If `view` is part of a memory map, the pages that were read leave the memory."""
+    copy = view.copy(order="K")
+    owner: Any = view
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
+    return copy

@@ -39,6 +39,13 @@ class _Scheme:
     channels: int  # How many share a scale; PER_CHANNEL stands for all, as it does in `block`.
     block: int
 
+    def spans(self, n: int, k: int) -> tuple[int, int]:
+        """How many channels and inputs of such a matrix share a scale."""
+        return (
+            self.channels if 0 < self.channels < n else n,
+            self.block if 0 < self.block < k else k,
+        )
+
     def scales_shape(self, n: int, k: int) -> tuple[int, int]:
         return count_groups(n, self.channels), count_groups(k, self.block)
 
@@ -115,7 +122,8 @@ def _describe(shards: Shards, prefix: str, schemes: list[_Scheme]) -> Layer:
         schemes = [s for s in schemes if s.is_float == is_float]
     stored_shape = shards.expect(scale, jnp.floating, (), (1,), (None, None)).shape
     scales_shape = stored_shape if len(stored_shape) == 2 else (1, 1)
-    scheme = _only_match([s for s in schemes if s.scales_shape(n, k) == scales_shape], is_packed)
+    schemes = [s for s in schemes if s.scales_shape(n, k) == scales_shape]
+    scheme = _only_match(schemes, is_packed, n, k)
 
     has_zeros = zero_point in shards.tensors
     zeros_packed = has_zeros and is_packed and shards.tensors[zero_point].dtype == np.int32
@@ -126,7 +134,7 @@ def _describe(shards: Shards, prefix: str, schemes: list[_Scheme]) -> Layer:
         shards.expect(zero_point, np.generic if scheme.is_float else np.int8, stored_shape)
 
     def per_channel(values: np.ndarray) -> np.ndarray:
-        span = n if scheme.channels == PER_CHANNEL else scheme.channels
+        span, _ = scheme.spans(n, k)
         return values.reshape(scales_shape).take(np.arange(n) // span, axis=0)
 
     def unpack() -> Rows:
@@ -151,12 +159,14 @@ def _describe(shards: Shards, prefix: str, schemes: list[_Scheme]) -> Layer:
     return Layer(stored, _PARTS, k, n, format, scheme.block, unpack, groups)
 
 
-def _only_match(schemes: list[_Scheme], is_packed: bool) -> _Scheme:
+def _only_match(schemes: list[_Scheme], is_packed: bool, n: int, k: int) -> _Scheme:
     """Shapes choose a layer's scheme, since `targets` name classes that only the model knows."""
     if not schemes:
         raise ValueError("its shapes fit none of the config_groups in config.json")
     if is_packed and len({scheme.bits for scheme in schemes}) > 1:
         raise ValueError("its shapes fit several config_groups, with different num_bits")
+    if len({scheme.spans(n, k) for scheme in schemes}) > 1:
+        raise ValueError("its shapes fit several config_groups, with different groups or blocks")
     return max(schemes, key=lambda scheme: (scheme.bits, scheme.symmetric))
 
 

@@ -1,6 +1,7 @@
 """The files of a Hugging Face checkpoint: its settings, and its tensors across shards."""
 
 import json
+import re
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from jaxq.io.errors import BadFileError, printable, read_start
 from jaxq.io.safetensors_file import SafetensorsFile, TensorInfo
 
-_MAIN_FILE, _INDEX_SUFFIX = "model.safetensors", ".index.json"
+_MAIN_FILE, INDEX_SUFFIX = "model.safetensors", ".index.json"
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 _LARGEST_JSON = 2**27
 
 
@@ -20,7 +22,7 @@ class Shards:
     def __init__(self, path: Path) -> None:
         """`path` is a folder, an index, or a single file."""
         self.path = _find_weights(path) if path.is_dir() else path
-        if self.path.name.endswith(_INDEX_SUFFIX):
+        if self.path.name.endswith(INDEX_SUFFIX):
             self.homes = _follow_index(self.path)
             self.files = list(dict.fromkeys(self.homes.values()))
         else:
@@ -68,13 +70,13 @@ def _matches(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
 
 
 def _find_weights(folder: Path) -> Path:
-    for name in (_MAIN_FILE + _INDEX_SUFFIX, _MAIN_FILE):
+    for name in (_MAIN_FILE + INDEX_SUFFIX, _MAIN_FILE):
         if (folder / name).exists():
             return folder / name
-    found = sorted(folder.glob("*.safetensors" + _INDEX_SUFFIX))
+    found = sorted(folder.glob("*.safetensors" + INDEX_SUFFIX))
     found = found or sorted(folder.glob("*.safetensors"))
-    if any("-of-" in path.name for path in found):
-        raise BadFileError(folder, f"it has shards, but {_MAIN_FILE}{_INDEX_SUFFIX} is missing")
+    if any(_ONE_OF_SEVERAL.search(path.name) for path in found):
+        raise BadFileError(folder, f"it has shards, but {_MAIN_FILE}{INDEX_SUFFIX} is missing")
     if len(found) == 1:
         return found[0]
     if found:

@@ -29,7 +29,12 @@ def gptq_layers(shards: Shards, settings: Settings) -> tuple[list[str], Describe
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     version_1 = choice(settings, key, ("gptq", "gptq_v2"), "gptq") == "gptq"
     choice(settings, "is_marlin_format", (False,), False)
-    warn = notice(
+    warn_of_version = notice(
+        shards.path,
+        "its symmetric zero points are all off by one, so it is probably not GPTQ version "
+        f"{1 if version_1 else 2}; check checkpoint_format in its settings",
+    )
+    warn_of_wrap = notice(
         shards.path,
         "some zero points are ambiguous in GPTQ's version 1 layout, and are read as 0; if the "
         "model behaves badly, export it as gptq_v2",
@@ -57,9 +62,11 @@ def gptq_layers(shards: Shards, settings: Settings) -> tuple[list[str], Describe
             points = unpack_bits(shards.read(qzeros), bits, n).T
             if version_1:  # It stores one less.
                 points = (points + 1) & (2**bits - 1)
-                if not symmetric and not points.all():
-                    warn()
+                if not points.all():
+                    warn_of_wrap()
             zeros = centre(points, bits)
+            if symmetric and (zeros == (1 if version_1 else -1)).all():
+                warn_of_version()
             codes = centre(unpack_bits(shards.read(qweight).T, bits, k), bits)
             needs_zeros = not symmetric or zeros.any()
             return Rows(codes, shards.read(scales).T, zeros if needs_zeros else None)

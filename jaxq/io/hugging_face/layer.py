@@ -66,9 +66,8 @@ def choice(settings: Settings, key: str, allowed: tuple[Any, ...], default: Any 
     folded = value.strip().lower() if isinstance(value, str) else value
     if folded not in allowed:
         options = ", ".join(map(str, allowed))
-        raise ValueError(
-            f"{key} '{printable(value)}' is unknown or unsupported; jaxq reads {options}"
-        )
+        state = "is missing" if value is None else f"'{printable(value)}' is unknown or unsupported"
+        raise ValueError(f"{key} {state}; jaxq reads {options}")
     return allowed[allowed.index(folded)]
 
 

@@ -24,7 +24,8 @@ _METHODS = {
     "bitnet": ("BitNet", bitnet_layers),
 }
 _OLD_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-# GPT-2's Conv1D layers are PyTorch's one kind that stores [K, N].
+# These are stored [K, N]: Flax's kernels, and in PyTorch only GPT-2's Conv1D layers.
+_FLAX_WEIGHTS = ("kernel",)
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_WEIGHTS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
 
@@ -42,7 +43,8 @@ def open_hugging_face(path: Path, shards: Shards) -> Source:
         "equal groups of a multiple of 32 inputs",
     )
     owners = {prefix + part: prefix for prefix, layer in layers.items() for part in layer.parts}
-    upright = _CONV1D_WEIGHTS if config.get("model_type") in _CONV1D_MODELS else ()
+    has_conv1d = config.get("model_type") in _CONV1D_MODELS
+    upright = _FLAX_WEIGHTS + (_CONV1D_WEIGHTS if has_conv1d else ())
     entries = {}
     for name in shards.tensors:
         if name not in owners:
@@ -55,7 +57,7 @@ def open_hugging_face(path: Path, shards: Shards) -> Source:
 def _find_layers(shards: Shards, config: Settings) -> tuple[str, dict[str, Layer]]:
     file, settings = _find_settings(shards.path.parent, config)
     if settings is None:
-        for part in ("qweight", "weight_packed", "weight_scale"):
+        for part in ("qweight", "weight_packed", "weight_scale", "weight_scale_inv"):
             if prefixes := shards.layers_with(part):
                 raise BadFileError(
                     shards.path,

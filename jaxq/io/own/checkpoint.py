@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxq.array import QArray
@@ -72,7 +73,7 @@ class _Saver:
         if isinstance(leaf, PackedKernel):
             name = self._add(leaf.matrix, path)
             return StoredKernel(name, leaf.folding, np.dtype(leaf.dtype), leaf.activations)
-        if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             name = self._add(jax.random.key_data(leaf), path)
             return StoredKey(name, str(jax.random.key_impl(leaf)))
         if isinstance(leaf, SCALARS) and not isinstance(leaf, np.number):

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxq.array import QArray
 from jaxq.io.own.nest import KeyPath, join
 from jaxq.io.own.walk import branch, unwrap
+from jaxq.io.source import would_narrow
 from jaxq.layers.kernels import PackedKernel
 from jaxq.meshes import known_sharding
 from jaxq.sharding import shard, sharding_of
@@ -32,8 +33,8 @@ class Shardings:
 
 
 def place(value: Any, sharding: Any, name: str) -> Any:
-    if isinstance(value, np.ndarray) and jax.dtypes.canonicalize_dtype(value.dtype) != value.dtype:
-        return value  # JAX would narrow it to 32 bits.
+    if isinstance(value, np.ndarray) and would_narrow(value):
+        return value
     if sharding is None:
         return jax.device_put(value) if isinstance(value, np.ndarray) else value
     try:

@@ -23,6 +23,7 @@ Parts = dict[str, np.ndarray]
 
 # A byte is a number of this base and this many digits, the first input's least significant.
 _DIGITS = {"int8": (256, 1), "fp8": (256, 1), "int4": (16, 2), "int2": (4, 4), "ternary": (3, 5)}
+_BYTES_AT_ONCE = 2**23  # Of a matrix's tiles. Converting them takes several copies.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,10 +92,11 @@ def to_parts(qw: QArray) -> Parts:
     k, n = qw.shape[-2:]
     parts: dict[str, Any] = {"channel_scales": qw.channel_scales}
     if isinstance(qw, StreamArray):
-        parts["codes"], parts["offsets"] = join_streams(*map(np.asarray, (qw.codes, qw.starts)), k)
+        codes, starts = np.asarray(qw.codes), np.asarray(qw.starts)
+        parts["codes"], parts["offsets"] = join_streams(codes, starts, k)
         parts["lows"] = qw.lows
     else:
-        parts["codes"] = np.asarray(_to_bytes(qw.codes, qw.codec, k, n))
+        parts["codes"] = _to_bytes_in_runs(np.asarray(qw.codes), qw.codec, k, n)
     for name in ("group_scales", "zeros"):
         if (padded := getattr(qw, name)) is not None:
             parts[name] = padded[..., :n]
@@ -156,6 +158,16 @@ def _check_values(parts: Parts, format: str) -> None:
         raise ValueError("its permutation does not hold each input once")
 
 
+def _to_bytes_in_runs(tiles: np.ndarray, codec: TileFormat, k: int, n: int) -> np.ndarray:
+    stack, count = tiles.shape[:-3], tiles.shape[-2]
+    step = ceil_div(count, ceil_div(tiles.nbytes // math.prod(stack), _BYTES_AT_ONCE))
+    data = np.empty((*stack, ceil_div(k, _DIGITS[codec.name][1]), n), np.uint8)
+    for first in range(0, count, step):
+        run = data[..., first * TILE_N : (first + step) * TILE_N]
+        run[...] = _to_bytes(tiles[..., first : first + step, :], codec, k, run.shape[-1])
+    return data
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _to_bytes(tiles: jax.Array, codec: TileFormat, k: int, n: int) -> jax.Array:
     base, count = _DIGITS[codec.name]
@@ -191,9 +203,12 @@ def _place_values(base: int, count: int) -> np.ndarray:
     return (base ** np.arange(count)).astype(np.uint8).reshape(1, count, 1)
 
 
-def _each_matrix(convert: Callable[[jax.Array], jax.Array], array: jax.Array, axes: int) -> Any:
+def _each_matrix(
+    convert: Callable[[jax.Array], jax.Array], array: jax.Array, axes: int
+) -> jax.Array:
     """One at a time, so that a stack's temporaries are those of one matrix."""
     if not (stack := array.shape[:-axes]):
         return convert(array)
-    results = jax.lax.map(convert, array.reshape(math.prod(stack), *array.shape[-axes:]))
+    matrices = array.reshape(math.prod(stack), *array.shape[-axes:])
+    results: jax.Array = jax.lax.map(convert, matrices)
     return results.reshape(*stack, *results.shape[1:])

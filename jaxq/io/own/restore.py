@@ -13,6 +13,7 @@ from jaxq.io.own.file import OwnFile
 from jaxq.io.own.nest import KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq.io.own.placement import Shardings, place
 from jaxq.io.own.walk import branch, is_nnx, unwrap
+from jaxq.io.source import copy_from_file
 from jaxq.layers.kernels import PackedKernel
 
 
@@ -84,7 +85,7 @@ class Restorer:
             with self._file.blaming_tensor(leaf.name):
                 return jax.random.wrap_key_data(jnp.array(tensor), impl=leaf.impl)
         if not isinstance(tensor, QArray):
-            return np.array(tensor)  # A copy, so that the result outlives the file.
+            return copy_from_file(tensor)
         if isinstance(leaf, StoredKernel):
             return PackedKernel(tensor, leaf.folding, leaf.dtype, leaf.activations)
         return tensor

@@ -32,7 +32,7 @@ def branch(node: Any) -> tuple[Children, Callable[[Children], Any]] | None:
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if not jax.tree_util.all_leaves([node]):
         children = {_key(key): child for (key,), child in pairs}
-        return children, lambda new: structure.unflatten(new.values())
+        return children, lambda new: jax.tree.unflatten(structure, new.values())
     return (dict(node), dict) if isinstance(node, Mapping) else None
 
 
