@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 import cases
+import jaxq
 from cases import FLOAT_AND_QUANTIZED, USUAL_SCHEMES, random_call
 from jaxq.ops import native
 from oracle import (
@@ -139,6 +140,20 @@ def test_long_sums_in_few_tiles(rng, kernel, m, k, n):
         ]
         calls += [random_call(rng, weights, m, *kind) for kind in kinds]
     check(kernel, calls)
+
+
+@pytest.mark.parametrize(("m", "tokens"), [(20, 32), (60, 64), (120, 128), (250, 256)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
+    """Each loop decodes while the last product runs. The stack gives every tile a whole block."""
+    calls = []
+    for group_size, symmetric in [(-1, True), (128, True), (64, False)]:
+        if symmetric or format not in WITHOUT_ZEROS:
+            weights = random_weights(rng, (100, 520, 16), Scheme(format, group_size, symmetric))
+            calls += [random_call(rng, weights, m, None, dtype) for dtype in (BF16, F16)]
+    if native.cuda_device()[1::2] == (132, True):
+        assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
+    check("wgmma", calls)
 
 
 @pytest.mark.parametrize(

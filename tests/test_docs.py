@@ -23,10 +23,14 @@ def run(page):
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name
+)
 def test_a_page_runs_without_errors_or_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for package in re.findall(r"^import (equinox|gguf|orbax)", "".join(blocks_of(page)), re.MULTILINE):
+    for package in re.findall(
+        r"^import (equinox|gguf|orbax)", "".join(blocks_of(page)), re.MULTILINE
+    ):
         pytest.importorskip(package)
     assert "jaxq" in run(page)
 

@@ -10,6 +10,7 @@ import pytest
 
 import jaxq
 from jaxq.codes import dequantize_channels
+from jaxq.ops import handlers
 from oracle import (
     BF16,
     DTYPES,
@@ -225,13 +226,18 @@ def test_corrupt_leaves_are_read_within_bounds(rng, reader):
 
     def run(qw):
         identity = np.eye(K, dtype=F32)
-        return [identity[-m:] @ qw for m in (1, 16, K)] if reader == "kernels" else read(qw)
+        if reader == "plain JAX":
+            return read(qw)
+        # Not by way of XLA's dot, on which compute-sanitizer itself can crash.
+        shape = jax.ShapeDtypeStruct((*qw.shape[:-2], N, K), F32)
+        matrix = handlers.call("dequantize", [shape], qw, identity).mT
+        return matrix, identity[:1] @ qw, identity[-16:] @ qw
 
     corrupt = [
         dataclasses.replace(qw, codes=codes.astype(np.uint16), starts=starts.astype(np.int32))
         for codes, starts in itertools.product(streams, tables)
     ]
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *corrupt)
-    for w in jax.device_get(jax.jit(jax.vmap(run))(stacked)):
+    for w in jax.device_get(jax.jit(run if reader == "kernels" else jax.vmap(run))(stacked)):
         levels = [np.isclose(w, level, rtol=1e-3) for level in (0, qw.lows, qw.channel_scales)]
         assert np.any(levels, axis=0).all()

@@ -105,15 +105,15 @@ __device__ __forceinline__ float2 group_scales(const Weights& w, uint32_t addres
 
 // Turns 16-bit fragments of codes into weights, for kernels that sum all of K in one accumulator.
 // It holds one group's scales and zeros for this lane's two channels.
-template <class T, bool kScales, bool kZeros>
+template <class T, bool kScales, bool kZeros, bool kMayLackScales = kZeros>
 class Dequantizer {
  public:
   Dequantizer() = default;
 
-  // From shared memory. Per-channel weights with zeros have no scales there.
+  // From shared memory. Per-channel weights have no scales there.
   __device__ Dequantizer(const Weights& w, uint32_t scales, uint32_t zeros) {
     if constexpr (!kScales) return;
-    float2 scale = kZeros ? group_scales(w, scales) : unpack_halves(ptx::load_word(scales));
+    float2 scale = kMayLackScales ? group_scales(w, scales) : unpack_halves(ptx::load_word(scales));
     if constexpr (std::is_same_v<T, half>)
       scale = {scale.x * kHalfHeadroom, scale.y * kHalfHeadroom};
     factor_ = narrow(scale);
@@ -154,12 +154,20 @@ class Dequantizer {
   Pair<T> factor_, whole_, part_;
 };
 
+// Formats that decode a whole tile at once are scaled even per channel, by 1. Given such fragments
+// as they are, ptxas 13.0 reuses their registers while a wgmma still reads them.
+template <class Format>
+constexpr bool kAlwaysScaled = Format::kPairFactor != 1;
+
 // Calls body(Tag<Dequantizer<...>>{}), so that the loop inside it has no branches.
 template <class Format, class Operand, class Body>
 __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
   using T = typename Operand::Element;
   if constexpr (Operand::kQuantized) {
     body(Tag<Dequantizer<half, false, false>>{});
+  } else if constexpr (kAlwaysScaled<Format>) {
+    static_assert(!Format::kHasZeros, "this dequantizer takes off no zeros");
+    body(Tag<Dequantizer<T, true, false, true>>{});
   } else if (has_zeros<Format>(w)) {
     body(Tag<Dequantizer<T, true, true>>{});
   } else if (w.group_scales) {
@@ -172,8 +180,8 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
 // The power of two that a GEMM's sums must still be multiplied by.
 template <class Format, class Operand>
 __device__ __forceinline__ float missing_factor(const Weights& w) {
-  const bool has_headroom =
-      std::is_same_v<typename Operand::Element, half> && (w.group_scales || w.zeros);
+  const bool has_headroom = std::is_same_v<typename Operand::Element, half> &&
+                            (kAlwaysScaled<Format> || w.group_scales || w.zeros);
   return (has_headroom ? 1 / kHalfHeadroom : 1) / Codes<Format, Operand, Format::kTileK>::factor();
 }
 

@@ -97,8 +97,6 @@ class Consumer {
           codes.fragment(a[step], skipped + line * kSteps + step);
           dequantizers[2 * line + step / 2].apply(a[step]);
         }
-        if constexpr (Format::kPairFactor != 1)
-          ptx::pin(a);  // Or its decoding sinks past the fence.
         multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
         ptx::wgmma_wait<1>();
         if (line == 0 && previous) release(previous);
