@@ -16,14 +16,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from block_spec import SETTLING_SECONDS
 
 import jaxq
 
 MASKS = {"full": False, "causal": True}
 PEERS = ["cudnn", "xla"]
-# A card at its power limit takes this long to settle on a case's clock. Each case runs so long
-# untimed, and then as long again.
-ROUND_SECONDS = 0.15
 POOL_SIZE = 2**20 + 7  # Coprime to every axis, so that no two heads are alike.
 
 
@@ -81,7 +79,7 @@ def show_speed(args: argparse.Namespace, names: list[str]) -> None:
     counts = {}
     for case, call in calls.items():
         call().block_until_ready()
-        counts[case] = max(3, round(ROUND_SECONDS / seconds_per_call(call, 1)))
+        counts[case] = max(3, round(SETTLING_SECONDS / seconds_per_call(call, 1)))
 
     def settled(case: tuple[int, str, str]) -> float:
         seconds_per_call(calls[case], counts[case])

@@ -11,11 +11,12 @@ import multiprocessing
 import os
 import pathlib
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from block_spec import Case
+from block_spec import SETTLING_SECONDS, Case
 
 DEFAULT_CASES = (
     "jax:bf16",
@@ -48,6 +49,9 @@ def serve(case: Case, tokens: list[int], parent: Connection) -> None:
         return
     parent.send(None)
     while m := parent.recv():
+        start = time.perf_counter()
+        while time.perf_counter() - start < SETTLING_SECONDS:
+            timers[m]()
         parent.send(timers[m]())
 
 

@@ -6,6 +6,8 @@ from typing import NamedTuple
 # (K, N) of Llama-3-8B's fused qkv, output, fused gate and up, and down projections.
 BLOCK = ((4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096))
 PASSES = 8
+# At its power limit, a card takes this long to leave the last case's clock for the next one's.
+SETTLING_SECONDS = 0.15
 CONTENDERS = ("jax", "jaxq", "qwix", "humming", "floor")
 
 

@@ -139,7 +139,7 @@ __device__ __forceinline__ void init_other_barriers(const Block& block) {
 // Every warp passes here once, and may then use the barriers.
 __device__ __forceinline__ void meet() {
   __syncwarp();
-  ptx::sync_warps(0, blockDim.x / 32);
+  ptx::sync_block();
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 

@@ -47,6 +47,9 @@ __device__ __forceinline__ bool elect_one() {
   return elected;
 }
 
+// As __syncthreads, but the warps may come to it from different places in the code.
+__device__ __forceinline__ void sync_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // A barrier for some of a block's warps. __syncthreads has id 0.
 __device__ __forceinline__ void sync_warps(int id, int warps) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
