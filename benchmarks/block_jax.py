@@ -56,6 +56,17 @@ def run_passes(layer: Layer, x: jax.Array, weights: list[Any]) -> jax.Array:
     return jax.lax.fori_loop(0, PASSES, one_pass, x).sum(dtype=jnp.float32)
 
 
+def microseconds_per_pass(run: Callable[[], Any]) -> float:
+    """The next call is always queued, so Python's time to dispatch it is not counted."""
+    running, ends = run(), []
+    for _ in range(CALLS + 1):
+        running, finished = run(), running
+        jax.tree.leaves(finished)[-1].block_until_ready()
+        ends.append(time.perf_counter())
+    jax.block_until_ready(running)
+    return 1e6 * (ends[-1] - ends[0]) / (CALLS * PASSES)
+
+
 def prepare(case: Case, tokens: list[int]) -> dict[int, Callable[[], float]]:
     """For each M, a function that returns the microseconds per block."""
     convert, layer = make_contender(case)
@@ -78,18 +89,7 @@ def prepare(case: Case, tokens: list[int]) -> dict[int, Callable[[], float]]:
         run = jax.jit(functools.partial(run_passes, layer)).lower(x, chain).compile()
         if not jnp.isfinite(run(x, chain)):
             raise FloatingPointError(f"the result at M={m} is not finite")
-
-        def timer() -> float:
-            # The next call is always queued, so Python's time to dispatch it is not counted.
-            running, ends = run(x, chain), []
-            for _ in range(CALLS + 1):
-                running, finished = run(x, chain), running
-                finished.block_until_ready()
-                ends.append(time.perf_counter())
-            running.block_until_ready()
-            return 1e6 * (ends[-1] - ends[0]) / (CALLS * PASSES * count_blocks(m))
-
-        return timer
+        return lambda: microseconds_per_pass(lambda: run(x, chain)) / count_blocks(m)
 
     with ThreadPoolExecutor() as pool:
         return dict(zip(tokens, pool.map(make_timer, tokens), strict=True))

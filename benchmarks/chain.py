@@ -3,7 +3,6 @@
 import functools
 import math
 import statistics
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from block_jax import CALLS, Layer, run_passes
+from block_jax import Layer, microseconds_per_pass, run_passes
 from block_spec import PASSES
 
 import jaxq
@@ -76,18 +75,7 @@ def make_timer(chain: Chain) -> Callable[[], float]:
     run = functools.partial(compiled, chain.x, chain.weights)
     if not all(np.isfinite(np.float32(y)).all() for y in jax.tree.leaves(run())):
         raise FloatingPointError("a result is not finite")
-
-    def timer() -> float:
-        # The next call is always queued, so Python's time to dispatch it is not counted.
-        running, ends = run(), []
-        for _ in range(CALLS + 1):
-            running, finished = run(), running
-            jax.tree.leaves(finished)[-1].block_until_ready()
-            ends.append(time.perf_counter())
-        jax.block_until_ready(running)
-        return 1e6 * (ends[-1] - ends[0]) / (CALLS * PASSES * len(chain.weights))
-
-    return timer
+    return lambda: microseconds_per_pass(run) / len(chain.weights)
 
 
 def measure(chains: dict[Any, Chain], rounds: int) -> dict[Any, float]:

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxq.activations import quantize_groups
-from jaxq.checks import as_float_array, check_matrix, is_finite_float32, require
 from jaxq.codes import dequantize
-from jaxq.formats import get_format
 from jaxq.layout import PER_CHANNEL, Format, TileFormat, pad_axis
 from jaxq.meshes import with_auto_axes
-from jaxq.quantization import check_symmetric, resolve_group_size, round_to_extremes, round_weights
+from jaxq.quantization import check_arguments, round_to_extremes, round_weights
 
 
 def fake_quantize(
@@ -23,12 +21,7 @@ def fake_quantize(
 
     The arguments are those of `quantize`. Nothing stays packed, so sub1 works under `jit` too.
     """
-    codec = get_format(format)
-    group_size = resolve_group_size(codec, group_size)
-    check_symmetric(codec, symmetric)
-    w = as_float_array(w, "w")
-    check_matrix(w, "w")
-    require(w, is_finite_float32, "w holds NaN or Inf, or values too large for float32")
+    w, codec, group_size = check_arguments(w, format, group_size, symmetric)
     return _straight_through(lambda w: _round_trip(w, codec, group_size, bool(symmetric)), w)
 
 

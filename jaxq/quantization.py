@@ -38,15 +38,23 @@ def quantize(
             default is -1 for 8-bit formats and 128 for the others. sub1 has only -1.
         symmetric: if False, each group also gets a zero point. Only for int8, int4 and int2.
     """
+    w, codec, group_size = check_arguments(w, format, group_size, symmetric)
+    qw = round_weights(w, codec, group_size, bool(symmetric))
+    warn_if_too_dense(qw)
+    return qw
+
+
+def check_arguments(
+    w: ArrayLike, format: str, group_size: int | None, symmetric: bool
+) -> tuple[jax.Array, Format, int]:
+    """Raises unless they suit `quantize`. Gives the array, the format and the group size."""
     codec = get_format(format)
     group_size = resolve_group_size(codec, group_size)
     check_symmetric(codec, symmetric)
     w = as_float_array(w, "w")
     check_matrix(w, "w")
     require(w, is_finite_float32, "w holds NaN or Inf, or values too large for float32")
-    qw = round_weights(w, codec, group_size, bool(symmetric))
-    warn_if_too_dense(qw)
-    return qw
+    return w, codec, group_size
 
 
 def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
