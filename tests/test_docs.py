@@ -29,7 +29,7 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 def test_a_page_runs_without_errors_or_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for package in re.findall(
-        r"^import (equinox|gguf|orbax)", "".join(blocks_of(page)), re.MULTILINE
+        r"^import (equinox|gguf|orbax\.checkpoint)", "".join(blocks_of(page)), re.MULTILINE
     ):
         pytest.importorskip(package)
     assert "jaxq" in run(page)
