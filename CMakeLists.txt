@@ -16,7 +16,7 @@ execute_process(
   OUTPUT_VARIABLE jaxlib_dir COMMAND_ERROR_IS_FATAL ANY)
 file(TO_CMAKE_PATH "${jaxlib_dir}" jaxlib_dir)
 
-set(dictionary "${PROJECT_SOURCE_DIR}/jaxq/formats/dictionary.py")
+set(dictionary "${PROJECT_SOURCE_DIR}/jaxq/_src/formats/dictionary.py")
 set(generated "${PROJECT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")
 add_custom_command(OUTPUT "${generated}/sub1_dictionary.inc"

@@ -14,7 +14,7 @@ from block_jax import Layer, microseconds_per_pass, run_passes
 from block_spec import PASSES
 
 import jaxq
-from jaxq.formats import get_format
+from jaxq._src.formats import get_format
 
 SUB1_ZEROS = 0.885  # The share that its dictionary was made for.
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq.io.safetensors_writer import write_safetensors
+from jaxq._src.io.safetensors_writer import write_safetensors
 
 WIDTH, HIDDEN, VOCABULARY = 2048, 8192, 49152
 LAYER = {

@@ -17,7 +17,7 @@ import numpy as np
 from block_spec import BLOCK
 
 import jaxq
-from jaxq.ops import native
+from jaxq._src.runtime import native
 
 FORMATS = ("int4", "int8", "fp8", "int2", "ternary", "sub1")
 # A column's weights, and what its activations are quantized to.

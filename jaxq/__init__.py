@@ -1,18 +1,19 @@
 """Quantized matmul for JAX, straight from the packed bits."""
 
-from jaxq import export
-from jaxq.array import QArray, stack
-from jaxq.codes import dequantize, from_codes, to_codes
-from jaxq.fake_quantization import fake_quantize
-from jaxq.io.own.checkpoint import load, save
-from jaxq.ops.attention.api import dot_product_attention
-from jaxq.ops.explain import explain
-from jaxq.ops.matmul import matmul
-from jaxq.ops.override import use_kernel
-from jaxq.ops.ragged.api import ragged_dot
-from jaxq.quantization import quantize
-from jaxq.sharding import shard
-from jaxq.tree import quantize_tree
+from jaxq import export, io, sharding  # noqa: F401
+from jaxq._src import old_paths  # noqa: F401
+from jaxq._src.accelerate.tree import quantize_tree
+from jaxq._src.array.codes import dequantize, from_codes, to_codes
+from jaxq._src.array.qarray import QArray, stack
+from jaxq._src.array.sharding import shard
+from jaxq._src.io.own.checkpoint import load, save
+from jaxq._src.ops.attention.api import dot_product_attention
+from jaxq._src.ops.matmul.api import matmul
+from jaxq._src.ops.matmul.explain import explain
+from jaxq._src.ops.override import use_kernel
+from jaxq._src.ops.ragged.api import ragged_dot
+from jaxq._src.quantize.fake import fake_quantize
+from jaxq._src.quantize.rounding import quantize
 
 __all__ = [
     "QArray",

@@ -1,6 +1,6 @@
 import sys
 
-from jaxq.cli import main
+from jaxq._src.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -4,6 +4,7 @@ Run it once for each release, on a build with CUDA and the oldest supported jax,
 one can read the result. No GPU is needed.
 """
 
+import dataclasses
 import importlib
 import inspect
 import json
@@ -21,6 +22,8 @@ from flax import nnx
 import jaxq
 import jaxq.linen
 import jaxq.nnx
+from jaxq._src.array.transform import InputTransform
+from jaxq._src.cli.main import _parser
 
 K, N = 256, 32
 PUBLIC_MODULES = ("jaxq", "jaxq.export", "jaxq.io", "jaxq.linen", "jaxq.nnx", "jaxq.sharding")
@@ -28,10 +31,6 @@ PLATFORMS = ("cpu", "cuda")
 
 
 def make_arrays(rng):
-    import dataclasses
-
-    from jaxq.transform import InputTransform
-
     def rounded(format, shape=(K, N), density=1.0, **options):
         w = rng.standard_normal(shape, np.float32) * (rng.random(shape) < density)
         return jaxq.quantize(w, format, **options)
@@ -105,8 +104,6 @@ def public_names():
 
 
 def command_line():
-    from jaxq.cli import _parser
-
     [commands] = [action for action in _parser()._actions if action.dest == "command"]
     return {
         name: [flag for action in parser._actions for flag in action.option_strings]

@@ -1,0 +1,1 @@
+"""The implementation. Imports run one way: tests/package/test_imports.py gives the order."""

@@ -1,0 +1,1 @@
+"""Packs a model's weights, whatever library it is written in."""

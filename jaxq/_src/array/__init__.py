@@ -1,0 +1,1 @@
+"""QArray, and its codes and shards."""

@@ -1,0 +1,124 @@
+"""Places a QArray on a mesh by its logical axes, [..., K, N]."""
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+
+from jaxq._src.array.qarray import QArray, check_qarray
+from jaxq._src.array.streams import StreamArray, split_stream
+from jaxq._src.formats.layout import TILE_N
+from jaxq._src.runtime.meshes import MeshAxes, constrain, count_shards, known_sharding, mesh_axes
+
+
+def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
+    """Places `qw` as `jax.device_put` would place the float matrix that it stands for.
+
+    Shards must be whole tiles and groups: any other split is refused, with the sizes that would
+    work. sub1 cannot be split along K.
+
+    Args:
+        qw: [..., K, N]. Its leaves may be traced, or ShapeDtypeStructs, except where sub1 is
+            first split along N, which moves its codes.
+        sharding: a NamedSharding over the axes of `qw.shape`, a PartitionSpec for the mesh of
+            `jax.set_mesh`, or any sharding that splits nothing.
+    """
+    check_qarray(qw)
+    if isinstance(sharding, jax.P):
+        sharding = NamedSharding(_current_mesh(qw), sharding)
+    if not isinstance(sharding, NamedSharding):
+        if not isinstance(sharding, Sharding) or not sharding.is_fully_replicated:
+            raise TypeError(
+                f"sharding must be a NamedSharding or a PartitionSpec, got {sharding!r}"
+            )
+        placed: QArray = jax.device_put(qw, sharding)
+        return placed
+    channel_shards = count_shards(_logical_axes(qw, sharding.spec)[-1], sharding.mesh)
+    if isinstance(qw, StreamArray) and qw.shape[-1] % channel_shards == 0:
+        qw = split_stream(qw, channel_shards)
+    specs = leaf_specs(qw, sharding.spec, sharding.mesh)
+    sharded: QArray = jax.tree.map(
+        lambda leaf, spec: constrain(leaf, sharding.update(spec=spec)), qw, specs
+    )
+    return sharded
+
+
+def leaf_specs(qw: QArray, spec: jax.P, mesh: Mesh | AbstractMesh | None = None) -> QArray:
+    """A QArray of PartitionSpecs that splits `qw` as `spec` would split its float matrix.
+
+    It serves as `in_specs` or `out_specs` of `jax.shard_map`, and as `jax.jit`'s shardings.
+
+    Args:
+        qw: [..., K, N], which may be abstract.
+        spec: over the axes of `qw.shape`.
+        mesh: if given, the split is checked as in `shard`. Otherwise a bad one is refused later,
+            by `shard_map` or `matmul`, in terms of the leaves.
+    """
+    check_qarray(qw)
+    axes = _logical_axes(qw, spec)
+    if mesh is not None:
+        _check_split(qw, axes, mesh)
+    return qw._leaf_specs(*axes)
+
+
+def sharding_of(qw: QArray) -> NamedSharding | None:
+    """The sharding of `qw` by its logical axes, or None if it is not known to lie on a mesh."""
+    check_qarray(qw)
+    sharding = known_sharding(qw.codes)
+    return None if sharding is None else sharding.update(spec=qw._logical_spec(sharding.spec))
+
+
+def _current_mesh(qw: QArray) -> Mesh | AbstractMesh:
+    if (mesh := jax.sharding.get_abstract_mesh()).empty:
+        raise ValueError("a PartitionSpec needs a mesh: use jax.set_mesh, or pass a NamedSharding")
+    return mesh if isinstance(qw.codes, jax.core.Tracer) else jax.sharding.get_mesh()
+
+
+def _logical_axes(qw: QArray, spec: jax.P) -> tuple[MeshAxes, ...]:
+    if not isinstance(spec, jax.P):
+        raise TypeError(f"spec must be a PartitionSpec, got {spec!r}")
+    if len(spec) > qw.ndim or spec.unreduced or spec.reduced or jax.P.UNCONSTRAINED in tuple(spec):
+        raise ValueError(
+            f"{spec} does not fit {qw!r}: it must give mesh axes or None for at most {qw.ndim} axes"
+        )
+    return mesh_axes(spec, qw.ndim)
+
+
+def _check_split(qw: QArray, axes: tuple[MeshAxes, ...], mesh: Mesh | AbstractMesh) -> None:
+    if unknown := [axis for entry in axes for axis in entry if axis not in mesh.axis_names]:
+        raise ValueError(f"the mesh has no axis {unknown[0]!r}, only {mesh.axis_names}")
+    *stack, k_shards, n_shards = (count_shards(entry, mesh) for entry in axes)
+    *_, k, n = qw.shape
+    for axis, (size, shards) in enumerate(zip(qw.shape, stack, strict=False)):
+        _check_axis(qw, f"axis {axis}", size, shards, 1)
+    if not isinstance(qw, StreamArray):
+        _check_axis(qw, "K", k, k_shards, qw._k_step)
+        _check_axis(qw, "N", n, n_shards, TILE_N)
+        return
+    if k_shards > 1:
+        raise ValueError(
+            f"{qw!r} cannot be split along K over {k_shards} devices, because a channel's codes "
+            "can only be read from their start. No K would work: split N, over a number of devices "
+            f"that divides {n}, or use ternary"
+        )
+    _check_axis(qw, "N", n, n_shards, 1)
+    if qw._blocks[1] % n_shards:
+        raise ValueError(
+            f"the codes of {qw!r} are not laid out for {n_shards} shards along N; place it with "
+            "jaxq.shard first, outside jit"
+        )
+
+
+def _check_axis(qw: QArray, name: str, size: int, shards: int, step: int) -> None:
+    multiple = shards * step
+    if shards == 1 or size % multiple == 0:
+        return
+    below = size // multiple * multiple
+    sizes = " or ".join(str(near) for near in (below, below + multiple) if near)
+    counts = [count for count in range(2, 65) if size % (count * step) == 0]
+    reason = f"each shard must be a multiple of {step}" if step > 1 else "shards must be equal"
+    fitting = f", and so would {', '.join(map(str, counts))} devices" if counts else ""
+    smaller = name == "K" and step > qw.codec.tile_k
+    raise ValueError(
+        f"{qw!r} cannot be split along {name} over {shards} devices, because {reason}. "
+        f"A size of {sizes} (any multiple of {multiple}) would work in place of {size}{fitting}"
+        + (f". Smaller groups allow multiples of {qw.codec.tile_k} a shard" if smaller else "")
+    )

@@ -1,0 +1,1 @@
+"""The `jaxq` command. `main` runs the subcommands, each a module beside it."""

@@ -1,0 +1,33 @@
+"""Options and output that several subcommands share."""
+
+import argparse
+from collections.abc import Sequence
+
+from jaxq._src.formats import FORMATS
+from jaxq._src.formats.layout import GROUP_SIZES
+
+
+def add_format_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", choices=FORMATS, default="int4", help="default: int4")
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        choices=GROUP_SIZES,
+        help="inputs that share a scale, or -1 for all; default: the format's own",
+    )
+    parser.add_argument("--asymmetric", action="store_true", help="give each group a zero point")
+
+
+def print_table(rows: Sequence[Sequence[str]], alignment: str) -> None:
+    """`alignment` has a "<" or a ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignment, widths, strict=True)
+        print("  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip())
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,199 @@
+"""Quantize a float checkpoint, one tensor at a time."""
+
+import argparse
+import json
+import re
+import shutil
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq._src.accelerate.pieces import join_channels, join_matrices
+from jaxq._src.array.qarray import QArray
+from jaxq._src.cli.common import add_format_arguments, format_bytes
+from jaxq._src.formats import FORMATS, get_format
+from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
+from jaxq._src.io.errors import printable
+from jaxq._src.io.hub import locate
+from jaxq._src.io.hugging_face.folder import INDEX_SUFFIX
+from jaxq._src.io.own.file import NAME_IN_FOLDER, write_own_file
+from jaxq._src.io.own.nest import Stored
+from jaxq._src.io.reading import open_source
+from jaxq._src.io.repack import decoding
+from jaxq._src.io.source import Entry, Source, copy_from_file
+from jaxq._src.quantize.rounding import round_weights
+from jaxq._src.quantize.rules import Scheme, first_match, parse_rule
+from jaxq._src.runtime.checks import is_finite_float32, require
+
+_FLOAT = "float"
+_FLOAT_TYPES = {"f64", "f32", "f16", "bf16", "float64", "float32", "float16", "bfloat16"}
+_EMBEDDING = re.compile(r"embed|embd|\bw[tp]e\b")
+_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+# The scale search needs several float32 copies of what it works on.
+_PIECE_WEIGHTS = 2**23
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="anything that jaxq.io.read opens")
+    parser.add_argument(
+        "destination",
+        metavar="DST",
+        type=Path,
+        help="a .safetensors file, or a folder, which also gets the config and the tokenizer",
+    )
+    add_format_arguments(parser)
+    parser.add_argument(
+        "--embeddings", choices=[*FORMATS, _FLOAT], default="int8", help="default: int8"
+    )
+    parser.add_argument(
+        "--rule",
+        metavar="PATTERN=FORMAT",
+        type=_split_rule,
+        action="append",
+        default=[],
+        help="a format, or float, for the tensors that match a glob; the first match wins",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    default = Scheme.create(arguments.format, arguments.group_size, not arguments.asymmetric)
+    source = open_source(locate(arguments.source, also=_TOKENIZER_FILES))
+    plan = _plan(source, default, arguments.embeddings, arguments.rule)
+    is_folder = _is_folder(arguments.destination)
+    path = arguments.destination / NAME_IN_FOLDER if is_folder else arguments.destination
+    _refuse_to_overwrite(source, path)
+    if any(get_format(scheme.format).is_coarse for scheme in plan.values()):
+        warnings.warn(
+            "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=1
+        )
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with write_own_file(path) as writer:
+        for index, name in enumerate(source.entries, 1):
+            _show_progress(f"{index}/{len(source)} {printable(name, 60)}")
+            writer.tree[name] = Stored(writer.add(name, _convert(source, name, plan.get(name))))
+    _show_progress("")
+    if is_folder:
+        _copy_companions(source, path.parent)
+    before = format_bytes(sum(entry.nbytes for entry in source.entries.values()))
+    print(
+        f"Quantized {len(plan)} of {len(source)} tensors, from {before} to "
+        f"{format_bytes(path.stat().st_size)}: {printable(path, 1000)}"
+    )
+
+
+def _split_rule(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or format not in (*FORMATS, _FLOAT):
+        formats = ", ".join([*FORMATS, _FLOAT])
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT, with one of {formats}")
+    return pattern, format
+
+
+def _plan(
+    source: Source, default: Scheme, embeddings: str, rules: list[tuple[str, str]]
+) -> dict[str, Scheme]:
+    """The scheme of each tensor that is to be quantized."""
+    matrices = {name: entry for name, entry in source.entries.items() if _is_float_matrix(entry)}
+    patterns = [pattern for pattern, _ in rules]
+    for pattern in patterns:
+        if first_match([pattern], matrices) is None:
+            raise ValueError(f"--rule {pattern!r} matches no float matrix; see `jaxq inspect`")
+    plan = {}
+    for name, entry in matrices.items():
+        # Outside GGUF, more axes mean a convolution as often as a stack.
+        is_layer = name.endswith(("weight", "kernel")) and (
+            len(entry.shape) == 2 or (source.layout == "GGUF" and "_exps." in name)
+        )
+        if (matched := first_match(patterns, [name])) is not None:
+            format = rules[patterns.index(matched)][1]
+        elif is_layer:
+            format = embeddings if _EMBEDDING.search(name) else default.format
+        else:
+            continue
+        if (scheme := parse_rule(None if format == _FLOAT else format, default, name)) is not None:
+            plan[name] = scheme
+    if not plan and not any(entry.format for entry in source.entries.values()):
+        raise ValueError(
+            f"{source.path} has nothing to quantize: no float matrix whose name ends in 'weight' "
+            "or 'kernel'. Name others with --rule"
+        )
+    if packed := sum(entry.format is not None for entry in source.entries.values()):
+        warnings.warn(f"{packed} tensors are quantized already, and stay so", stacklevel=1)
+    return plan
+
+
+def _is_float_matrix(entry: Entry) -> bool:
+    return entry.stored.lower() in _FLOAT_TYPES and len(entry.shape) >= 2 and 0 not in entry.shape
+
+
+def _is_folder(destination: Path) -> bool:
+    suffix = destination.suffix.lower()
+    if suffix == ".gguf":
+        raise ValueError(f"{destination}: jaxq does not write GGUF; name a .safetensors file")
+    if (index := destination / (NAME_IN_FOLDER + INDEX_SUFFIX)).exists():
+        raise ValueError(f"{index} would hide the result; choose another DST")
+    return suffix != ".safetensors"
+
+
+def _refuse_to_overwrite(source: Source, path: Path) -> None:
+    weights = source.path.parent if source.path.name.endswith(INDEX_SUFFIX) else source.path
+    target = path.parent if weights.is_dir() else path
+    if target.exists() and target.samefile(weights):
+        raise ValueError(f"{path} would replace or join the source's weights; choose another DST")
+
+
+def _convert(source: Source, name: str, scheme: Scheme | None) -> QArray | np.ndarray:
+    tensor = source.entries[name].load()
+    if scheme is None or isinstance(tensor, QArray):
+        return tensor
+    with decoding(source.path, name):
+        if tensor.ndim == 2:
+            return _quantize(tensor, scheme)
+        stack = tensor.shape[:-2]
+        return join_matrices([_quantize(tensor[i], scheme) for i in np.ndindex(stack)], stack)
+
+
+def _quantize(w: np.ndarray, scheme: Scheme) -> QArray:
+    """The result has NumPy leaves."""
+    codec, n = get_format(scheme.format), w.shape[1]
+    count = ceil_div(w.size, _PIECE_WEIGHTS) if isinstance(codec, TileFormat) else 1
+    step = TILE_N * ceil_div(n, count * TILE_N)
+
+    def round_piece(start: int) -> Any:
+        piece = jax.device_put(copy_from_file(w[:, start : start + step]))
+        require(piece, is_finite_float32, "it holds NaN or Inf, or values too large for float32")
+        return jax.device_get(round_weights(piece, codec, scheme.group_size, scheme.symmetric))
+
+    return join_channels([round_piece(start) for start in range(0, n, step)])
+
+
+def _copy_companions(source: Source, folder: Path) -> None:
+    if not source.path.is_dir():
+        return
+    if config := {key: v for key, v in source.metadata.items() if key != "quantization_config"}:
+        (folder / "config.json").unlink(missing_ok=True)  # It may be a link into a cache.
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for name in _TOKENIZER_FILES:
+        if (source.path / name).is_file():
+            (folder / name).unlink(missing_ok=True)
+            shutil.copyfile(source.path / name, folder / name)
+
+
+def _show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""Layers and model conversion for Flax. Only the subfolders import it."""

@@ -1,0 +1,5 @@
+"""Flax Linen."""
+
+from jaxq._src.runtime.extras import require
+
+require("flax", "jaxq.linen")

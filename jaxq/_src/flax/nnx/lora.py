@@ -1,0 +1,120 @@
+"""Low-rank adapters on frozen, packed layers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype
+from jax.sharding import NamedSharding
+
+from jaxq._src.array.sharding import shard, sharding_of
+from jaxq._src.flax.merging import merge_adapter
+from jaxq._src.flax.nnx.experts import Experts
+from jaxq._src.flax.nnx.layers import find_adapter
+from jaxq._src.flax.nnx.survey import Site, clone_with_sites
+from jaxq._src.flax.nnx.weights import in_place_of
+from jaxq._src.quantize.rules import Rule, check_patterns_match, first_match, parse_rule
+from jaxq._src.runtime.checks import is_finite_float32, require
+from jaxq._src.runtime.meshes import constrain
+
+Model = TypeVar("Model")
+
+
+def add_lora(
+    model: Model,
+    rank: int = 8,
+    *,
+    alpha: float | None = None,
+    layers: str | Sequence[str] | None = None,
+    param_dtype: Dtype = jnp.float32,
+    rngs: nnx.Rngs,
+) -> Model:
+    """A copy of `model` whose packed layers add `alpha / rank * x @ lora_a @ lora_b`.
+
+    The adapters are `nnx.LoRAParam`s. `lora_b` starts at zero, so the outputs do not change yet.
+
+    Args:
+        model: an NNX module with quantized layers. The copy shares their packed arrays.
+        rank: the inner size of each update.
+        alpha: by default `rank`, for a factor of one.
+        layers: glob patterns over paths, as in `quantize_model`'s rules. By default every packed
+            layer but the embeddings.
+        param_dtype: that of the adapters. They are multiplied in the input's dtype.
+        rngs: draws `lora_a`.
+    """
+    if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
+        raise ValueError(f"rank must be a positive integer, got {rank!r}")
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, got {type(rngs).__name__}")
+    result, sites = clone_with_sites(model)
+    if not (sites := [site for site in sites if site.is_packed]):
+        raise ValueError(
+            "the model has no packed layer to adapt; call quantize_model first, or pack_model if "
+            "its layers are trainable"
+        )
+    if layers is None:
+        sites = [site for site in sites if not site.is_embedding]
+    else:
+        patterns = [layers] if isinstance(layers, str) else list(layers)
+        paths = [path for site in sites for path in site.paths]
+        check_patterns_match(patterns, paths, "packed layer", "layers")
+        sites = [site for site in sites if first_match(patterns, site.paths) is not None]
+    if not sites:
+        raise ValueError(f"layers={layers!r} selects no layer; embeddings must be named in it")
+    for site in sites:
+        if find_adapter(site.layer) is not None:
+            raise ValueError(
+                f"layer {site.name!r} has an adapter already; call merge_lora first, or leave it "
+                "out with layers="
+            )
+        *stack, k, n = site.kernel.matrix.shape
+        bound = k**-0.5
+        a = jax.random.uniform(rngs.params(), (*stack, k, rank), param_dtype, -bound, bound)
+        site.layer.lora_a = nnx.LoRAParam(a)
+        site.layer.lora_b = nnx.LoRAParam(jnp.zeros((*stack, rank, n), param_dtype))
+        site.layer.lora_scale = 1.0 if alpha is None else float(alpha) / rank
+    return result
+
+
+def merge_lora(model: Model, format: Rule = None) -> Model:
+    """A copy of `model` without adapters, whose updates are rounded into the packed weights.
+
+    An update that is much smaller than the format's step is kept on average, by rounding at random
+    from a fixed seed. That adds noise, of which a finer format has less.
+
+    Args:
+        model: what `add_lora` gave, after training.
+        format: the format of the merged layers, or a dict as in `quantize_model`'s rules. By
+            default each keeps its own.
+    """
+    result, sites = clone_with_sites(model)
+    sites = [site for site in sites if find_adapter(site.layer) is not None]
+    if not sites:
+        raise ValueError("the model has no adapter to merge; add_lora makes them")
+    for index, site in enumerate(sites):
+        _merge(site, format, jax.random.key(index))
+        del site.layer.lora_a, site.layer.lora_b, site.layer.lora_scale
+    return result
+
+
+def _merge(site: Site, format: Rule, key: jax.Array) -> None:
+    kernel, adapter = site.kernel, find_adapter(site.layer)
+    assert adapter is not None
+    scheme = parse_rule(format, kernel.scheme, "format") or kernel.scheme
+    if scheme.activations is not None and isinstance(site.layer, Experts):
+        raise ValueError(f"layer {site.name!r} holds experts, which cannot quantize activations")
+    for factor in (adapter.a, adapter.b):
+        require(factor, is_finite_float32, f"the adapter of layer {site.name!r} holds NaN or Inf")
+    operands: Any = kernel.matrix, adapter.a, adapter.b
+    if (sharding := sharding_of(kernel.matrix)) is not None:
+        whole = NamedSharding(sharding.mesh, jax.P())
+        operands = jax.tree.map(lambda leaf: constrain(leaf, whole), operands)
+    qw, a, b = operands
+    qw = merge_adapter(qw, adapter._replace(a=a, b=b), scheme, key)
+    if sharding is not None:
+        qw = shard(qw, sharding)
+    merged = dataclasses.replace(kernel, matrix=qw, activations=scheme.activations)
+    setattr(site.layer, site.attribute, in_place_of(site.weights, merged))

@@ -1,0 +1,1 @@
+"""Checkpoints: those of other programs, and jaxq's own."""

@@ -1,0 +1,194 @@
+"""Opens a GGUF file, or all the parts of a split one."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._src.array.qarray import QArray
+from jaxq._src.array.transform import InputTransform
+from jaxq._src.io.errors import BadFileError, printable
+from jaxq._src.io.gguf.file import GgufFile, Record
+from jaxq._src.io.gguf.hadamard import find_rotations
+from jaxq._src.io.gguf.tensor_types import PLAIN, PQ2_0_ID, Q2_0_ID, BlockType, block_type
+from jaxq._src.io.repack import Rows, decoding, notice, repack
+from jaxq._src.io.source import Entry, Source
+
+SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+_WEIGHTS_AT_ONCE = 2**20  # Bounds the decoders' temporaries.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    file: GgufFile
+    record: Record
+    kind: BlockType | np.dtype
+    nbytes: int
+
+    def read(self) -> np.ndarray:
+        return self.file.read(self.record.offset, self.nbytes)
+
+
+def open_gguf(path: Path) -> Source:
+    files = _open_parts(path)
+    tensors: dict[str, _Tensor] = {}
+    for file in files:
+        for tensor in _locate_tensors(file):
+            if tensors.setdefault(tensor.record.name, tensor) is not tensor:
+                file.fail(f"tensor '{printable(tensor.record.name)}' occurs twice")
+    metadata = files[0].metadata
+    try:
+        rotations = find_rotations(metadata, {name: t.record.shape for name, t in tensors.items()})
+    except ValueError as error:
+        raise BadFileError(files[0].path, str(error)) from None
+
+    kinds = [tensor.kind for tensor in tensors.values() if isinstance(tensor.kind, BlockType)]
+    others = ", ".join(sorted({f"{kind.name} ({kind.loss})" for kind in kinds if kind.loss}))
+    warn = notice(path, f"jaxq has no format for {others}, so those tensors grow to int8")
+    entries = {name: _entry(t, rotations.get(name), warn) for name, t in tensors.items()}
+    return Source(path, "GGUF", metadata, entries)
+
+
+def _open_parts(path: Path) -> list[GgufFile]:
+    file = GgufFile(path)
+    count = file.metadata.get("split.count", 1)
+    if type(count) is int and count in (0, 1):
+        return [file]
+    match = SPLIT_NAME.fullmatch(path.name)
+    if type(count) is not int or not match or int(match[3]) != count:
+        file.fail(
+            f"it is one of {printable(count)} shards, but its name does not end like "
+            "'-00001-of-00003.gguf' with that count, so the others cannot be found"
+        )
+    parts = []
+    for number in range(1, count + 1):
+        part = path.with_name(f"{match[1]}-{number:05}-of-{count:05}.gguf")
+        if not part.exists():
+            raise BadFileError(part, f"shard {number} of {count} is missing")
+        parts.append(file if part == path else GgufFile(part))
+    return parts
+
+
+def _locate_tensors(file: GgufFile) -> list[_Tensor]:
+    """Checks that the tensors lie apart and within the file, which bounds every allocation."""
+    records = sorted(file.records, key=lambda record: (record.offset, math.prod(record.shape)))
+    id_42 = _meaning_of_42(file, records)
+    tensors, end = [], 0
+    for record in records:
+        with decoding(file.path, record.name):
+            type_id = id_42 if record.type_id == Q2_0_ID else record.type_id
+            kind = PLAIN[type_id] if type_id in PLAIN else block_type(type_id)
+            nbytes = _size(record.shape, kind)
+            if record.offset + nbytes > file.data_bytes:
+                raise ValueError(
+                    f"the file is truncated or corrupt: the tensor ends at byte "
+                    f"{record.offset + nbytes} of the data, which has only {file.data_bytes}"
+                )
+            if record.offset < end or record.offset % file.alignment:
+                raise ValueError(f"its offset, {record.offset}, is unaligned or overlaps another")
+        end = record.offset + nbytes
+        tensors.append(_Tensor(file, record, kind, nbytes))
+    return tensors
+
+
+def _size(shape: tuple[int, ...], kind: BlockType | np.dtype) -> int:
+    count = math.prod(shape)
+    if count == 0 and (isinstance(kind, BlockType) or math.prod(filter(None, shape)) >= 2**31):
+        raise ValueError(f"its shape, {shape}, is empty")
+    if not isinstance(kind, BlockType):
+        return count * kind.itemsize
+    if not shape or shape[-1] % kind.weights:
+        raise ValueError(f"its shape, {shape}, has no rows of whole {kind.name} blocks")
+    return count // kind.weights * kind.nbytes
+
+
+def _meaning_of_42(file: GgufFile, records: list[Record]) -> int:
+    """Three types have had this id. The room that its tensors take tells them apart."""
+    ends = [*(record.offset for record in records), file.data_bytes][1:]
+    rooms = [
+        (math.prod(record.shape), end - record.offset)
+        for record, end in zip(records, ends, strict=True)
+        if record.type_id == Q2_0_ID
+    ]
+
+    def fits(weights: int, nbytes: int) -> bool:
+        return all(0 <= room - n // weights * nbytes < file.alignment for n, room in rooms)
+
+    for type_id in (Q2_0_ID, PQ2_0_ID):
+        if fits(block_type(type_id).weights, block_type(type_id).nbytes):
+            return type_id
+    if fits(32, 6):
+        file.fail("its type 42 is Prism's early 1-bit type with blocks of 32, which is unsupported")
+    return Q2_0_ID
+
+
+def _entry(tensor: _Tensor, rotation: InputTransform | None, warn: Callable[[], None]) -> Entry:
+    kind, shape = tensor.kind, tensor.record.shape
+    swapped = (*shape[:-2], *shape[-2:][::-1])
+    if not isinstance(kind, BlockType):
+        load = functools.partial(_load_plain, tensor, kind, rotation)
+        return Entry(kind.name, swapped, tensor.nbytes, None, load)
+
+    def load_blocks() -> QArray | np.ndarray:
+        if kind.loss:
+            warn()
+        with decoding(tensor.file.path, tensor.record.name):
+            if len(shape) == 1:
+                return _load_vector(tensor, kind)
+            return _load_matrices(tensor, kind, rotation)
+
+    format = kind.format if len(shape) > 1 else None
+    return Entry(kind.name, swapped, tensor.nbytes, format, load_blocks)
+
+
+def _load_plain(tensor: _Tensor, dtype: np.dtype, rotation: InputTransform | None) -> np.ndarray:
+    values = tensor.read().view(dtype).reshape(tensor.record.shape)
+    if rotation is not None:
+        rows = values.astype(np.float32).reshape(-1, values.shape[-1])
+        values = np.asarray(_undo(rotation, rows)).reshape(values.shape)
+    return values if values.ndim < 2 else values.mT
+
+
+def _load_vector(tensor: _Tensor, kind: BlockType) -> np.ndarray:
+    codes, scales, zeros = _decode(tensor.read().reshape(1, -1), kind)
+    levels = codes.reshape(scales.size, -1) - (0 if zeros is None else zeros.T)
+    weights: np.ndarray = (levels * scales.T).ravel()
+    return weights
+
+
+def _load_matrices(tensor: _Tensor, kind: BlockType, rotation: InputTransform | None) -> QArray:
+    *stack, n, _ = tensor.record.shape
+    transform = jax.tree.map(jnp.array, rotation)
+    matrices = [
+        dataclasses.replace(
+            repack(_decode(matrix, kind), kind.format, kind.scale_span), transform=transform
+        )
+        for matrix in tensor.read().reshape(math.prod(stack), n, -1)
+    ]
+    if not stack:
+        return matrices[0]
+    stacked: QArray = jax.tree.map(
+        lambda *leaves: jax.device_put(np.stack(leaves).reshape(*stack, *leaves[0].shape)),
+        *matrices,
+    )
+    return stacked
+
+
+def _decode(matrix: np.ndarray, kind: BlockType) -> Rows:
+    """uint8 [N, bytes] -> its rows."""
+    blocks, step = matrix.reshape(-1, kind.nbytes), _WEIGHTS_AT_ONCE // kind.weights
+    pieces = [kind.decode(blocks[start : start + step]) for start in range(0, len(blocks), step)]
+    rows: Rows = jax.tree.map(
+        lambda *parts: np.concatenate(parts).reshape(len(matrix), -1), *pieces
+    )
+    return rows
+
+
+_undo = jax.jit(InputTransform.undo)

@@ -1,0 +1,62 @@
+"""The part of `save` and `load` that needs Flax."""
+
+from typing import TYPE_CHECKING, Any
+
+from flax import nnx
+
+from jaxq._src.flax.nnx.install import install
+from jaxq._src.flax.nnx.survey import Site, find_sites
+from jaxq._src.flax.nnx.weights import in_place_of
+from jaxq._src.io.own.nest import KeyPath, StoredKernel, join
+
+if TYPE_CHECKING:
+    from jaxq._src.io.own.restore import Restorer
+
+
+def model_variables(model: Any) -> dict[Any, Any]:
+    """The model's state as nested dicts. A tied Variable is under each module that holds it."""
+    flat: dict[Any, Any] = dict(nnx.to_flat_state(nnx.state(model, graph=True)))
+    for path, node in nnx.iter_graph(model, graph=True):
+        if isinstance(node, nnx.Module):
+            for name in ("kernel", "embedding"):
+                if isinstance(variable := vars(node).get(name), nnx.Variable):
+                    flat.setdefault((*path, name), variable)
+    nested: dict[Any, Any] = nnx.traversals.unflatten_mapping(flat)
+    return nested
+
+
+def restore_model(restorer: "Restorer", like: Any, root: KeyPath) -> Any:
+    model = nnx.clone(like, graph=True)
+    # Quantizing can untie layers: an embedding and a head pack one table in different ways.
+    sharers: dict[int, list[Site]] = {}
+    for site in find_sites(model):
+        sharers.setdefault(id(site.weights), []).append(site)
+    packed = [variable for tied in sharers.values() for variable in _pack(restorer, tied, root)]
+    done = set(map(id, packed))
+    state = nnx.state(model, lambda _, variable: id(variable) not in done, graph=True)
+    nnx.update(model, restorer.restore(state, root))
+    return model
+
+
+def _pack(restorer: "Restorer", tied: list[Site], root: KeyPath) -> list[Any]:
+    """Quantizes those of the layers whose weights are packed in the file. They share a Variable."""
+    paths = [_find_weights(restorer, site, root) for site in tied]
+    fallback = next(filter(None, paths), None)  # An nnx.State names a tied Variable once.
+    variables: dict[StoredKernel, Any] = {}
+    for site, own_path in zip(tied, paths, strict=True):
+        path = own_path or fallback
+        if path is None or not isinstance(leaf := restorer.find(path), StoredKernel):
+            continue
+        if not site.is_packed and (obstacle := site.obstacle()) is not None:
+            raise restorer.mismatch(f"{join(path)!r} cannot be quantized: {obstacle}")
+        if leaf not in variables:
+            variables[leaf] = in_place_of(site.weights, restorer.restore(site.kernel, path))
+        if leaf.folding != (site.kernel.folding if site.is_packed else site.folding()):
+            raise restorer.mismatch(f"{join(path)!r} was packed along other axes")
+        install(site, variables[leaf])
+    return list(variables.values())
+
+
+def _find_weights(restorer: "Restorer", site: Site, root: KeyPath) -> KeyPath | None:
+    paths = ((*root, *filter(None, path.split("/")), site.attribute) for path in site.paths)
+    return next((path for path in paths if restorer.find(path) is not None), None)

@@ -1,0 +1,55 @@
+"""Keeps alive the modules that release 0.1.0's pickles and programs name."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+# Below `jaxq` then, and below `jaxq._src` now.
+_MOVED = {
+    "array": "array.qarray",
+    "streams": "array.streams",
+    "transform": "array.transform",
+    "layout": "formats.layout",
+    "contraction": "ops.contraction",
+    "rules": "quantize.rules",
+    "formats": "formats",
+    "formats.bitfields": "formats.bitfields",
+    "formats.fp8": "formats.fp8",
+    "formats.int2": "formats.int2",
+    "formats.sub1": "formats.sub1",
+    "formats.ternary": "formats.ternary",
+    "layers": "accelerate",
+    "layers.kernels": "accelerate.kernels",
+    "layers.plan": "accelerate.plan",
+    "nnx.experts": "flax.nnx.experts",
+    "nnx.install": "flax.nnx.install",
+    "nnx.layers": "flax.nnx.layers",
+    "nnx.weights": "flax.nnx.weights",
+    "linen.boxes": "flax.linen.boxes",
+    "linen.calls": "flax.linen.calls",
+    "linen.layers": "flax.linen.layers",
+    "io.errors": "io.errors",
+    "io.source": "io.source",
+    "cli": "cli.main",
+}
+
+
+def _find(home: str, name: str) -> Any:
+    # Tools that scan sys.modules ask for such names, and must not make us import Flax.
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"jaxq._src.{home}"), name)
+
+
+def _old_module(name: str) -> ModuleType:
+    if name not in _MOVED:
+        raise AttributeError(f"module 'jaxq' has no attribute {name!r}")
+    return sys.modules[f"jaxq.{name}"]
+
+
+vars(sys.modules["jaxq"])["__getattr__"] = _old_module  # Unlike attributes, it stays out of dir().
+for _old, _home in _MOVED.items():
+    _module = sys.modules[f"jaxq.{_old}"] = ModuleType(f"jaxq.{_old}")
+    vars(_module)["__getattr__"] = functools.partial(_find, _home)

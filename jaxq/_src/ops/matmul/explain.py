@@ -1,0 +1,42 @@
+"""Tells a user which kernel a matmul takes."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxq._src.array.qarray import QArray
+from jaxq._src.formats.activations import FLOAT
+from jaxq._src.ops.matmul.api import matmul, resolve_activations
+from jaxq._src.ops.matmul.plan import plan_matmul
+from jaxq._src.ops.override import forced_kernel
+from jaxq._src.runtime import native
+
+
+def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | None = None) -> str:
+    """Says which kernel `matmul` takes for these arguments, and why. Nothing is run.
+
+    The answer is for the device that holds the arguments, or else for the default device.
+    """
+    out = jax.eval_shape(lambda x, qw: matmul(x, qw, activations=activations), x, qw)
+    x_dtype, activations = resolve_activations(
+        jax.eval_shape(jnp.asarray, x).dtype, qw, activations
+    )
+    tokens = out.size // (qw.channel_scales.size or 1)
+    platform = _platform(x, qw.codes)
+    plan = plan_matmul(platform, tokens, x_dtype, qw, activations, forced_kernel())
+    quantized = "" if activations == FLOAT else f" in {activations}"
+    return f"{plan.kernel} on {platform}, for M={tokens}{quantized} and {qw!r}: {plan.reason}"
+
+
+def _platform(*arguments: object) -> str:
+    placed = [
+        next(iter(argument.devices()))
+        for argument in arguments
+        if isinstance(argument, jax.Array)
+        and not isinstance(argument, jax.core.Tracer)
+        and argument.committed
+    ]
+    device = placed[0] if placed else jax.config.jax_default_device or jax.local_devices()[0]
+    if isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return "cuda" if device in native.cuda_devices() else str(device.platform)

@@ -1,0 +1,93 @@
+"""What the matmul primitive becomes on each platform."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxq._src.array.codes import dequantize
+from jaxq._src.formats.activations import FLOAT
+from jaxq._src.formats.scales import HALF_HEADROOM
+from jaxq._src.ops.handlers import call, or_empty
+from jaxq._src.ops.matmul.code_dot import code_dot
+from jaxq._src.ops.matmul.operands import Operands, Options, result_shape, scale_tokens, spread
+from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, plan_matmul
+from jaxq._src.runtime import native
+
+
+def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Array:
+    x, qw = operands.x, operands.qw
+    shape = result_shape(operands, options)
+    if 0 in shape:
+        return jnp.zeros(shape, options.out_dtype)
+    has_kernels = platform != "other" and native.usable(platform)
+    if has_kernels and not options.transposed:
+        tokens = count_tokens(x.shape, qw)
+        plan = plan_matmul(platform, tokens, x.dtype, qw, options.activations, options.kernel)
+        if plan.kernel != DEQUANTIZE:
+            return _fused_matmul(operands, options, plan.workspace_bytes)
+    if options.activations != FLOAT:
+        y = code_dot(x, qw, options.activations)
+    elif has_kernels:
+        y = _dequantize_and_dot(platform, operands, options)
+    else:
+        dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
+        y = _dot(platform, x, dequantize(qw, dtype).mT, options)
+    return finish(y, operands, options)
+
+
+def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) -> jax.Array:
+    x, qw, bias, x_scale = operands
+    results = [jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype)]
+    if workspace_bytes != 0:
+        results.append(jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8))
+    inputs = x, or_empty(bias, jnp.float32), or_empty(x_scale, jnp.float32)
+    return call(
+        "matmul", results, qw, *inputs, activations=options.activations, kernel=options.kernel
+    )
+
+
+def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> jax.Array:
+    x, qw = operands.x, operands.qw
+    # float16 cannot hold weights of every magnitude, so its channel scales come after the dot.
+    # Transposed, they would come before it, where they could overflow just the same.
+    half_serves = qw._dequantizes_to_half and not options.transposed
+    in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and not half_serves)
+    dtype = jnp.float32 if in_float32 else x.dtype
+    *stack, k, n = qw.shape
+    # The handler ignores x. As an operand it stops XLA from making every layer's matrix at once.
+    weights = call("dequantize", [jax.ShapeDtypeStruct((*stack, n, k), dtype)], qw, x)
+    y = _dot(platform, x, weights, options)
+    if dtype == jnp.float16:
+        y *= spread(qw.channel_scales / HALF_HEADROOM, operands)
+    return y
+
+
+def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> jax.Array:
+    """x times float weights [*stack, N, K], in float32."""
+    stack = tuple(range(weights.ndim - 2))
+    contracted = weights.ndim - (2 if options.transposed else 1)
+    precision: jax.lax.PrecisionLike = jax.lax.Precision.DEFAULT
+    if weights.dtype == jnp.float32:
+        # A GPU's default, TF32, would use up nearly all of the error that jaxq allows itself.
+        three_passes = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
+        on_tensor_cores = (
+            platform == "cuda"
+            and native.obstacle(platform) is None
+            and native.cuda_device()[0] >= 80
+        )
+        precision = three_passes if on_tensor_cores else jax.lax.Precision.HIGHEST
+    return jax.lax.dot_general(
+        x.astype(weights.dtype),
+        weights,
+        (((x.ndim - 1,), (contracted,)), (stack, stack)),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+
+
+def finish(y: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    """Applies the scale of x, the bias and the result's dtype to a float32 product."""
+    if operands.x_scale is not None:
+        y = scale_tokens(y, operands.x_scale)
+    if operands.bias is not None:
+        y += spread(operands.bias.astype(jnp.float32), operands)
+    return y.astype(options.out_dtype)

@@ -1,0 +1,1 @@
+"""Rounding float weights to a format."""

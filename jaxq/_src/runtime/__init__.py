@@ -1,0 +1,1 @@
+"""What jaxq needs of JAX and of its compiled modules."""

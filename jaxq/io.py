@@ -1,0 +1,16 @@
+"""Other programs' checkpoints and layouts."""
+
+from jaxq._src.io.errors import BadFileError
+from jaxq._src.io.ptq1_0 import from_ptq1_0, to_ptq1_0
+from jaxq._src.io.qmoe import from_qmoe, to_qmoe
+from jaxq._src.io.reading import open_source, read
+
+__all__ = [
+    "BadFileError",
+    "from_ptq1_0",
+    "from_qmoe",
+    "open_source",
+    "read",
+    "to_ptq1_0",
+    "to_qmoe",
+]

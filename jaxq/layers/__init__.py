@@ -1,1 +1,0 @@
-"""What the NNX and Linen layers share. Nothing here imports Flax."""

@@ -1,0 +1,91 @@
+"""A QArray's input transform: `matmul` applies it and `dequantize` folds it in."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+
+import jaxq
+from jaxq._src.array.transform import InputTransform
+from oracle import (
+    DTYPES,
+    F32,
+    LOW_BIT_SCHEMES,
+    abstract_qarray,
+    assert_product,
+    normal,
+    random_weights,
+)
+
+K, N = 192, 70
+
+
+def transformed_weights(rng, permute=True, flip=True, block=64, scheme=None):
+    """A QArray with a transform, and the float64 matrix that it stands for."""
+    weights = random_weights(rng, (K, N), scheme)
+    permutation = rng.permutation(K).astype(np.int32) if permute else None
+    signs = rng.choice([-1, 1], K).astype(np.int8) if flip else None
+    matrix = np.eye(K)[:, permutation] if permute else np.eye(K)
+    matrix = matrix * signs if flip else matrix
+    matrix = matrix @ np.kron(np.eye(K // block), scipy.linalg.hadamard(block) / block**0.5)
+    qw = dataclasses.replace(weights.qw, transform=InputTransform(permutation, signs, block))
+    return qw, matrix @ weights.dense
+
+
+@pytest.mark.parametrize("steps", [(True, False, 1), (False, True, 32), (True, True, 64)], ids=str)
+def test_matmul_and_dequantize(rng, steps):
+    qw, dense = transformed_weights(rng, *steps)
+    inputs = [normal(rng, (2, 3, K), dtype) for dtype in DTYPES]
+    inputs += [normal(rng, K), normal(rng, (0, K))]
+    run = jax.jit(lambda inputs, qw: ([x @ qw for x in inputs], jaxq.dequantize(qw)))
+    results, dequantized = run(inputs, qw)
+    for y, x in zip(results, inputs, strict=True):
+        assert_product(y, x, dense)
+    assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+@pytest.mark.parametrize("scheme", LOW_BIT_SCHEMES, ids=str)
+def test_low_bit_formats(rng, scheme):
+    qws, matrices = zip(*(transformed_weights(rng, scheme=scheme) for _ in range(2)), strict=True)
+    run = jax.jit(lambda x, qws: (x @ jaxq.stack(qws), jaxq.dequantize(qws[0])))
+    x, dense = normal(rng, (4, K)), matrices[0]
+    y, dequantized = run(x, qws)
+    assert_product(y, x, np.stack(matrices))
+    assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+def test_grad(rng):
+    (qw, dense), cotangent = transformed_weights(rng), normal(rng, (5, N))
+    grad = jax.jit(jax.grad(lambda x, qw: ((x @ qw) * cotangent).sum()))
+    assert_product(grad(normal(rng, (5, K)), qw), cotangent, dense.T)
+
+
+def test_each_matrix_of_a_stack_has_its_own(rng):
+    qws, matrices = zip(*(transformed_weights(rng) for _ in range(3)), strict=True)
+
+    @jax.jit
+    def run(x, qws):
+        stack = jaxq.stack(qws)
+        return x @ stack, jax.vmap(lambda qw: x @ qw)(stack), jax.lax.map(lambda qw: x @ qw, stack)
+
+    x = normal(rng, (4, K))
+    for y in run(x, qws):
+        assert_product(y, x, np.stack(matrices))
+
+
+@pytest.mark.parametrize(
+    ("transform", "error", "message"),
+    [
+        (InputTransform(permutation=np.arange(K - 1, dtype=np.int32)), ValueError, "permutation"),
+        (InputTransform(signs=np.ones(K, F32)), TypeError, "signs must be int8"),
+        (InputTransform(hadamard_block=48), ValueError, "hadamard_block"),
+        (InputTransform(hadamard_block=128), ValueError, "hadamard_block"),
+        (InputTransform(hadamard_block=0), ValueError, "hadamard_block"),
+    ],
+)
+def test_bad_transforms(transform, error, message):
+    qw = dataclasses.replace(abstract_qarray((K, N)), transform=transform)
+    with pytest.raises(error, match=rf"qw\.transform\.{message}"):
+        jax.eval_shape(jaxq.matmul, np.ones(K, F32), qw)

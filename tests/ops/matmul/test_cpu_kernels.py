@@ -1,0 +1,526 @@
+"""The CPU kernels of each instruction set, against float64 NumPy.
+
+A process chooses its instruction set once. So the tests here run on the best one, and
+`test_other_instruction_sets` runs them again in a subprocess for each of the others. They pack
+in NumPy and call the handlers directly, which leaves XLA almost nothing to compile.
+"""
+
+import concurrent.futures
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import oracle
+from jaxq._src.formats import dictionary
+from jaxq._src.runtime import native
+
+ISAS = ["baseline", "avx2", "avx512"]
+HALVES = [jnp.bfloat16, jnp.float16]
+E4M3 = jnp.float8_e4m3fn
+LARGEST_CODE = {"int8": 127, "int16": 32767, "int4": 7, "fp8": 448}
+CODE_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "int2": (-2, 1), "ternary": (-1, 1)}
+ABSENT = np.zeros(0, np.float32)
+
+
+@pytest.fixture(autouse=True)
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def active_isa():
+    kernel, _ = native.module("cpu").plan_cpu(1)
+    return re.search(r"\((\w+)\)", kernel)[1]
+
+
+def pad(array, *multiples):
+    """Pads the last axes with zeros."""
+    multiples = (1,) * (array.ndim - len(multiples)) + multiples
+    return np.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])
+
+
+def pack(codes, format):
+    scales = np.ones((*codes.shape[:-2], 1, codes.shape[-1]), np.float32)
+    return np.asarray(oracle.Weights(codes, scales, None, oracle.Scheme(format, -1)).qw.codes)
+
+
+@dataclasses.dataclass
+class Weights:
+    format: str
+    codes: np.ndarray  # int8 or e4m3 [..., K, N]
+    channel_scales: np.ndarray | float = 1.0
+    group_size: int = -1
+    group_scales: np.ndarray | None = None  # float16 [..., groups, N], as are the zeros
+    zeros: np.ndarray | None = None
+
+    def __post_init__(self):
+        *stack, _, n = self.codes.shape
+        self.channel_scales = np.full((*stack, n), self.channel_scales, np.float32)
+        self.operands = [pack(self.codes, self.format), self.channel_scales]
+        self.operands += [
+            ABSENT if a is None else pad(a, 16) for a in (self.group_scales, self.zeros)
+        ]
+
+    @property
+    def matrix(self):
+        w = self.codes.astype(np.float64)
+        group = np.arange(w.shape[-2]) // self.group_depth
+        if self.zeros is not None:
+            w -= self.zeros[..., group, :]
+        if self.group_scales is not None:
+            w *= self.group_scales[..., group, :]
+        return w * self.channel_scales[..., None, :]
+
+    @property
+    def group_depth(self):
+        return self.codes.shape[-2] if self.group_size == -1 else self.group_size
+
+    def call(self, operation, result, *operands, **attributes):
+        attributes |= {"format": self.format, "group_size": np.int64(self.group_size)}
+        call = jax.ffi.ffi_call(native.target(operation), result)
+        return np.asarray(call(*self.operands, *operands, **attributes))
+
+
+class Sub1Weights(Weights):
+    """The codes are symbols."""
+
+    def __post_init__(self):
+        *stack, k, n = self.codes.shape
+        rows = np.ascontiguousarray(self.codes.mT).reshape(-1, n, k)
+        streams, offsets = zip(*map(native.module("cpu").encode_sub1, rows), strict=True)
+        longest = max(map(len, streams))
+        codes = np.reshape([pad(stream, longest) for stream in streams], (*stack, longest))
+        starts = np.stack(offsets)[:, :-1].reshape(*stack, n)
+        sizes = np.random.default_rng(0).uniform(0.5, 2, (2, *stack, n)).astype(np.float32)
+        self.levels = [0, -sizes[0][..., None, :], sizes[1][..., None, :]]
+        self.operands = [codes, sizes[1], -sizes[0], starts]
+
+    @property
+    def matrix(self):
+        return np.choose(self.codes, self.levels).astype(np.float64)
+
+
+def matmul(x, w, activations="float", bias=ABSENT, x_scale=ABSENT, out_dtype=np.float32):
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], w.codes.shape[-1]), out_dtype)
+    return w.call("matmul", result, x, bias, x_scale, activations=activations)
+
+
+def ragged_dot(x, w, sizes):
+    result = jax.ShapeDtypeStruct((len(x), w.codes.shape[-1]), np.float32)
+    return w.call("ragged_dot", result, x, np.int32(sizes))
+
+
+def dequantize(w, dtype=np.float32):
+    return w.call("dequantize", jax.ShapeDtypeStruct(w.codes.mT.shape, dtype), ABSENT).mT
+
+
+def random_weights(shape, format="int4", group_size=32, with_zeros=False):
+    rng = np.random.default_rng(0)
+    *stack, k, n = shape
+    if format == "sub1":
+        return Sub1Weights(format, random_symbols(shape, np.resize([0.885, 0, 1, 0.5, 0.99], n)))
+    if format == "fp8":
+        codes = rng.choice(every_e4m3(), shape)
+    else:
+        codes = rng.integers(*CODE_RANGES[format], shape, np.int8, endpoint=True)
+    per_group = (*stack, 1 if group_size == -1 else -(-k // group_size), n)
+    scales = None if group_size == -1 else rng.uniform(0.5, 2, per_group).astype(np.float16)
+    zeros = rng.uniform(-3, 3, per_group).astype(np.float16) if with_zeros else None
+    channel_scales = rng.uniform(0.5, 2, (*stack, n)) / LARGEST_CODE.get(format, 1)
+    return Weights(format, codes, channel_scales, group_size, scales, zeros)
+
+
+def random_symbols(shape, share_of_zeros):
+    rng = np.random.default_rng(0)
+    return rng.integers(1, 3, shape, np.uint8) * (rng.random(shape) >= share_of_zeros)
+
+
+def every_e4m3():
+    return np.delete(np.arange(256, dtype=np.uint8), [0x7F, 0xFF]).view(E4M3)
+
+
+def random_inputs(*shape, dtype=np.float32):
+    rng = np.random.default_rng(1)
+    if np.issubdtype(dtype, np.integer):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape, dtype)
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def to_codes(x, activations):
+    """Codes and their scale, in float64, for one group along the last axis."""
+    x, largest = x.astype(np.float32), np.float32(LARGEST_CODE[activations])
+    peak = np.maximum(np.abs(x).max(-1, keepdims=True), np.float32(2**-110))
+    scaled = x * (largest / peak)
+    codes = scaled.astype(E4M3) if activations == "fp8" else np.rint(scaled)
+    return codes.astype(np.float64), np.float64(peak / largest)
+
+
+def assert_product(y, x, w, activations="float"):
+    if activations != "float":
+        groups = np.split(x, range(w.group_depth, x.shape[-1], w.group_depth), -1)
+        x = np.concatenate([np.multiply(*to_codes(group, activations)) for group in groups], -1)
+    x, w = x.astype(np.float64), w.matrix
+    error = y - x @ w
+    assert np.all(np.abs(error) <= 1e-5 * (np.abs(x) @ np.abs(w)))
+    if error.size >= 256:
+        assert np.linalg.norm(error) <= 1e-5 * np.linalg.norm(x @ w)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "with_zeros"),
+    [(format, size, False) for format in oracle.FORMATS for size in (64, 128, -1)]
+    + [(format, size, True) for format in ("int2", "int4", "int8") for size in (32, -1)]
+    + [("fp8", 32, False), ("ternary", 32, False), ("sub1", -1, False)],
+)
+def test_every_encoding(format, group_size, with_zeros):
+    k, n = 512 + 65, 83  # Several times the kernels' depth, and ending inside a tile and a group.
+    w = random_weights((2, k, n), format, group_size, with_zeros)
+    for activations in ["float", *oracle.ACTIVATIONS[format]]:
+        for m in (1, 11, 29):
+            x = random_inputs(2, m, k)
+            assert_product(matmul(x, w, activations), x, w, activations)
+    np.testing.assert_allclose(dequantize(w), w.matrix, rtol=2**-22)
+
+
+def test_every_fp8_weight_is_decoded_exactly():
+    w = Weights("fp8", every_e4m3()[None])
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+    np.testing.assert_array_equal(matmul(np.ones((1, 1), np.float32), w), w.matrix)
+
+
+def test_every_ternary_byte_is_decoded_in_every_place():
+    w = Weights("ternary", np.zeros((128, 16 * 256), np.int8))
+    byte = np.arange(256)[:, None]
+    w.operands[0] = np.repeat(np.uint32(byte * 0x01010101), 104, axis=1)[None]
+    k, channel = np.ogrid[:128, :16]
+    word = k // 16 * 2 + channel % 2
+    digits = (byte[..., None] * 3 ** (word % 5) % 256 * 3) >> 8
+    fields = byte[..., None] >> (k % 2 * 4 + k // 8 % 2 * 2) & 3
+    expected = np.hstack(np.where(word == 15, fields, digits)) - 1
+    np.testing.assert_array_equal(dequantize(w), expected)
+    np.testing.assert_array_equal(matmul(np.eye(128, dtype=np.int8), w, "int8"), expected)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (31, 17), (100, 1100), (131072, 16)])
+def test_awkward_shapes(k, n, activations):
+    w = random_weights((k, n), with_zeros=True)
+    for m in (16, 17):
+        x = random_inputs(m, k)
+        assert_product(matmul(x, w, activations), x, w, activations)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8", "fp8"])
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_several_blocks_of_tokens(group_size, activations):
+    w = random_weights((300, 130), group_size=group_size)
+    x = random_inputs(601, 300)
+    assert_product(matmul(x, w, activations), x, w, activations)
+
+
+@pytest.mark.parametrize(("m", "activations"), [(1, "float"), (17, "float"), (1, "int8")])
+def test_a_long_sum_of_equal_terms_does_not_drift(m, activations):
+    codes, scales = np.full((131072, 16), 7, np.int8), np.ones((4096, 16), np.float16)
+    w = Weights("int4", codes, group_size=32, group_scales=scales)
+    x = np.full((m, 131072), 0.1, np.float32)
+    assert_product(matmul(x, w, activations), x, w, activations)
+
+
+@pytest.mark.parametrize("m", [1, 17])
+def test_an_outlier_that_meets_a_zero_weight_leaves_no_trace(m):
+    codes = np.random.default_rng(0).integers(-8, 8, (64, 16), np.int8)
+    codes[5] = 3
+    w = Weights("int4", codes, zeros=np.full((1, 16), 3, np.float16))
+    x = random_inputs(m, 64)
+    x[:, 5] = 1e12
+    assert_product(matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("activations", LARGEST_CODE)
+def test_every_activation_code_and_tie_rounds_as_in_numpy(activations):
+    largest = LARGEST_CODE[activations]
+    codes = np.unique(every_e4m3().astype(np.float32))
+    if activations != "fp8":
+        codes = np.arange(-largest, largest + 1, dtype=np.float32)
+    ties = (codes[1:] + codes[:-1]) / 2
+    near_ties = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    x = pad(np.concatenate([codes, ties, *near_ties]), 15).reshape(-1, 15)
+    x = np.insert(x, 0, largest, axis=1)
+    x = np.concatenate([x, x * np.float32(0.37)])  # Ties again, but only once rounded to float32.
+    w = Weights("int8" if activations == "int16" else "int4", np.eye(16, dtype=np.int8))
+    expected = np.float32(np.multiply(*to_codes(x, activations)))
+    np.testing.assert_array_equal(matmul(x, w, activations), expected)
+
+
+@pytest.mark.parametrize(("format", "activations"), oracle.PAIRS)
+@pytest.mark.parametrize("group_size", [32, -1])
+def test_awkward_activations(format, activations, group_size):
+    w = random_weights((300, 21), format, group_size, with_zeros=format not in oracle.WITHOUT_ZEROS)
+    x = random_inputs(8, 300)
+    x[0] = 0
+    x[1, 32:64] = 0
+    x[2, 290] = 1e5
+    x[3] *= 1e-25
+    x[4] *= 1e25
+    x[5:, 270] = np.nan, np.inf, -np.inf
+    y = matmul(x, w, activations)
+    np.testing.assert_array_equal(y[0], 0)
+    assert_product(y[:5], x[:5], w, activations)
+    assert not np.isfinite(y[5:]).any()
+
+
+@pytest.mark.parametrize("activations", ["int8", "fp8"])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_16_bit_inputs_are_quantized_in_float32(dtype, activations):
+    w = random_weights((4, 21))
+    x = np.array([[0, 0, 0.1, 0.1], [6e-8, 0, 0, -2e-7], [6e4, 1, -300, 2e4]], dtype)
+    assert_product(matmul(x, w, activations), x, w, activations)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(np.int8, 131072), (np.int16, 4096), (np.int16, 131072)])
+def test_integer_sums_are_exact(dtype, k):
+    codes, x = random_inputs(k, 5, dtype=np.int8), random_inputs(4, k, dtype=dtype)
+    codes[:, 0], codes[:, 1] = -128, 127
+    x[0], x[1] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x[2] = np.repeat([x[1, 0], -x[1, 0]], k // 2)  # A huge sum that cancels to a small one.
+    x[2, 0] -= 1
+    expected = (x.astype(np.int64) @ codes.astype(np.int64)).astype(np.float32)
+    np.testing.assert_array_equal(matmul(x, Weights("int8", codes), x.dtype.name), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+@pytest.mark.parametrize("scale_shape", [(), (2, 19)])
+def test_integer_x_is_scaled_in_the_documented_order(dtype, scale_shape):
+    w = random_weights((2, 301, 21), "int8", -1)
+    x, bias = random_inputs(2, 19, 301, dtype=dtype), random_inputs(2, 21)
+    x_scale = random_inputs(*scale_shape)
+    sums = (x.astype(np.int64) @ w.codes.astype(np.int64)).astype(np.float32)
+    expected = sums * w.channel_scales[:, None] * x_scale[..., None] + bias[:, None]
+    np.testing.assert_array_equal(matmul(x, w, x.dtype.name, bias, x_scale), expected)
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("int4", np.int8), ("int8", np.int16)])
+def test_integer_x_meets_groups_and_zeros(format, dtype):
+    w = random_weights((301, 21), format, with_zeros=True)
+    x = random_inputs(19, 301, dtype=dtype)
+    assert_product(matmul(x, w, x.dtype.name, x_scale=np.float32(0.25)), x / 4, w)
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "activations"),
+    [("int4", 32, activations) for activations in ("float", "int8", "fp8")]
+    + [("int2", 64, "float"), ("ternary", 128, "float"), ("sub1", -1, "float")],
+)
+def test_a_tokens_bits_do_not_depend_on_its_batch(format, group_size, activations):
+    # Threaded only at the larger M.
+    w = random_weights((2500, 200), format, group_size, with_zeros=format == "int4")
+    x = random_inputs(16, 2500)
+    together = matmul(x, w, activations)
+    for m in (1, 2, 3, 4, 5, 6, 7, 13):
+        np.testing.assert_array_equal(matmul(x[-m:], w, activations), together[-m:])
+
+
+@pytest.mark.parametrize("m", [3, 19])
+@pytest.mark.parametrize("dtype", [np.float32, *HALVES])
+def test_nan_stays_in_its_token(m, dtype):
+    w = random_weights((37, 21), with_zeros=True)
+    x = random_inputs(m, 37, dtype=dtype)
+    x[1] = np.nan
+    y = matmul(x, w)
+    assert np.isnan(y[1]).all()
+    assert_product(np.delete(y, 1, axis=0), np.delete(x, 1, axis=0), w)
+
+
+def test_a_fused_bias_gives_the_bits_of_a_separate_one():
+    w = random_weights((100, 45), "int8", -1)
+    x, bias = random_inputs(5, 100), random_inputs(45)
+    np.testing.assert_array_equal(matmul(x, w, bias=bias), matmul(x, w) + bias)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@np.errstate(all="ignore")
+def test_every_16_bit_value_and_tie_converts_as_in_numpy(dtype):
+    def through_bias(bias, out_dtype):
+        w = Weights("int4", np.zeros((1, bias.size), np.int8))
+        y = matmul(np.zeros((1, 1), np.float32), w, bias=bias, out_dtype=out_dtype)
+        return y[0].astype(np.float32)
+
+    narrow = np.arange(2**16, dtype=np.uint16).view(dtype)
+    # XLA's threads flush float32 subnormals to zero.
+    narrow = narrow[~(np.abs(narrow.astype(np.float32)) < np.finfo(np.float32).tiny)]
+    wide = narrow.astype(np.float32)
+    np.testing.assert_array_equal(through_bias(narrow, np.float32), wide)
+
+    ties = wide / 2 + np.roll(wide, 1) / 2
+    extremes = np.float32([65519.99, 65520, 3.4e38, 2**-25, 2**-25 * 1.001])
+    nans = np.uint32([0x7F800001, 0x7FFFFFFF, 0xFFFFFFFF]).view(np.float32)
+    near_ties = [np.nextafter(ties, np.float32(side)) for side in (-np.inf, np.inf)]
+    values = np.concatenate([wide, ties, *near_ties, extremes, nans])
+    values = values[~(np.abs(values) < np.finfo(np.float32).tiny)]
+    expected = values.astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(through_bias(values, dtype), expected)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_no_tokens(activations):
+    assert matmul(random_inputs(0, 37), random_weights((37, 21)), activations).shape == (0, 21)
+
+
+@pytest.mark.parametrize(("k", "n"), [(1, 1), (31, 17), (1024, 5), (2049, 21), (100, 1100)])
+def test_sub1_takes_any_shape(k, n):
+    w = random_weights((k, n), "sub1")
+    for m in (0, 1, 2, 24, 33, 300):
+        x = random_inputs(m, k)
+        assert_product(matmul(x, w), x, w)
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_sub1_takes_16_bit_types_and_a_bias(dtype):
+    w = random_weights((2, 1100, 21), "sub1")
+    x, bias = random_inputs(2, 3, 1100, dtype=dtype), random_inputs(2, 21, dtype=dtype)
+    y = matmul(x, w)
+    assert_product(y, x, w)
+    expected = (y + np.float32(bias)[:, None]).astype(dtype)
+    np.testing.assert_array_equal(matmul(x, w, bias=bias, out_dtype=dtype), expected)
+
+
+def test_a_long_sub1_sum_does_not_drift():
+    symbols = np.uint8(np.arange(131072)[:, None] % np.arange(1, 17) == 0)
+    w, x = Sub1Weights("sub1", symbols), np.full((1, 131072), 0.1, np.float32)
+    assert_product(matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("place", [0, 1030, 2098])
+def test_sub1_does_not_skip_nan_or_inf(place):
+    w, x = random_weights((2099, 21), "sub1"), random_inputs(6, 2099)
+    x[::2, place] = np.nan, np.inf, -np.inf
+    y = matmul(x, w)
+    assert not np.isfinite(y[::2]).any()
+    assert not np.isfinite(matmul(x[2:3], w)).any()
+    assert_product(y[1::2], x[1::2], w)
+
+
+@pytest.mark.parametrize("k", [1, 27, 1025, 3000])
+@pytest.mark.parametrize("starts", ["kept", "shuffled", "random"])
+def test_a_corrupt_sub1_stream_still_stands_for_one_matrix(k, starts, rng):
+    w = random_weights((2, k, 70), "sub1")
+    codes, *_, kept = w.operands
+    w.operands[0] = rng.integers(0, 2**16, codes.shape, np.uint16)
+    w.operands[3] = {
+        "kept": kept,
+        "shuffled": rng.permuted(kept, axis=1),
+        "random": rng.integers(-(2**31), 2**31, kept.shape, np.int32),
+    }[starts]
+    decoded = dequantize(w)
+    w.codes = (decoded < 0) + 2 * (decoded > 0)
+    np.testing.assert_array_equal(decoded, w.matrix)
+    for m in (1, 35):
+        x = random_inputs(2, m, k)
+        assert_product(matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize("format", [*oracle.FORMATS, "sub1"])
+def test_ragged_groups(format):
+    w = random_weights((4, 150, 83), format)
+    x = random_inputs(300, 150)
+    for sizes in ([1, 0, 17, 282], [0, 0, 300, 0], [0] * 4, [5, -9, 3, 0], [40] + [2**31 - 1] * 3):
+        *groups, rest = np.split(np.arange(300), np.maximum(sizes, 0).cumsum())
+        y = ragged_dot(x, w, sizes)
+        np.testing.assert_array_equal(y[rest], 0)
+        for rows, matrix in zip(groups, w.matrix, strict=True):
+            assert_product(y[rows], x[rows], types.SimpleNamespace(matrix=matrix))
+    assert ragged_dot(x[:0], w, [1] * 4).shape == (0, 83)
+
+
+@pytest.mark.parametrize("format", ["int4", "sub1"])
+def test_a_small_group_gives_the_bits_of_its_own_matmul(format):
+    w, x = random_weights((3, 1100, 600), format), random_inputs(3, 16, 1100)
+    y = ragged_dot(np.concatenate(x), w, [16] * 3)
+    np.testing.assert_array_equal(y, np.concatenate(matmul(x, w)))
+
+
+def test_the_codec_has_the_generated_dictionary():
+    words = native.module("cpu").sub1_dictionary()
+    np.testing.assert_array_equal(words, np.uint32(dictionary.sparse_entries()), strict=True)
+
+
+@pytest.mark.parametrize("k", [1, 2, 27, 28, 29, 1001])
+def test_the_codec_takes_the_longest_match(k):
+    symbols = random_symbols((200, k), np.linspace(0, 1, 200)[:, None])
+    encoded = native.module("cpu").encode_sub1(symbols)
+    for actual, expected in zip(encoded, oracle.encode_rows(symbols), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_the_codec_gives_each_entry_its_own_code():
+    entries = dictionary.entries()
+    for length in range(2, dictionary.MAX_SYMBOLS + 1, 2):
+        codes = [code for code, entry in enumerate(entries) if len(entry) == length]
+        encoded, _ = native.module("cpu").encode_sub1(np.uint8([entries[code] for code in codes]))
+        np.testing.assert_array_equal(encoded, codes)
+
+
+def test_the_codec_matches_qmoe():
+    symbols = np.zeros((1, 40), np.uint8)
+    symbols[0, [3, 10, 37]] = 1, 2, 2
+    codes, offsets = native.module("cpu").encode_sub1(symbols)
+    assert (codes.tolist(), offsets.tolist()) == ([7427, 85], [0, 2])
+
+
+@pytest.mark.parametrize("place", [0, 1, 4])
+def test_the_codec_refuses_other_symbols(place):
+    symbols = np.zeros((3, 5), np.uint8)
+    symbols[2, place] = 3
+    with pytest.raises(ValueError, match="must be 0, 1 or 2, but row 2 holds 3"):
+        native.module("cpu").encode_sub1(symbols)
+
+
+def test_the_plan_names_sub1s_kernel():
+    kernel, _ = native.module("cpu").plan_cpu(1, format="sub1")
+    assert kernel == f"sparse ({active_isa()})"
+
+
+def test_dequantize_refuses_16_bit_results():
+    with pytest.raises(Exception, match="must be float32"):
+        dequantize(random_weights((37, 21)), np.float16)
+
+
+def test_concurrent_calls():
+    w = random_weights((1024, 1024))
+    inputs = jax.device_put(list(random_inputs(32, 4, 1024)), jax.devices("cpu")[0])
+    expected = [matmul(x, w) for x in inputs]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda x: matmul(x, w), inputs))
+    np.testing.assert_array_equal(results, expected)
+
+
+def run_python(isa, *arguments):
+    env = os.environ | {"JAXQ_CPU_ISA": isa, "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-P", *arguments]  # -P: import the same jaxq as an install would.
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("isa", ISAS[:-1])
+def test_other_instruction_sets(isa):
+    if ISAS.index(isa) >= ISAS.index(active_isa()):
+        pytest.skip(f"this process runs {active_isa()}")
+    child = run_python(isa, "-m", "pytest", "-q", __file__, "-k", "not (instruction_set or codec)")
+    assert child.returncode == 0, child.stdout + child.stderr
+
+
+def test_the_cap_is_obeyed():
+    assert ISAS.index(active_isa()) <= ISAS.index(os.environ.get("JAXQ_CPU_ISA") or ISAS[-1])
+
+
+def test_an_unknown_instruction_set_is_refused():
+    child = run_python("sse9", "-c", "import jaxq._cpu as cpu; cpu.plan_cpu(1)")
+    assert "ValueError: JAXQ_CPU_ISA must be baseline, avx2 or avx512" in child.stderr

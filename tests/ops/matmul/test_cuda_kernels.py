@@ -1,0 +1,190 @@
+"""Each CUDA kernel, forced with `use_kernel`, so that one card tests those of all the others."""
+
+import itertools
+
+import pytest
+
+import cases
+import jaxq
+from cases import FLOAT_AND_QUANTIZED, USUAL_SCHEMES, random_call
+from jaxq._src.runtime import native
+from oracle import (
+    BF16,
+    F16,
+    F32,
+    FORMATS,
+    INT8,
+    INT16,
+    WITHOUT_ZEROS,
+    Scheme,
+    check_calls,
+    random_weights,
+)
+
+pytestmark = pytest.mark.gpu
+
+KERNELS = ["decode", "wgmma", "mma", "dp4a"]
+MAIN_PAIRS = [("int4", None), ("int8", None), ("int4", "int8"), ("int8", "int8"), ("fp8", "fp8")]
+MAIN_PAIRS += [("int2", None), ("ternary", None), ("ternary", "int8")]
+
+every_kernel = pytest.mark.parametrize("kernel", KERNELS)
+
+
+def check(kernel, calls):
+    architecture, _, _, has_wgmma = native.cuda_device()
+    if (kernel in ("decode", "mma") and architecture < 80) or (kernel == "wgmma" and not has_wgmma):
+        pytest.skip(f"this card cannot run {kernel}")
+    if kernel == "wgmma":
+        calls = [call for call in calls if call.activations != "int16" and call.x.dtype != INT16]
+    check_calls([call._replace(kernel=kernel) for call in calls])
+
+
+def around(*sizes):
+    return [size + step for size in sizes for step in (-1, 0, 1)]
+
+
+@pytest.mark.sanitizer
+@every_kernel
+def test_a_few_small_calls(rng, kernel):
+    """K is long enough for most pipelines to reuse their stages."""
+    m = 9 if kernel == "decode" else 19
+    kinds = [
+        (1104, Scheme("int4", 32, False), None),
+        (1101, Scheme("int8", -1), "int8"),
+        (1101, Scheme("fp8", -1), "fp8"),
+        (1101, Scheme("int2", 64, False), None),
+        (1104, Scheme("ternary", 128), None),
+        (1101, Scheme("ternary", 128), "int8"),
+    ]
+    check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
+
+
+@every_kernel
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_scheme_and_input(rng, kernel, format):
+    few, many = (5, 13) if kernel == "decode" else (21, 150)
+    aligned = cases.every_input(rng, format, many, 384, 144)
+    check(kernel, cases.every_input(rng, format, few, 333, 90) + aligned)
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    "make_calls", [cases.every_bias_and_result, cases.stacks, cases.forms_of_x_scale]
+)
+def test_other_operands(rng, kernel, make_calls):
+    check(kernel, make_calls(rng, 35))
+
+
+@every_kernel
+@pytest.mark.parametrize("make_calls", cases.AWKWARD)
+def test_awkward_input(rng, kernel, make_calls):
+    check(kernel, make_calls(rng, 11 if kernel == "decode" else 18))
+
+
+@every_kernel
+def test_tokens_around_the_tile_sizes(rng, kernel):
+    calls = []
+    for format, activations in FLOAT_AND_QUANTIZED:
+        weights = random_weights(rng, (200, 40), USUAL_SCHEMES[format])
+        calls += [
+            random_call(rng, weights, m, activations) for m in [1, *around(8, 16, 32, 64, 128, 256)]
+        ]
+    check(kernel, calls)
+
+
+@every_kernel
+def test_every_token_tile_with_every_kind_of_scale(rng, kernel):
+    schemes = [(-1, True), (-1, False), (128, False), (32, False), (64, True)]
+    dtypes = itertools.cycle([F32, F16, BF16, F32])
+    calls = []
+    for (format, activations), (group_size, symmetric) in itertools.product(
+        FLOAT_AND_QUANTIZED, schemes
+    ):
+        if symmetric or format not in WITHOUT_ZEROS:
+            weights = random_weights(rng, (260, 24), Scheme(format, group_size, symmetric))
+            calls += [
+                random_call(rng, weights, m, activations, next(dtypes)) for m in (50, 100, 250)
+            ]
+    check(kernel, calls)
+
+
+@every_kernel
+@pytest.mark.parametrize("axis", ["channels", "inputs"])
+def test_matrices_around_the_tile_sizes(rng, kernel, axis):
+    if axis == "channels":
+        shapes = [(136, n) for n in [1, *around(16, 128, 256)]]
+    else:
+        shapes = [(k, 24) for k in [1, *around(32, 64, 128)]]
+    m = 10 if kernel == "decode" else 33
+    calls = []
+    for shape, format in itertools.product(shapes, FORMATS):
+        weights = random_weights(rng, shape, USUAL_SCHEMES[format])
+        kinds = [kind for kind in cases.inputs_of(format) if kind[1] in (BF16, INT8, INT16)]
+        calls += [random_call(rng, weights, m, *kind) for kind in kinds]
+    check(kernel, calls)
+
+
+# Few tiles, so that blocks split K; and many, so that a persistent block takes several.
+FEW_TILES = [(100, 2100, 130), (33, 4096, 260)]
+MANY_TILES = [(300, 200, 9000), (1030, 300, 4500), (2100, 1100, 2200)]
+
+
+@every_kernel
+@pytest.mark.parametrize(("m", "k", "n"), FEW_TILES)
+def test_long_sums_in_few_tiles(rng, kernel, m, k, n):
+    calls = []
+    for scheme in [*USUAL_SCHEMES.values(), Scheme("int4", 32, False)]:
+        weights = random_weights(rng, (k, n), scheme)
+        kinds = [
+            kind for kind in cases.inputs_of(scheme.format) if kind[0] is None or kind[1] == BF16
+        ]
+        calls += [random_call(rng, weights, m, *kind) for kind in kinds]
+    check(kernel, calls)
+
+
+@pytest.mark.parametrize(("m", "tokens"), [(20, 32), (60, 64), (120, 128), (250, 256)])
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
+    """Each loop decodes while the last product runs. The stack gives every tile a whole block."""
+    calls = []
+    for group_size, symmetric in [(-1, True), (128, True), (64, False)]:
+        if symmetric or format not in WITHOUT_ZEROS:
+            weights = random_weights(rng, (100, 520, 16), Scheme(format, group_size, symmetric))
+            calls += [random_call(rng, weights, m, None, dtype) for dtype in (BF16, F16)]
+    if native.cuda_device()[1::2] == (132, True):
+        assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
+    check("wgmma", calls)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "m", "k", "n"),
+    [
+        (kernel, *shape)
+        for shape in MANY_TILES
+        for kernel in KERNELS
+        if kernel in ("wgmma", "mma") or shape == MANY_TILES[0]
+    ],
+)
+def test_many_tiles(rng, kernel, m, k, n):
+    matrices = {format: random_weights(rng, (k, n), USUAL_SCHEMES[format]) for format in FORMATS}
+    check(
+        kernel,
+        [
+            random_call(rng, matrices[format], m, kind, out_dtype=None)
+            for format, kind in MAIN_PAIRS
+        ],
+    )
+
+
+# XLA compiles a program for each of these, so they are few. test_activations.py has the rest.
+@pytest.mark.parametrize(
+    "scheme", [Scheme("int4", 32, False), Scheme("int8", -1), Scheme("fp8", 128)], ids=str
+)
+def test_dequantize(rng, scheme):
+    weights = random_weights(rng, (333, 90), scheme)
+    kinds = [kind for kind in cases.inputs_of(scheme.format) if kind[0] is None or kind[1] == BF16]
+    check("dequantize", [random_call(rng, weights, 21, *kind) for kind in kinds])
+
+
+def test_dequantize_rounds_as_the_kernels_do(rng):
+    check("dequantize", cases.ties(rng, 18)[-3:] + cases.exact_integer_sums(rng, 18)[-2:])

@@ -1,0 +1,116 @@
+"""`explain`, and the choice of CUDA kernel behind it."""
+
+import itertools
+import re
+
+import jax
+import pytest
+
+import jaxq
+from jaxq._src.runtime import native
+from oracle import BF16, FORMATS, abstract_qarray
+
+
+def tokens(*batch):
+    return jax.ShapeDtypeStruct((*batch, 256), BF16)
+
+
+@pytest.mark.parametrize("m", [1, 16, 17, 64, 4096])
+def test_names_the_kernel_that_runs(m):
+    qw = abstract_qarray((256, 64))
+    explanation = jaxq.explain(tokens(m), qw)
+    program = jax.jit(jaxq.matmul).lower(tokens(m), qw).as_text()
+    assert explanation.startswith("dequantize + dot") == ("jaxq_dequantize" in program)
+    platform = "cpu" if jax.default_backend() == "cpu" else "cuda"
+    assert f" on {platform}, for M={m} and QArray(int4[256, 64], groups of 128): " in explanation
+    assert "plain JAX" not in explanation
+
+
+@pytest.mark.parametrize(
+    ("batch", "stack", "m"),
+    [((), (), 1), ((2, 3), (), 6), ((3, 5), (3,), 5), ((2, 3, 5), (3,), 10)],
+)
+def test_counts_the_tokens_of_each_matrix(batch, stack, m):
+    assert f"M={m} " in jaxq.explain(tokens(*batch), abstract_qarray((*stack, 256, 64)))
+
+
+def test_checks_its_arguments():
+    with pytest.raises(ValueError, match="x has shape"):
+        jaxq.explain(tokens(1), abstract_qarray((100, 64)))
+    with pytest.raises(TypeError, match="qw must be a QArray"):
+        jaxq.explain(tokens(1), tokens(256))
+
+
+# As native.cuda_device describes them. Newer cards run the PTX for sm_90.
+DEVICES = {
+    "T4": (75, 40, 64 * 1024, False),
+    "A100": (80, 108, 163 * 1024, False),
+    "RTX 4090": (89, 128, 99 * 1024, False),
+    "H100": (90, 132, 227 * 1024, True),
+    "RTX 5090": (90, 170, 99 * 1024, False),
+}
+
+
+def plan_cuda(card="H100", **changes):
+    """(kernel, reason, workspace per token)."""
+    usual = {"format": "int4", "x_dtype": "bfloat16", "activations": "float", "kernel": "auto"}
+    usual |= {"stack": 1, "m": 1, "n": 4096, "k": 4096, "group_size": 128, "has_zeros": False}
+    return native.module("cpu").plan_cuda(device=DEVICES[card], **usual | changes)
+
+
+@pytest.mark.parametrize("card", list(DEVICES)[1:])
+def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(card):
+    sizes = [1, 100, 4096, 73448, 2**30]
+    for format, n, k in itertools.product(FORMATS, sizes, sizes):
+        plans = [
+            plan_cuda(card, format=format, m=m, n=n, k=k, stack=stack)
+            for m, stack in itertools.product((1, 8, 9, 16), (1, 1000))
+        ]
+        assert {kernel for kernel, _, _ in plans} == {"decode"}, (format, n, k)
+        assert len({re.search(r"in (\d+) slices", reason)[1] for _, reason, _ in plans}) == 1
+
+
+@pytest.mark.parametrize(
+    ("card", "m", "activations", "kernel"),
+    [
+        ("T4", 1, "float", "dp4a"),
+        ("T4", 512, "int8", "dp4a"),
+        ("T4", 512, "float", "dequantize"),
+        ("A100", 32, "float", "decode"),
+        ("A100", 512, "float", "mma"),
+        ("RTX 4090", 512, "int8", "mma"),
+        ("RTX 5090", 512, "float", "mma"),
+        ("H100", 17, "float", "wgmma"),
+        ("H100", 2**20, "int8", "wgmma"),
+        ("H100", 512, "int16", "mma"),
+    ],
+)
+def test_cuda_kernel_of_each_card(card, m, activations, kernel):
+    assert plan_cuda(card, format="int8", m=m, activations=activations)[0] == kernel
+
+
+def test_cuda_splits_k_only_when_tiles_are_few():
+    assert "K is split" in plan_cuda(m=64)[1]
+    assert "K is split" not in plan_cuda(m=4096)[1]
+    assert "K is split" not in plan_cuda(m=64, k=64)[1]
+
+
+def test_cuda_needs_a_workspace_only_to_encode_activations():
+    assert plan_cuda(m=16)[2] == plan_cuda(m=512)[2] == 0
+    assert plan_cuda(m=1, activations="int8")[2] == 0
+    assert 4096 < plan_cuda(m=512, activations="int8")[2] < 4400
+    assert plan_cuda(m=512, k=4097)[2] > 2 * 4097
+
+
+@pytest.mark.parametrize(
+    ("card", "changes", "message"),
+    [
+        ("H100", {"format": "int3"}, "unknown format int3"),
+        ("H100", {"kernel": "wgmma", "activations": "int16"}, "does not take int16"),
+        ("A100", {"kernel": "wgmma"}, "needs a Hopper GPU"),
+        ("T4", {"kernel": "mma"}, "needs sm_80"),
+    ],
+)
+def test_cuda_plan_that_cannot_be_made(card, changes, message):
+    with pytest.raises(ValueError, match=message):
+        plan_cuda(card, **changes)
