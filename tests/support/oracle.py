@@ -264,27 +264,55 @@ def float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def tolerance(dtype):
-    in_float32 = 1e-5 if jax.default_backend() == "cpu" else 1e-3
+def tolerance(dtype, platform=None):
+    """The relative error that the manual promises: two roundings in the type that multiplies."""
+    in_float32 = 1e-5 if (platform or jax.default_backend()) == "cpu" else 1e-3
     return {BF16: 8e-3, F16: 1e-3}.get(np.dtype(dtype), in_float32)
 
 
-def product_mismatch(y, x, w, bias=None):
-    """How y differs from x @ w + bias by more than its dtype and x's allow, or None."""
-    allowed = max(tolerance(x.dtype), tolerance(y.dtype))
-    exact, reach = float64(x) @ w, np.abs(float64(x)) @ np.abs(w)
-    if bias is not None:
-        exact, reach = exact + float64(bias), reach + np.abs(float64(bias))
+def _rounding_reach(x, w, bias, exact):
+    """How far each output can move, for each unit of relative error in the terms of its sum.
+
+    The sum of the terms' magnitudes is the worst case, but in a long sum it dwarfs the result.
+    Roundings of x, of a scale and of a scaled weight are nearly independent, with a deviation of
+    half a unit at most, so they add up as squares. Four times that root is eight deviations.
+    Two errors do not average out: one that all terms share, which follows the result, and that of
+    equal weights, which round alike and so follow the mean of x.
+    """
+    sizes = np.abs(w)
+    worst = np.abs(x) @ sizes
+    independent = 4 * np.sqrt(np.square(x) @ np.square(w))
+    mean = np.abs(x.sum(axis=-1, keepdims=True)) / max(x.shape[-1], 1)
+    alike = mean @ sizes.sum(axis=-2, keepdims=True)
+    return np.minimum(worst, independent + np.abs(exact) + alike) + np.abs(bias)
+
+
+def _ulp(values, dtype):
+    info = jnp.finfo(dtype)
+    _, exponent = np.frexp(np.maximum(np.abs(values), float(info.tiny)))
+    return np.ldexp(float(info.eps), exponent - 1)
+
+
+def product_mismatch(y, x, w, bias=None, platform=None):
+    """How y differs from x @ w + bias by more than rounding can explain, or None."""
+    platform = platform or jax.default_backend()
+    allowed = max(tolerance(x.dtype, platform), tolerance(y.dtype, platform))
+    x, w = float64(x), np.asarray(w, np.float64)
+    product = x @ w
+    bias = 0 if bias is None else float64(bias)
+    exact = product + bias
     if y.shape != exact.shape:
         return f"shape {y.shape}, not {exact.shape}"
 
+    # Tensor cores truncate their float32 sum after every 16 inputs, so a long one drifts to zero.
+    drift = 0 if platform == "cpu" else x.shape[-1] / 16 * 2.0**-25
     actual = float64(y)
     error = np.abs(actual - exact)
-    right = error <= allowed * reach
+    bound = (allowed + drift) * _rounding_reach(x, w, bias, product)
+    right = error <= bound
     if not right.all():
-        info = jnp.finfo(y.dtype)
-        _, exponent = np.frexp(np.maximum(np.abs(exact), float(info.tiny)))
-        right = error <= allowed * reach + np.ldexp(float(info.eps), exponent - 1)  # One ulp more.
+        right = error <= bound + _ulp(exact, y.dtype)
+    # Over many outputs the deviations average out, and the promise itself must hold.
     distance, size = np.linalg.norm(error), np.linalg.norm(exact)
     if right.all() and (y.size < 256 or distance <= allowed * size):
         return None
