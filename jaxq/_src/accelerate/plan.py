@@ -1,23 +1,15 @@
 """Decides what becomes of each layer, before any weight is touched."""
 
 import abc
-import collections
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.ops.contraction import Folding
-from jaxq._src.quantize.rules import (
-    Rule,
-    Scheme,
-    check_patterns_match,
-    check_rules,
-    first_match,
-    parse_rule,
-)
+from jaxq._src.quantize.rules import Policy, Scheme, Weight
 
 
 class Layer(abc.ABC):
@@ -90,31 +82,13 @@ class Keep:
     unexpected: bool = False  # The caller asked for something else, and should be told.
 
 
-class Policy:
-    """`quantize_model`'s choice of a format for each layer. Making one checks the arguments."""
-
-    def __init__(self, default: Scheme, rules: Mapping[str, Rule] | None, embeddings: Rule) -> None:
-        self.default, self.rules = default, {} if rules is None else rules
-        check_rules(self.rules, default)
-        self.embeddings = parse_rule(embeddings, default.weights_only, "embeddings")
-
-    def plan(self, layers: Sequence[AnyLayer], kinds: str) -> dict[AnyLayer, Pack | Keep]:
-        """`kinds` names the layers' classes, for errors."""
-        check_patterns_match(self.rules, [path for one in layers for path in one.paths], kinds)
-        sharers = collections.defaultdict(list)
-        for layer in layers:
-            sharers[layer.tie].append(layer)
-        return {one: _plan_layer(one, self._choose(one, sharers[one.tie])) for one in layers}
-
-    def _choose(self, layer: Layer, tied: Sequence[Layer]) -> Scheme | None:
-        is_embedding = any(other.is_embedding for other in tied)
-        # A tied head quantizes its input only if its rule names the activations.
-        inherited = self.default.weights_only if is_embedding else self.default
-        # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
-        for paths in (layer.paths, [path for other in tied for path in other.paths]):
-            if (pattern := first_match(self.rules, paths)) is not None:
-                return parse_rule(self.rules[pattern], inherited, f"rules[{pattern!r}]")
-        return self.embeddings if is_embedding else self.default
+def plan_layers(
+    layers: Sequence[AnyLayer], policy: Policy, kinds: str
+) -> dict[AnyLayer, Pack | Keep]:
+    """`kinds` names the layers' classes, for errors."""
+    weights = {layer: Weight(layer.paths, layer.is_embedding, layer.tie) for layer in layers}
+    choices = policy.choose(weights, kinds)
+    return {layer: _plan_layer(layer, choice.scheme) for layer, choice in choices.items()}
 
 
 def _plan_layer(layer: Layer, scheme: Scheme | None) -> Pack | Keep:

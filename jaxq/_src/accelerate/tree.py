@@ -19,14 +19,8 @@ from jaxq._src.accelerate.plan import Pack
 from jaxq._src.accelerate.summary import warn_of_low_bits
 from jaxq._src.array.qarray import QArray
 from jaxq._src.ops.contraction import Folding
-from jaxq._src.quantize.rules import (
-    Rule,
-    Scheme,
-    check_patterns_match,
-    check_rules,
-    first_match,
-    parse_rule,
-)
+from jaxq._src.quantize.patterns import Patterns, path_of
+from jaxq._src.quantize.rules import Policy, Rule, Scheme, Weight
 
 Tree = TypeVar("Tree")
 
@@ -58,30 +52,28 @@ def quantize_tree(
             matrix instead keeps its shape, for `w @ x` and `w[ids]`.
         device: a device or a mesh for the packed leaves. By default each stays where it is.
     """
-    default = Scheme.create(format, group_size, symmetric)
-    rules, layouts = {} if rules is None else rules, {} if layouts is None else layouts
-    check_rules(rules, default)
+    policy = Policy(Scheme.create(format, group_size, symmetric), rules, embeddings=None)
+    layouts = {} if layouts is None else layouts
     _check_layouts(layouts)
     check_destination(device)
     flat, structure = jax.tree.flatten_with_path(tree, lambda n: isinstance(n, QArray | Kernel))
     leaves = [leaf for _, leaf in flat]
     paths = {
-        index: jax.tree_util.keystr(keys, simple=True, separator="/")
+        index: path_of(keys)
         for index, (keys, leaf) in enumerate(flat)
         if isinstance(leaf, _ARRAYS) and leaf.ndim >= 2 and jnp.issubdtype(leaf.dtype, jnp.floating)
     }
-    check_patterns_match(rules, paths.values(), _CANDIDATE)
-    check_patterns_match(layouts, paths.values(), _CANDIDATE, "layouts")
+    choices = policy.choose({index: Weight([path]) for index, path in paths.items()}, _CANDIDATE)
+    layout_patterns = Patterns(layouts, paths.values(), _CANDIDATE, "layouts[{!r}]")
 
     plan = {}
-    for index, path in paths.items():
-        scheme: Scheme | None = default
-        if (pattern := first_match(rules, [path])) is not None:
-            scheme = parse_rule(rules[pattern], default, f"rules[{pattern!r}]")
+    for index, (scheme, pattern) in choices.items():
         if scheme is not None and scheme.activations is not None:
             raise ValueError(f"rules[{pattern!r}] names activations; pass them to jaxq.matmul")
         if scheme is not None and leaves[index].size:
-            plan[index] = Pack(_find_folding(path, leaves[index].shape, layouts), scheme)
+            match = layout_patterns.first_match([paths[index]])
+            layout = None if match is None else layouts[match]
+            plan[index] = Pack(_find_folding(paths[index], leaves[index].shape, layout), scheme)
 
     rounded = []
     for index, step in plan.items():
@@ -109,11 +101,10 @@ def _check_layouts(layouts: Any) -> None:
             )
 
 
-def _find_folding(path: str, shape: tuple[int, ...], layouts: Mapping[str, str]) -> Folding:
-    pattern = first_match(layouts, [path])
-    layout = "KN" if pattern is None else layouts[pattern]
+def _find_folding(path: str, shape: tuple[int, ...], given: str | None) -> Folding:
+    layout = given or "KN"
     if len(layout) != len(shape):
-        problem = "is ambiguous" if pattern is None else f"does not fit the layout {layout!r}"
+        problem = "is ambiguous" if given is None else f"does not fit the layout {layout!r}"
         extra = len(shape) - 2
         raise ValueError(
             f"leaf {path!r} has shape {shape}, which {problem}. Say what its axes are, as in "

@@ -26,7 +26,7 @@ from jaxq._src.io.reading import open_source
 from jaxq._src.io.repack import decoding
 from jaxq._src.io.source import Entry, Source, copy_from_file
 from jaxq._src.quantize.rounding import round_weights
-from jaxq._src.quantize.rules import Scheme, first_match, parse_rule
+from jaxq._src.quantize.rules import Policy, Scheme, Weight
 from jaxq._src.runtime.checks import is_finite_float32, require
 
 _FLOAT = "float"
@@ -108,25 +108,21 @@ def _plan(
     source: Source, default: Scheme, embeddings: str, rules: list[tuple[str, str]]
 ) -> dict[str, Scheme]:
     """The scheme of each tensor that is to be quantized."""
-    matrices = {name: entry for name, entry in source.entries.items() if _is_float_matrix(entry)}
-    patterns = [pattern for pattern, _ in rules]
-    for pattern in patterns:
-        if first_match([pattern], matrices) is None:
-            raise ValueError(f"--rule {pattern!r} matches no float matrix; see `jaxq inspect`")
-    plan = {}
-    for name, entry in matrices.items():
+    formats: dict[str, str | None] = {}
+    for pattern, format in rules:
+        formats.setdefault(pattern, None if format == _FLOAT else format)
+    policy = Policy(default, formats, None if embeddings == _FLOAT else embeddings, "--rule {!r}")
+    weights = {}
+    for name, entry in source.entries.items():
         # Outside GGUF, more axes mean a convolution as often as a stack.
         is_layer = name.endswith(("weight", "kernel")) and (
             len(entry.shape) == 2 or (source.layout == "GGUF" and "_exps." in name)
         )
-        if (matched := first_match(patterns, [name])) is not None:
-            format = rules[patterns.index(matched)][1]
-        elif is_layer:
-            format = embeddings if _EMBEDDING.search(name) else default.format
-        else:
-            continue
-        if (scheme := parse_rule(None if format == _FLOAT else format, default, name)) is not None:
-            plan[name] = scheme
+        if _is_float_matrix(entry):
+            reason = None if is_layer else "not a layer"
+            weights[name] = Weight([name], bool(_EMBEDDING.search(name)), float_because=reason)
+    choices = policy.choose(weights, "float matrix")
+    plan = {name: scheme for name, (scheme, _) in choices.items() if scheme is not None}
     if not plan and not any(entry.format for entry in source.entries.values()):
         raise ValueError(
             f"{source.path} has nothing to quantize: no float matrix whose name ends in 'weight' "

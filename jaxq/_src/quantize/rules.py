@@ -1,18 +1,23 @@
-"""Which format each layer gets."""
+"""Which format each weight gets: the one engine behind every function and command with rules."""
 
+import collections
 import dataclasses
-import difflib
-from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
-from typing import Any
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from jaxq._src.formats import get_format
 from jaxq._src.formats.activations import check_activations
 from jaxq._src.formats.layout import PER_CHANNEL
+from jaxq._src.quantize.patterns import Patterns, layer_of
 from jaxq._src.quantize.rounding import check_symmetric, resolve_group_size
 
 # A format's name, a dict with any of Scheme's fields, or None for float.
 Rule = str | Mapping[str, Any] | None
+Key = TypeVar("Key", bound=Hashable)
+
+# A bare `gate` is left out: it names a router in some models, and half of an MLP in others.
+_ROUTER = re.compile(r"router|gate_inp|shared_expert_gate|moe/gate$", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,35 +72,68 @@ def parse_rule(rule: Rule, default: Scheme, name: str) -> Scheme | None:
         raise ValueError(f"{name}: {error}") from None
 
 
-def check_rules(rules: Mapping[str, Rule], default: Scheme) -> None:
-    """Checks what each rule says itself. The activations that it inherits depend on the layer."""
-    if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
-        raise TypeError(
-            f"rules must map path patterns to formats, as in {{'*/down': 'int8'}}; got {rules!r}"
-        )
-    for pattern, rule in rules.items():
-        parse_rule(rule, default.weights_only, f"rules[{pattern!r}]")
+class Weight(NamedTuple):
+    """What the rules need to know of a matrix."""
+
+    paths: Sequence[str]  # Every path that leads to it.
+    is_embedding: bool = False
+    tie: Hashable = None  # If given, equal for the layers that share one array.
+    float_because: str | None = None  # Why it stays in float, unless a rule matches it.
 
 
-def first_match(patterns: Iterable[str], paths: Collection[str]) -> str | None:
-    return next((pattern for pattern in patterns if _matches(pattern, paths)), None)
+class Choice(NamedTuple):
+    scheme: Scheme | None  # None for float.
+    pattern: str | None  # That of the rule that decided, if one did.
 
 
-def check_patterns_match(
-    patterns: Iterable[str], paths: Collection[str], kind: str, argument: str = "rules"
-) -> None:
-    """`kind` says what the paths lead to, and `argument` where the patterns came from."""
-    for pattern in patterns:
-        if _matches(pattern, paths):
-            continue
-        message = f"{argument}[{pattern!r}] matches no {kind}"
-        wider = first_match((f"{pattern}/*", f"*/{pattern}", f"*/{pattern}/*"), paths)
-        if wider is not None:
-            raise ValueError(f"{message}; did you mean {wider!r}?")
-        nearest = difflib.get_close_matches(pattern, paths, n=5, cutoff=0)
-        raise ValueError(f"{message}; the nearest paths are {nearest}")
+class Policy:
+    """A default scheme, and the exceptions to it. Making one checks the arguments."""
+
+    def __init__(
+        self,
+        default: Scheme,
+        rules: Mapping[str, Rule] | None,
+        embeddings: Rule,
+        label: str = "rules[{!r}]",  # Names a pattern's rule in errors.
+    ) -> None:
+        rules = {} if rules is None else rules
+        if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
+            raise TypeError(
+                "rules must map path patterns to formats, as in {'*/down': 'int8'}; "
+                f"got {rules!r}"
+            )
+        # The activations that a rule inherits depend on the layer, and are checked with it.
+        for pattern, rule in rules.items():
+            parse_rule(rule, default.weights_only, label.format(pattern))
+        self.default, self.rules, self._label = default, rules, label
+        self.embeddings = parse_rule(embeddings, default.weights_only, "embeddings")
+
+    def choose(self, weights: Mapping[Key, Weight], kind: str) -> dict[Key, Choice]:
+        """For all of a model's weights. A rule that matches none is an error that names `kind`."""
+        paths = [path for weight in weights.values() for path in weight.paths]
+        patterns = Patterns(self.rules, paths, kind, self._label)
+        sharers = collections.defaultdict(list)
+        for weight in weights.values():
+            sharers[weight.tie].append(weight)
+        return {
+            key: self._choose(one, [one] if one.tie is None else sharers[one.tie], patterns)
+            for key, one in weights.items()
+        }
+
+    def _choose(self, weight: Weight, tied: Sequence[Weight], patterns: Patterns) -> Choice:
+        is_embedding = any(other.is_embedding for other in tied)
+        # A tied head quantizes its input only if its rule names the activations.
+        inherited = self.default.weights_only if is_embedding else self.default
+        # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
+        for paths in (weight.paths, [path for other in tied for path in other.paths]):
+            if (pattern := patterns.first_match(paths)) is not None:
+                scheme = parse_rule(self.rules[pattern], inherited, self._label.format(pattern))
+                return Choice(scheme, pattern)
+        if weight.float_because is not None:
+            return Choice(None, None)
+        return Choice(self.embeddings if is_embedding else self.default, None)
 
 
-def _matches(pattern: str, paths: Collection[str]) -> bool:
-    # With the leading slash, "*/down" also finds a `down` at the top of the model.
-    return any(fnmatchcase(root + path, pattern) for path in paths for root in ("", "/"))
+def is_router(path: str) -> bool:
+    """Whether its name says that a matrix chooses experts, a choice that rounding would change."""
+    return _ROUTER.search(layer_of(path)) is not None

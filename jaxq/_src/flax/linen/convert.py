@@ -9,7 +9,7 @@ from flax import linen as nn
 
 from jaxq._src.accelerate.kernels import PackedKernel, TrainableKernel
 from jaxq._src.accelerate.packing import Destination, check_destination, place
-from jaxq._src.accelerate.plan import Pack, Policy
+from jaxq._src.accelerate.plan import Pack, plan_layers
 from jaxq._src.accelerate.summary import print_report, warn_of_low_bits, warn_of_surprises
 from jaxq._src.flax.linen.boxes import (
     convert_parameter,
@@ -20,7 +20,7 @@ from jaxq._src.flax.linen.boxes import (
 from jaxq._src.flax.linen.calls import with_quantized_layers
 from jaxq._src.flax.linen.serialization import register_kernels
 from jaxq._src.flax.linen.survey import find_sites
-from jaxq._src.quantize.rules import Rule, Scheme
+from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,7 +68,7 @@ def quantize_model(
     except TypeError as error:
         error.add_note("quantize_model traces the model on the sample inputs that follow `format`")
         raise
-    plan = policy.plan(sites, _KIND_NAMES)
+    plan = plan_layers(sites, policy, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES)
     converted = {
         site: convert_parameter(site.parameter, step, trainable, site.description, device)

@@ -9,14 +9,14 @@ from flax import nnx
 
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.accelerate.packing import Destination, check_destination, pack_kernel_quietly, place
-from jaxq._src.accelerate.plan import Pack, Policy
+from jaxq._src.accelerate.plan import Pack, plan_layers
 from jaxq._src.accelerate.summary import print_report, warn_of_low_bits, warn_of_surprises
 from jaxq._src.array.qarray import QArray
 from jaxq._src.flax.nnx.install import install, make_trainable
 from jaxq._src.flax.nnx.layers import find_rounding
 from jaxq._src.flax.nnx.survey import KINDS, Site, clone_with_sites
 from jaxq._src.flax.nnx.weights import Packed, find_variable_sharding, in_place_of
-from jaxq._src.quantize.rules import Rule, Scheme
+from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 Model = TypeVar("Model")
 
@@ -68,7 +68,7 @@ def quantize_model(
     if trainable and calibration is not None:
         raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
     result, sites = clone_with_sites(model, KINDS)
-    plan = policy.plan(sites, _KIND_NAMES)
+    plan = plan_layers(sites, policy, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES)
     steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
     ready = {} if calibration is None else _calibrate(model, steps, calibration)

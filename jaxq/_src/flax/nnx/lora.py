@@ -16,7 +16,8 @@ from jaxq._src.flax.nnx.experts import Experts
 from jaxq._src.flax.nnx.layers import find_adapter
 from jaxq._src.flax.nnx.survey import Site, clone_with_sites
 from jaxq._src.flax.nnx.weights import in_place_of
-from jaxq._src.quantize.rules import Rule, check_patterns_match, first_match, parse_rule
+from jaxq._src.quantize.patterns import Patterns
+from jaxq._src.quantize.rules import Rule, parse_rule
 from jaxq._src.runtime.checks import is_finite_float32, require
 from jaxq._src.runtime.meshes import constrain
 
@@ -58,10 +59,10 @@ def add_lora(
     if layers is None:
         sites = [site for site in sites if not site.is_embedding]
     else:
-        patterns = [layers] if isinstance(layers, str) else list(layers)
         paths = [path for site in sites for path in site.paths]
-        check_patterns_match(patterns, paths, "packed layer", "layers")
-        sites = [site for site in sites if first_match(patterns, site.paths) is not None]
+        named = [layers] if isinstance(layers, str) else layers
+        patterns = Patterns(named, paths, "packed layer", "layers[{!r}]")
+        sites = [site for site in sites if patterns.first_match(site.paths) is not None]
     if not sites:
         raise ValueError(f"layers={layers!r} selects no layer; embeddings must be named in it")
     for site in sites:
