@@ -302,4 +302,4 @@ def test_flax_is_optional(tmp_path):
     script = "import sys, jaxq; assert 'flax' not in sys.modules; sys.modules['flax'] = None"
     command = [sys.executable, "-c", script + "; import jaxq.nnx"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
-    assert "jaxq[flax]" in result.stderr.splitlines()[-1]
+    assert "`flax` extra" in result.stderr.splitlines()[-1]
