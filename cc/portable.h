@@ -11,6 +11,14 @@
 #define JAXQ_INLINE inline __attribute__((always_inline))
 #endif
 
+#if defined(__CUDA_ARCH__) || defined(__clang__)
+#define JAXQ_UNROLL _Pragma("unroll")
+#elif defined(__GNUC__) && !defined(__CUDACC__)
+#define JAXQ_UNROLL _Pragma("GCC unroll 32")
+#else
+#define JAXQ_UNROLL
+#endif
+
 namespace jaxq {
 
 template <class T, class U>

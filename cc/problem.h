@@ -1,4 +1,4 @@
-// A validated call, as every back end receives it. docs/layout.md describes the arrays.
+// A validated call, as every back end receives it. docs/architecture.md describes the arrays.
 #pragma once
 
 #include <cstdint>
@@ -18,21 +18,39 @@ JAXQ_INLINE constexpr bool is_integer(DType dtype) {
   return dtype == DType::kS8 || dtype == DType::kS16;
 }
 
-constexpr int kPerChannel = -1;
-
-// A stack of quantized matrices. A weight is (code - zero) * group scale * channel scale.
+// A stack of quantized matrices. A weight is (level - zero) * group scale * channel scale.
 // sub1 has `streams` in place of codes, and its channel scales are the high levels.
 struct Weights {
-  const uint32_t* codes;         // [stack, k_tiles, n_tiles, Format::kTileWords]
-  const float* channel_scales;   // [stack, n]
-  const uint16_t* group_scales;  // float16 [stack, groups, n_tiles, kTileN]; null if per channel
-  const uint16_t* zeros;         // float16 [stack, groups, n_tiles, kTileN]; null if symmetric
+  const uint32_t* codes;        // [stack, k_tiles, n_tiles, Decoder::kTileWords]
+  const float* channel_scales;  // [stack, n]
+  const void* group_scales;     // scale_type [stack, groups, n_tiles, kTileN]; null if per channel
+  const uint16_t* zeros;        // float16 [stack, groups, n_tiles, kTileN]; null if symmetric
+  const float* levels;          // A table of kTableLevels, if the decoder has one.
   int64_t stack;
   int32_t n, k;
   int32_t n_tiles, k_tiles, groups;
-  int32_t group_shift;  // Input k is in group k >> group_shift. Per channel, that is always 0.
+  int32_t group_shift;   // Input k is in group k >> group_shift. Per channel, that is always 0.
+  int32_t levels_pitch;  // From one matrix's table to the next, or 0 if they share one.
   FormatId format;
+  ScaleType scale_type;
   sub1::Streams streams;
+
+  // Inputs past K count as in the last group.
+  JAXQ_INLINE int group_of(int input) const { return (input < k ? input : k - 1) >> group_shift; }
+
+  // In `codes`, counted in tiles.
+  JAXQ_INLINE int64_t tile_index(int64_t matrix, int k_tile, int n_tile) const {
+    return (matrix * k_tiles + k_tile) * n_tiles + n_tile;
+  }
+
+  // In `group_scales` and `zeros`, of a tile's first channel.
+  JAXQ_INLINE int64_t group_index(int64_t matrix, int group, int n_tile) const {
+    return ((matrix * groups + group) * n_tiles + n_tile) * kTileN;
+  }
+
+  JAXQ_INLINE const float* levels_of(int64_t matrix) const {
+    return levels + matrix * levels_pitch;
+  }
 };
 
 // out = x @ weights + bias, for each matrix of the stack.
@@ -68,7 +86,7 @@ struct Dequantize {
   DType out_dtype;
 };
 
-// Any (code - zero) * group scale fits float16 once it is multiplied by this.
+// Any (level - zero) * group scale fits float16 once it is multiplied by this.
 constexpr float kHalfHeadroom = 1.0f / 512;
 
 }  // namespace jaxq

@@ -26,9 +26,9 @@ struct Runs {
 };
 
 // In a BitFields format a run is a word, or the part of it that lies within 32 inputs.
-template <class Format>
-class WordRuns : public Runs<Format::kTileK, min(Format::kPairs, 4)> {
-  static constexpr int kParts = Format::kPairs / WordRuns::kRunPairs;
+template <class Decoder>
+class WordRuns : public Runs<Decoder::kTileK, min(Decoder::kPairs, 4)> {
+  static constexpr int kParts = Decoder::kPairs / WordRuns::kRunPairs;
 
  protected:
   // Calls keep(run, words) for each run. Takes the tile from [vector][g][t][c][r] to
@@ -36,9 +36,9 @@ class WordRuns : public Runs<Format::kTileK, min(Format::kPairs, 4)> {
   template <class Keep>
   JAXQ_INLINE static void read_runs(const uint32_t* tile, int first_channel, Keep&& keep) {
     constexpr int kSide = kLanes / 2;
-    const uint32_t* words = tile + Format::word_index(first_channel, 0);
+    const uint32_t* words = tile + Decoder::word_index(first_channel, 0);
     JAXQ_UNROLL
-    for (int column = 0; column < 8 * Format::kVectors; column += kSide) {
+    for (int column = 0; column < 8 * Decoder::kVectors; column += kSide) {
       WordPairs square[kSide];
       JAXQ_UNROLL
       for (int g = 0; g < kSide; ++g) {
@@ -51,7 +51,7 @@ class WordRuns : public Runs<Format::kTileK, min(Format::kPairs, 4)> {
         JAXQ_UNROLL
         for (int part = 0; part < kParts; ++part) {
           keep(((vector * 2 + c) * kParts + part) * 4 + t,
-               Words(square[i]) >> Format::shift(part * WordRuns::kRunPairs));
+               Words(square[i]) >> Decoder::shift(part * WordRuns::kRunPairs));
         }
       }
     }
@@ -59,8 +59,8 @@ class WordRuns : public Runs<Format::kTileK, min(Format::kPairs, 4)> {
 };
 
 // Codes as floats. This is for two's complement bit fields, and other formats specialise it.
-template <class Format>
-class TileCodes : public WordRuns<Format> {
+template <class Decoder>
+class TileCodes : public WordRuns<Decoder> {
  public:
   JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
     this->read_runs(tile, first_channel, [this](int run, Words words) {
@@ -69,24 +69,24 @@ class TileCodes : public WordRuns<Format> {
     });
   }
 
-  // Format::field as a float, in two instructions rather than three. One mask keeps the field and
+  // Decoder::field as a float, in two instructions rather than three. One mask keeps the field and
   // the exponent that makes its lowest bit worth 1, and an exact subtraction leaves the code.
   JAXQ_INLINE Floats code(int run, int i) const {
-    const int shift = Format::shift(i % TileCodes::kRunPairs);
+    const int shift = Decoder::shift(i % TileCodes::kRunPairs);
     const uint32_t exponent = uint32_t(127 + 23 - shift) << 23;
-    const uint32_t field = ((1u << Format::kBits) - 1) << shift;
-    const float offset = (1 << (23 - shift)) + (1 << (Format::kBits - 1));
+    const uint32_t field = ((1u << Decoder::kBits) - 1) << shift;
+    const float offset = (1 << (23 - shift)) + (1 << (Decoder::kBits - 1));
     return Floats(halves_[run][i / TileCodes::kRunPairs] & (exponent | field)) - offset;
   }
 
  private:
   // Flipping a field's sign bit turns two's complement into an offset.
-  static constexpr uint32_t kSignBits = 0xffffu / ((1u << Format::kBits) - 1)
-                                        << (Format::kBits - 1);
+  static constexpr uint32_t kSignBits = 0xffffu / ((1u << Decoder::kBits) - 1)
+                                        << (Decoder::kBits - 1);
   static constexpr uint32_t kOnes = 0xffff0000;
 
   // Each half of each word, below sixteen ones for code() to cut an exponent from.
-  Words halves_[WordRuns<Format>::kRuns][2];
+  Words halves_[WordRuns<Decoder>::kRuns][2];
 };
 
 // e4m3 goes by way of float16, whose subnormals survive on a thread that flushes float32's.
@@ -114,12 +114,12 @@ class TileCodes<Fp8> : public WordRuns<Fp8> {
   Shorts f16_[kRuns][Fp8::kPairs][2];
 };
 
-template <class Format>
-constexpr bool kHasIntegerCodes = takes<Format>(Activations::kInt8);
+template <class Decoder>
+constexpr bool kHasIntegerCodes = takes<Decoder>(Activations::kInt8);
 
 // Codes as int16, for two neighbouring inputs in each lane.
-template <class Format>
-class TilePairs : public WordRuns<Format> {
+template <class Decoder>
+class TilePairs : public WordRuns<Decoder> {
  public:
   JAXQ_INLINE void read(const uint32_t* tile, int first_channel) {
     this->read_runs(tile, first_channel, [this](int run, Words words) { words_[run] = words; });
@@ -127,12 +127,12 @@ class TilePairs : public WordRuns<Format> {
 
   // Code `i` of a run and the next input's, for `i` below kRunK / 2.
   JAXQ_INLINE ShortPairs pair(int run, int i) const {
-    constexpr int kSpare = 16 - Format::kBits;
-    return ShortPairs(words_[run] << (kSpare - Format::shift(i))) >> kSpare;
+    constexpr int kSpare = 16 - Decoder::kBits;
+    return ShortPairs(words_[run] << (kSpare - Decoder::shift(i))) >> kSpare;
   }
 
  private:
-  Words words_[WordRuns<Format>::kRuns];
+  Words words_[WordRuns<Decoder>::kRuns];
 };
 
 }  // namespace jaxq::cpu::JAXQ_ISA

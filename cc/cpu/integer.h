@@ -19,7 +19,7 @@ struct CodePanel {
 
 template <class Encoding>
 void decode_panel(const Region& region, CodePanel& panel) {
-  using Codes = TilePairs<typename Encoding::Format>;
+  using Codes = TilePairs<typename Encoding::Decoder>;
   Strip<Encoding, kPanelVectors, TilePairs> strip(region);
   const int group_shift = region.weights.group_shift;
   strip.for_each_span([&](Span span) {

@@ -10,15 +10,15 @@
 namespace jaxq::cpu::JAXQ_ISA {
 namespace {
 
-// Calls visitor(Encoding<Format, kZeros>{}).
+// Calls visitor(Encoding<Decoder, kZeros>{}).
 template <class Visitor>
 void visit_encoding(const Weights& weights, Visitor&& visitor) {
-  visit_format(weights.format, [&](auto tag) {
-    using Format = typename decltype(tag)::Type;
-    if constexpr (Format::kHasZeros) {
-      if (weights.zeros) return visitor(Encoding<Format, true>{});
+  visit_decoder(weights.format, [&](auto tag) {
+    using Decoder = typename decltype(tag)::Type;
+    if constexpr (Decoder::kHasZeros) {
+      if (weights.zeros) return visitor(Encoding<Decoder, true>{});
     }
-    visitor(Encoding<Format, false>{});
+    visitor(Encoding<Decoder, false>{});
   });
 }
 
@@ -79,7 +79,7 @@ void float_block(const Matmul& matmul, const Block& block, const Scratch& scratc
 
 void integer_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
   visit_encoding(matmul.weights, [&](auto encoding) {
-    if constexpr (kHasIntegerCodes<typename decltype(encoding)::Format>) {
+    if constexpr (kHasIntegerCodes<typename decltype(encoding)::Decoder>) {
       multiply_block<IntegerKernel<decltype(encoding)>>(matmul, block, scratch);
     }
   });

@@ -15,7 +15,7 @@ using Panel = Floats[kDepth][kPanelVectors];
 
 template <class Encoding>
 void decode_panel(const Region& region, Panel& panel) {
-  using Codes = TileCodes<typename Encoding::Format>;
+  using Codes = TileCodes<typename Encoding::Decoder>;
   Strip<Encoding, kPanelVectors> strip(region);
   strip.for_each_span([&](Span span) {
     for (int run = span.first_run; run < span.end_run; ++run) {

@@ -11,7 +11,7 @@ namespace jaxq::cpu::JAXQ_ISA {
 // A format, and whether the weights have zeros: what the inner loops are compiled for.
 template <class CodeFormat, bool kHasZeros>
 struct Encoding {
-  using Format = CodeFormat;
+  using Decoder = CodeFormat;
   static constexpr bool kZeros = kHasZeros;
 };
 
@@ -51,13 +51,13 @@ struct Span {
 template <class Encoding, int kVectors, template <class> class Decoder = TileCodes>
 class Strip {
  public:
-  using Format = typename Encoding::Format;
-  using Codes = Decoder<Format>;
+  using Decoder = typename Encoding::Decoder;
+  using Codes = Decoder<Decoder>;
   static constexpr int kChannels = kVectors * kLanes;
   static_assert(kChannels % kTileN == 0, "a strip is made of whole tiles");
   static_assert(kChannelStep % kChannels == 0, "a block is made of whole strips");
-  static_assert(Format::kTileK % kMaxSpanK == 0, "a tile is made of whole spans");
-  static_assert(kDepth % Format::kTileK == 0, "a region is made of whole tiles");
+  static_assert(Decoder::kTileK % kMaxSpanK == 0, "a tile is made of whole spans");
+  static_assert(kDepth % Decoder::kTileK == 0, "a region is made of whole tiles");
 
   JAXQ_INLINE explicit Strip(const Region& region) : w_(region.weights), region_(region) {}
 
@@ -66,7 +66,7 @@ class Strip {
   JAXQ_INLINE void for_each_span(Body&& body) {
     const int span_k = int(min<int64_t>(int64_t{1} << w_.group_shift, kMaxSpanK));
     for (int offset = 0, depth = region_.depth(); offset < depth; offset += span_k) {
-      const int in_tile = unsigned(offset) % Format::kTileK;
+      const int in_tile = unsigned(offset) % Decoder::kTileK;
       if (in_tile == 0) read_tiles(region_.corner.k + offset);
       read_group(region_.corner.k + offset);
       look_ahead(min(region_.next.k + offset, w_.k - 1));
@@ -87,7 +87,7 @@ class Strip {
   // Fetches a run's share of the next region. Whole tiles at once would stall on the memory queue.
   template <int kCount = kVectors>
   JAXQ_INLINE void prefetch(int run, int first_vector = 0) const {
-    constexpr int kRunWords = Format::kTileWords * Codes::kRunK / Format::kTileK;
+    constexpr int kRunWords = Decoder::kTileWords * Codes::kRunK / Decoder::kTileK;
     JAXQ_UNROLL
     for (int channel = 0; channel < kCount * kLanes; channel += kTileN) {
       __builtin_prefetch(upcoming_[(first_vector * kLanes + channel) / kTileN] + run * kRunWords);
@@ -103,8 +103,8 @@ class Strip {
   }
 
   JAXQ_INLINE const uint32_t* tile_at(int n_tile, int k) const {
-    const int64_t k_tile = region_.matrix * w_.k_tiles + unsigned(k) / Format::kTileK;
-    return w_.codes + (k_tile * w_.n_tiles + n_tile) * Format::kTileWords;
+    const int64_t k_tile = region_.matrix * w_.k_tiles + unsigned(k) / Decoder::kTileK;
+    return w_.codes + (k_tile * w_.n_tiles + n_tile) * Decoder::kTileWords;
   }
 
   JAXQ_INLINE int64_t group_at(int n_tile, int k) const {

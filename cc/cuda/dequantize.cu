@@ -10,26 +10,26 @@ namespace {
 constexpr int kWarps = 4;
 
 // A warp decodes one tile into shared memory, and writes its channels from there in whole vectors.
-template <class Format, class T>
+template <class Decoder, class T>
 __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantize dequantize) {
-  constexpr int kPerVector = 16 / sizeof(T), kVectors = Format::kTileK / kPerVector;
+  constexpr int kPerVector = 16 / sizeof(T), kVectors = Decoder::kTileK / kPerVector;
   struct alignas(2 * sizeof(T)) Neighbours {
     T first, second;
   };
   // The spare vector spreads the channels over the banks.
-  __shared__ __align__(16) T tiles[kWarps][kTileN][Format::kTileK + kPerVector];
+  __shared__ __align__(16) T tiles[kWarps][kTileN][Decoder::kTileK + kPerVector];
 
   const Weights& w = dequantize.weights;
   const int lane = threadIdx.x % 32, k_tile = blockIdx.x * kWarps + threadIdx.x / 32;
-  const int first_k = k_tile * Format::kTileK;
+  const int first_k = k_tile * Decoder::kTileK;
   auto& tile = tiles[threadIdx.x / 32];
   if (k_tile >= w.k_tiles) return;
 
   for (int64_t matrix = blockIdx.z; matrix < w.stack; matrix += gridDim.z) {
     for (int row = blockIdx.y; row < w.n_tiles; row += gridDim.y) {
       const int64_t index = (matrix * w.k_tiles + k_tile) * w.n_tiles + row;
-      uint32_t words[Format::kLaneWords];
-      Format::read_lane(words, TileAt{w.codes + index * Format::kTileWords}, lane);
+      uint32_t words[Decoder::kLaneWords];
+      Decoder::read_lane(words, TileAt{w.codes + index * Decoder::kTileWords}, lane);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const int in_tile = lane / 4 * 2 + r, channel = min(row * kTileN + in_tile, w.n - 1);
@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantiz
             std::is_same_v<T, half> ? kHalfHeadroom : w.channel_scales[matrix * w.n + channel];
         float scale = channel_scale, zero = 0;
 #pragma unroll
-        for (int k = 0; k < Format::kTileK; k += 8) {
+        for (int k = 0; k < Decoder::kTileK; k += 8) {
           if (k % 32 == 0) {
             const int group = min((first_k + k) >> w.group_shift, w.groups - 1);
             const int64_t at = (matrix * w.groups + group) * w.n_tiles * kTileN + channel;
@@ -45,9 +45,9 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantiz
             if (w.zeros) zero = to_float(w.zeros[at], DType::kF16);
           }
           auto weight = [&](int half) {
-            const uint32_t word = words[k / Format::kChunkK * 2 + r];
-            const int field = Format::field(word, k % Format::kChunkK / 8, half);
-            return T((Format::value(field) - zero) * scale);
+            const uint32_t word = words[k / Decoder::kChunkK * 2 + r];
+            const int field = Decoder::field(word, k % Decoder::kChunkK / 8, half);
+            return T((Decoder::value(field) - zero) * scale);
           };
           reinterpret_cast<Neighbours*>(tile[in_tile] + k)[lane % 4] = {weight(0), weight(1)};
         }
@@ -77,11 +77,11 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantiz
 cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream) {
   const Weights& w = dequantize.weights;
   if (w.format == kSub1) return launch_scatter(dequantize, stream);
-  const auto kernel = visit_format(w.format, [&](auto tag) {
-    using Format = typename decltype(tag)::Type;
-    return dequantize.out_dtype == DType::kBF16  ? dequantize_kernel<Format, bf16>
-           : dequantize.out_dtype == DType::kF16 ? dequantize_kernel<Format, half>
-                                                 : dequantize_kernel<Format, float>;
+  const auto kernel = visit_decoder(w.format, [&](auto tag) {
+    using Decoder = typename decltype(tag)::Type;
+    return dequantize.out_dtype == DType::kBF16  ? dequantize_kernel<Decoder, bf16>
+           : dequantize.out_dtype == DType::kF16 ? dequantize_kernel<Decoder, half>
+                                                 : dequantize_kernel<Decoder, float>;
   });
   const dim3 grid(ceil_div(w.k_tiles, kWarps), std::min(w.n_tiles, 65535),
                   std::min<int64_t>(w.stack, 65535));

@@ -33,7 +33,7 @@ Matmul part_of(const Matmul& whole, int64_t first) {
   return part;
 }
 
-template <class Format>
+template <class Decoder>
 cudaError_t launch_tiled(const Matmul& matmul, const Plan& plan, void* workspace,
                          const Device& device, cudaStream_t stream) {
   Problem problem{matmul, {}};
@@ -45,13 +45,13 @@ cudaError_t launch_tiled(const Matmul& matmul, const Plan& plan, void* workspace
   }
   switch (plan.kernel) {
     case Kernel::kDecode:
-      return launch_decode<Format>(problem, plan, device, stream);
+      return launch_decode<Decoder>(problem, plan, device, stream);
     case Kernel::kWgmma:
-      return launch_wgmma<Format>(problem, plan, device, stream);
+      return launch_wgmma<Decoder>(problem, plan, device, stream);
     case Kernel::kMma:
-      return launch_mma<Format>(problem, plan, device, stream);
+      return launch_mma<Decoder>(problem, plan, device, stream);
     default:
-      return launch_dp4a<Format>(problem, plan, device, stream);
+      return launch_dp4a<Decoder>(problem, plan, device, stream);
   }
 }
 
@@ -61,7 +61,7 @@ cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspac
                           const Device& device, cudaStream_t stream) {
   auto launch_part = [&](const Matmul& part) {
     if (plan.kernel == Kernel::kGather) return launch_gather(part, plan, device, stream);
-    return visit_format(part.weights.format, [&](auto tag) {
+    return visit_decoder(part.weights.format, [&](auto tag) {
       return launch_tiled<typename decltype(tag)::Type>(part, plan, workspace, device, stream);
     });
   };

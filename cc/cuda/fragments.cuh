@@ -7,10 +7,10 @@
 namespace jaxq::cuda {
 
 // Two of a word's codes, exactly, as 16-bit floats.
-template <class Format, class T>
+template <class Decoder, class T>
 __device__ __forceinline__ Pair<T> decode_pair(uint32_t word, int pair) {
   const AffinePair affine =
-      std::is_same_v<T, half> ? Format::f16_pair(word, pair) : Format::bf16_pair(word, pair);
+      std::is_same_v<T, half> ? Decoder::f16_pair(word, pair) : Decoder::bf16_pair(word, pair);
   return __hfma2(bit_cast<Pair<T>>(affine.bits), bit_cast<Pair<T>>(affine.factor),
                  bit_cast<Pair<T>>(affine.addend));
 }
@@ -25,25 +25,25 @@ struct SharedTile {
 };
 
 // A lane's share of the codes of one row of tiles, over kInputs inputs.
-template <class Format, class Operand, int kInputs>
+template <class Decoder, class Operand, int kInputs>
 class Codes {
   using Element = typename Operand::Element;
-  static constexpr int kTiles = kInputs / Format::kTileK;
-  static constexpr bool kReadsPairs = Operand::kBits == 16 && Format::kPairFactor != 1;
-  static constexpr int kTileWords = Format::kLaneWords * (kReadsPairs ? Format::kPairs : 1);
-  static_assert(kInputs % Format::kTileK == 0, "codes are loaded in whole tiles");
+  static constexpr int kTiles = kInputs / Decoder::kTileK;
+  static constexpr bool kReadsPairs = Operand::kBits == 16 && Decoder::kPairFactor != 1;
+  static constexpr int kTileWords = Decoder::kLaneWords * (kReadsPairs ? Decoder::kPairs : 1);
+  static_assert(kInputs % Decoder::kTileK == 0, "codes are loaded in whole tiles");
 
  public:
-  static constexpr int kTileBytes = 4 * Format::kTileWords;
+  static constexpr int kTileBytes = 4 * Decoder::kTileWords;
 
   // Fragments hold the codes times this.
   JAXQ_INLINE static constexpr int factor() {
-    if constexpr (std::is_same_v<Element, int8_t>) return Format::kByteFactor;
-    return kReadsPairs ? Format::kPairFactor : 1;
+    if constexpr (std::is_same_v<Element, int8_t>) return Decoder::kByteFactor;
+    return kReadsPairs ? Decoder::kPairFactor : 1;
   }
 
   // What fragment<true> adds to each code.
-  static constexpr int kOffset = std::is_same_v<Element, int8_t> ? Format::kFieldOffset : 0;
+  static constexpr int kOffset = std::is_same_v<Element, int8_t> ? Decoder::kFieldOffset : 0;
 
   // From shared memory, where successive K tiles lie `stride` bytes apart.
   __device__ Codes(uint32_t first_tile, int stride) {
@@ -51,9 +51,9 @@ class Codes {
     for (int tile = 0; tile < kTiles; ++tile) {
       const SharedTile source{first_tile + tile * stride};
       if constexpr (kReadsPairs) {
-        Format::read_pairs(words_ + tile * kTileWords, source, threadIdx.x % 32);
+        Decoder::read_pairs(words_ + tile * kTileWords, source, threadIdx.x % 32);
       } else {
-        Format::read_lane(words_ + tile * kTileWords, source, threadIdx.x % 32);
+        Decoder::read_lane(words_ + tile * kTileWords, source, threadIdx.x % 32);
       }
     }
   }
@@ -61,7 +61,7 @@ class Codes {
   // The A operand of mma number `step`. Its even registers hold channel 2g, and its odd 2g + 1.
   template <bool kWithOffset = false>
   __device__ void fragment(uint32_t (&a)[4], int step) const {
-    constexpr int kPerWord = Operand::kBits / Format::kBits;
+    constexpr int kPerWord = Operand::kBits / Decoder::kBits;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int index = 2 * step + i / 2, part = index % kPerWord;
@@ -71,11 +71,11 @@ class Codes {
       } else if constexpr (std::is_same_v<Element, s4> || (kWithOffset && kOffset != 0)) {
         a[i] = word;
       } else if constexpr (std::is_same_v<Element, int8_t>) {
-        a[i] = Format::s8_quad(word, part);
+        a[i] = Decoder::s8_quad(word, part);
       } else if constexpr (std::is_same_v<Element, e4m3>) {
-        a[i] = Format::e4m3_quad(word, part);
+        a[i] = Decoder::e4m3_quad(word, part);
       } else {
-        a[i] = bit_cast<uint32_t>(decode_pair<Format, Element>(word, part));
+        a[i] = bit_cast<uint32_t>(decode_pair<Decoder, Element>(word, part));
       }
     }
   }
@@ -93,9 +93,9 @@ class Codes {
   uint32_t words_[kTiles * kTileWords];
 };
 
-template <class Format>
+template <class Decoder>
 __device__ __forceinline__ bool has_zeros(const Weights& w) {
-  return Format::kHasZeros && w.zeros;
+  return Decoder::kHasZeros && w.zeros;
 }
 
 // `address` is that of the scales for this lane's two channels, if the weights have any.
@@ -156,19 +156,19 @@ class Dequantizer {
 
 // Formats that decode a whole tile at once are scaled even per channel, by 1. Given such fragments
 // as they are, ptxas 13.0 reuses their registers while a wgmma still reads them.
-template <class Format>
-constexpr bool kAlwaysScaled = Format::kPairFactor != 1;
+template <class Decoder>
+constexpr bool kAlwaysScaled = Decoder::kPairFactor != 1;
 
 // Calls body(Tag<Dequantizer<...>>{}), so that the loop inside it has no branches.
-template <class Format, class Operand, class Body>
+template <class Decoder, class Operand, class Body>
 __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
   using T = typename Operand::Element;
   if constexpr (Operand::kQuantized) {
     body(Tag<Dequantizer<half, false, false>>{});
-  } else if constexpr (kAlwaysScaled<Format>) {
-    static_assert(!Format::kHasZeros, "this dequantizer takes off no zeros");
+  } else if constexpr (kAlwaysScaled<Decoder>) {
+    static_assert(!Decoder::kHasZeros, "this dequantizer takes off no zeros");
     body(Tag<Dequantizer<T, true, false, true>>{});
-  } else if (has_zeros<Format>(w)) {
+  } else if (has_zeros<Decoder>(w)) {
     body(Tag<Dequantizer<T, true, true>>{});
   } else if (w.group_scales) {
     body(Tag<Dequantizer<T, true, false>>{});
@@ -178,11 +178,12 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
 }
 
 // The power of two that a GEMM's sums must still be multiplied by.
-template <class Format, class Operand>
+template <class Decoder, class Operand>
 __device__ __forceinline__ float missing_factor(const Weights& w) {
   const bool has_headroom = std::is_same_v<typename Operand::Element, half> &&
-                            (kAlwaysScaled<Format> || w.group_scales || w.zeros);
-  return (has_headroom ? 1 / kHalfHeadroom : 1) / Codes<Format, Operand, Format::kTileK>::factor();
+                            (kAlwaysScaled<Decoder> || w.group_scales || w.zeros);
+  return (has_headroom ? 1 / kHalfHeadroom : 1) /
+         Codes<Decoder, Operand, Decoder::kTileK>::factor();
 }
 
 // mma results for kRows tiles of channels by kTiles tiles of 8 tokens. Of each tile, lane 4g + t

@@ -26,13 +26,13 @@ cudaError_t launch_scatter(const Dequantize& dequantize, cudaStream_t stream);
 cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, const Device& device,
                          cudaStream_t stream);
 cudaError_t launch_gather(const Matmul&, const Plan&, const Device&, cudaStream_t);
-template <class Format>
+template <class Decoder>
 cudaError_t launch_decode(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Format>
+template <class Decoder>
 cudaError_t launch_wgmma(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Format>
+template <class Decoder>
 cudaError_t launch_mma(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Format>
+template <class Decoder>
 cudaError_t launch_dp4a(const Problem&, const Plan&, const Device&, cudaStream_t);
 
 }  // namespace jaxq::cuda

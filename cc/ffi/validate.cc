@@ -7,10 +7,12 @@ namespace {
 
 int group_shift(int64_t group_size) {
   if (group_size == kPerChannel) return 31;
-  for (int shift : {5, 6, 7}) {
-    if (group_size == 1 << shift) return shift;
+  for (int shift = 0; 1 << shift <= kLargestGroup; ++shift) {
+    if (group_size == 1 << shift && group_size >= kSmallestGroup) return shift;
   }
-  throw std::invalid_argument("group_size must be 32, 64, 128 or -1");
+  throw std::invalid_argument("group_size must be -1, or a power of two from " +
+                              std::to_string(kSmallestGroup) + " to " +
+                              std::to_string(kLargestGroup));
 }
 
 // The leading axes of the weights.
@@ -60,10 +62,19 @@ Weights parse_weights(const Call& call, int64_t k) {
   w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
                               append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
   const Shape per_group = append(stack, {w.groups, w.n_tiles * kTileN});
+  w.scale_type = info.scale_type;
   if (group_size != kPerChannel) {
-    w.group_scales = data_of<uint16_t>(operand(call, 2), "group_scales", ffi::F16, per_group);
+    const ffi::DataType dtype = info.scale_type == ScaleType::kF16 ? ffi::F16 : ffi::U8;
+    w.group_scales = data_of<void>(operand(call, 2), "group_scales", dtype, per_group);
+  } else {
+    require(info.scale_type == ScaleType::kF16, "this format needs groups");
   }
-  if (operand(call, 3).element_count() > 0) {
+  if (info.has_table) {
+    const bool shared = operand(call, 3).dimensions().size() == 1;
+    w.levels = data_of<float>(operand(call, 3), "levels", ffi::F32,
+                              append(shared ? Shape{} : stack, {kTableLevels}));
+    w.levels_pitch = shared ? 0 : kTableLevels;
+  } else if (operand(call, 3).element_count() > 0) {
     require(info.has_zeros, "this format has no zeros");
     w.zeros = data_of<uint16_t>(operand(call, 3), "zeros", ffi::F16, per_group);
   }
@@ -75,7 +86,8 @@ void parse_activations(const Call& call, Matmul& matmul, const Shape& rows) {
   const ffi::AnyBuffer x = operand(call, 4), x_scale = operand(call, 6);
   const auto activations = find_activations(attribute<std::string_view>(call, "activations"));
   require(activations.has_value(), "activations is unknown to this build");
-  require(takes(matmul.weights.format, *activations), "activations does not suit the format");
+  require(takes(matmul.weights.format, attribute<int64_t>(call, "group_size"), *activations),
+          "activations does not suit the format and its group size");
   matmul.activations = *activations;
   if (x.element_type() == ffi::S8) {
     require(*activations == Activations::kInt8, "an int8 x needs int8 activations");

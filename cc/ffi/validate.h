@@ -12,7 +12,8 @@ namespace ffi = xla::ffi;
 
 // Every handler's operands start with codes, channel scales, group scales and zeros, and its
 // attributes give the format and group size. An empty buffer stands for an absent operand.
-// For sub1 the four are codes, high levels, low levels and starts.
+// A format with a table of levels has that in place of zeros. For sub1 the four are codes, high
+// levels, low levels and starts.
 struct Call {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;

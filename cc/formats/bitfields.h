@@ -1,38 +1,15 @@
-// What the formats share whose codes are bit fields of a word.
+// The packing that all tiled formats build on: codes as bit fields, in the order of an mma.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
 #include "activations.h"
-#include "portable.h"
+#include "formats/bits.h"
 
 namespace jaxq {
 
 constexpr int kTileN = 16;  // Channels in a tile, in every format.
-
-// (bits & mask) ^ flip. Left to itself nvcc spends an instruction on each constant.
-JAXQ_INLINE uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flip) {
-#ifdef __CUDA_ARCH__
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
-  return bits;
-#else
-  return (bits & mask) ^ flip;
-#endif
-}
-
-// Byte i of the result is the byte of (high, low) that nibble i of `selector`, 0 to 7, names.
-JAXQ_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
-#ifdef __CUDA_ARCH__
-  return __byte_perm(low, high, selector);
-#else
-  uint32_t result = 0;
-  for (int i = 0; i < 4; ++i) {
-    result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-  }
-  return result;
-#endif
-}
 
 // Two codes as 16-bit floats: `bits * factor + addend` is exact in each half of the word.
 struct AffinePair {
@@ -59,19 +36,28 @@ struct TileAt {
 // A fragments with one 16-byte load per vector. A word holds channel 2g + r alone, in chunk
 // 2 * vector + c of the tile's inputs. Its field (pair, half) is input 8 * pair + 2t + half of
 // that chunk.
-template <int kCodeBits, int kInputs>
+//
+// A decoder derives from this, and says how fields become numbers. It may replace any member.
+template <int kFieldBits, int kInputs, int kUsedBits = kFieldBits>
 struct BitFields {
-  static constexpr int kBits = kCodeBits;
+  static constexpr int kBits = kFieldBits;
+  static constexpr int kCodeBits = kUsedBits;  // The low bits of a field, which hold its code.
   static constexpr int kTileK = kInputs;
-  static constexpr int kTileWords = kTileN * kTileK * kBits / 32;
-  static constexpr int kVectors = kTileWords / 128;
+  static constexpr int kTileWords = kTileN * kTileK * kCodeBits / 32;
+  static constexpr int kLaneWords = kTileN * kTileK * kBits / 32 / 32;
+  static constexpr int kVectors = kLaneWords / 4;
   static constexpr int kPairs = 16 / kBits;  // In a word.
-  static constexpr bool kHasZeros = true;    // Whether weights may have them.
   static constexpr int kChunkK = 8 * kPairs;
-  static constexpr int kLaneWords = 4 * kVectors;
+  static_assert(kLaneWords % 4 == 0, "each lane must hold whole 16-byte vectors");
+
+  static constexpr bool kHasZeros = true;   // Whether weights may have them.
+  static constexpr bool kHasTable = false;  // Whether a code indexes levels that the call brings.
+  static constexpr int kScaleBytes = 2;     // Of a group's scale.
+  // The quantized activations that have kernels of their own.
+  static constexpr Activations kPartners[] = {Activations::kFloat};
+
   static constexpr int kFieldOffset = 0;  // If not 0, fields are unsigned: the code plus this.
   static constexpr int kPairFactor = 1;   // If not 1, read_pairs gives the 16-bit floats.
-  static_assert(kTileWords % 128 == 0, "each lane must read whole 16-byte vectors");
 
   // Neighbouring pairs lie a byte apart, so that one mask gives an 8-bit mma the codes of 16
   // consecutive inputs, in the same order whatever the format.
@@ -87,7 +73,7 @@ struct BitFields {
   // One field, sign-extended. Signed and Unsigned are 32-bit integers, or SIMD vectors of them.
   template <class Signed = int32_t, class Unsigned>
   JAXQ_INLINE static constexpr Signed field(Unsigned word, int pair, int half) {
-    return Signed(word << (32 - kBits - shift(pair, half))) >> (32 - kBits);
+    return Signed(word << (32 - kCodeBits - shift(pair, half))) >> (32 - kCodeBits);
   }
 
   // A lane's words, [chunk][r].
@@ -102,15 +88,29 @@ struct BitFields {
  protected:
   // Drops two codes into the mantissas of `magic`, a pair of floats whose last place is worth 1.
   // Flipping the sign bit turns two's complement into an offset, which the addend removes.
-  JAXQ_INLINE static AffinePair in_mantissa(uint32_t word, int pair, uint32_t magic, uint32_t one) {
-    constexpr uint32_t kMask = ((1u << kBits) - 1) * 0x00010001u;
-    const uint32_t offset = magic | 0x00010001u << (kBits - 1);
-    return {mask_and_flip(word >> shift(pair), kMask, offset), one, offset | kSigns};
+  //
+  // The codes land `place` bits up, which the factor undoes. So fields that fit in a mantissa
+  // together can share one shift.
+  JAXQ_INLINE static AffinePair in_bf16(uint32_t word, int pair, int place = 0) {
+    return in_mantissa(word >> (shift(pair) - place), place, kBF16Magic, kBF16One, 7);
+  }
+
+  JAXQ_INLINE static AffinePair in_f16(uint32_t word, int pair, int place = 0) {
+    return in_mantissa(word >> (shift(pair) - place), place, kF16Magic, kF16One, 10);
   }
 
   static constexpr uint32_t kSigns = 0x80008000, kBF16One = 0x3f803f80, kF16One = 0x3c003c00;
   static constexpr uint32_t kBF16Magic = 0x43004300;  // 128
   static constexpr uint32_t kF16Magic = 0x64006400;   // 1024
+
+ private:
+  JAXQ_INLINE static AffinePair in_mantissa(uint32_t codes, int place, uint32_t magic, uint32_t one,
+                                            int mantissa_bits) {
+    constexpr uint32_t kBoth = 0x00010001, kMask = ((1u << kCodeBits) - 1) * kBoth;
+    const uint32_t offset = magic | kBoth << (place + kCodeBits - 1);
+    const uint32_t lower = (kBoth << mantissa_bits) * place;
+    return {mask_and_flip(codes, kMask << place, offset), one - lower, (offset - lower) | kSigns};
+  }
 };
 
 }  // namespace jaxq

@@ -8,7 +8,6 @@ namespace jaxq {
 // Each decoder moves the exponent and mantissa to their places in a wider float, which keeps
 // subnormals right, and then multiplies by the difference of the exponent biases.
 struct Fp8 : BitFields<8, 64> {
-  static constexpr const char* kName = "fp8";
   static constexpr bool kHasZeros = false;
   static constexpr Activations kPartners[] = {Activations::kFp8};
 

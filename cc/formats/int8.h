@@ -6,7 +6,6 @@
 namespace jaxq {
 
 struct Int8 : BitFields<8, 64> {
-  static constexpr const char* kName = "int8";
   static constexpr Activations kPartners[] = {Activations::kInt8, Activations::kInt16};
 
   // bfloat16's mantissa takes only the low seven bits. The sign bit lands in the exponent of the
@@ -17,9 +16,7 @@ struct Int8 : BitFields<8, 64> {
             mask_and_flip(codes, 0x00800080, kBF16Magic | kSigns)};
   }
 
-  JAXQ_INLINE static AffinePair f16_pair(uint32_t word, int pair) {
-    return in_mantissa(word, pair, kF16Magic, kF16One);
-  }
+  JAXQ_INLINE static AffinePair f16_pair(uint32_t word, int pair) { return in_f16(word, pair); }
 
   static constexpr int kByteFactor = 1;
   JAXQ_INLINE static uint32_t s8_quad(uint32_t word, int) { return word; }

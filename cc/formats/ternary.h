@@ -9,7 +9,6 @@ namespace jaxq {
 // hold in an 8-bit format, with a digit in each byte: word 5i + n has digit n of each byte of
 // stored word i, and word 15 has the four 2-bit fields of the stored byte, the lowest first.
 struct Ternary : BitFields<8, 128> {
-  static constexpr const char* kName = "ternary";
   static constexpr int kTileWords = 104;
   static constexpr bool kHasZeros = false;
   static constexpr Activations kPartners[] = {Activations::kInt8};
@@ -36,11 +35,14 @@ struct Ternary : BitFields<8, 128> {
     return int(word >> shift(pair, half) & 3) - 1;
   }
 
-  // The same codes as 32 pairs [word][pair] of floats, times kPairFactor, in two instructions each.
-  // The bits of 0 and of 2 are the same in bfloat16 and float16.
+  // The tile's codes as 32 pairs [word][pair] of 16-bit floats, each kPairFactor times its code.
   //
-  // A byte sits just under the top two bits of a 16-bit lane. Each tripling carries a digit into
-  // those, and with one more added, they change by 01, by 00 or 10, or by 11: 2, zero, or -2.
+  // A byte is a fraction, and tripling a fraction carries its next digit over the point. Each byte
+  // is put just under the top two bits of a 16-bit lane, which thus count the carries, modulo 4.
+  // Those two bits are also a float's sign and highest exponent bit. Alone, in bfloat16 and float16
+  // alike, 01 is 2, 11 is -2, and 00 and 10 are zeros. Adding one to every other product makes the
+  // XOR of the counts before and after a tripling that very code: 2, 0 or -2 for digit 0, 1 or 2.
+  // So a pair costs one multiply-add and one logic instruction.
   static constexpr int kPairFactor = -2;
   template <class Tile>
   JAXQ_INLINE static void read_pairs(uint32_t* pairs, const Tile& tile, int lane) {
@@ -51,7 +53,7 @@ struct Ternary : BitFields<8, 128> {
         const uint32_t fraction = (pair ? bytes >> 2 : bytes << 6) & 0x3fc03fc0;
         uint32_t before = fraction, power = 3;
         for (int n = 0; n < 5; ++n, power *= 3) {
-          const uint32_t after = fraction * power + (n % 2 ? 0 : kOne);  // The ones, modulo 4.
+          const uint32_t after = fraction * power + (n % 2 ? 0 : kOne);
           pairs[2 * (5 * i + n) + pair] = (before ^ after) & kTop;
           before = after;
         }

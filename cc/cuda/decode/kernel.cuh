@@ -17,12 +17,12 @@ template <Span kSpan>
 using Total = std::conditional_t<kSpan == Span::kAll, int64_t, float>;
 
 // kTokenTiles: tiles of 8 tokens.
-template <class Format, class Operand, int kTokenTiles, Span kSpan>
+template <class Decoder, class Operand, int kTokenTiles, Span kSpan>
 class Consumer {
-  using StepCodes = Codes<Format, Operand, kStepK>;
+  using StepCodes = Codes<Decoder, Operand, kStepK>;
   using SpanSums = Sums<Operand, 1, kTokenTiles>;
   using Totals = Total<kSpan>[kTokenTiles][4];
-  static_assert(StepCodes::kOffset == 0 || !Format::kHasZeros, "the sum of x takes no offset");
+  static_assert(StepCodes::kOffset == 0 || !Decoder::kHasZeros, "the sum of x takes no offset");
   static constexpr int kSpans = kStepK / kSpanK<kSpan>, kMmas = kSpanK<kSpan> / Operand::kMmaK;
 
  public:
@@ -31,7 +31,7 @@ class Consumer {
         slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
         row_(index >> block.geometry.log_local_slices()) {
     const int rows = block.geometry.rows, lane = threadIdx.x % 32;
-    codes_ = (slice_ * (kStepK / Format::kTileK) * rows + row_) * StepCodes::kTileBytes;
+    codes_ = (slice_ * (kStepK / Decoder::kTileK) * rows + row_) * StepCodes::kTileBytes;
     per_group_ = (slice_ * kSpans * rows + row_) * Layout::kScaleBytes + lane / 4 * 4;
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
@@ -75,7 +75,7 @@ class Consumer {
         const SpanScales factors = scales(stage, span);
         add_scaled(totals, factors, times_codes(span));
       }
-      if (!has_zeros<Format>(block_.weights)) return;
+      if (!has_zeros<Decoder>(block_.weights)) return;
 #pragma unroll 1
       for (int span = 0; span < kSpans; ++span) {
         add_scaled(totals,
@@ -143,7 +143,7 @@ __device__ __forceinline__ void meet() {
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 
-template <class Format, class Operand, int kTokenTiles, Span kSpan>
+template <class Decoder, class Operand, int kTokenTiles, Span kSpan>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     kernel(JAXQ_GRID_CONSTANT const Params params) {
   if constexpr (kArchitecture >= 80) {
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
         ptx::publish_barriers();
       }
       __syncwarp();
-      CodeLoader<Format> codes(block);
+      CodeLoader<Decoder> codes(block);
       codes.load(0);
       meet();
       for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
                                               g.consumers());
         ptx::sync_warps(1, g.consumers());
       }
-      Consumer<Format, Operand, kTokenTiles, kSpan>(block, warp - 1 - g.loaders).run();
+      Consumer<Decoder, Operand, kTokenTiles, kSpan>(block, warp - 1 - g.loaders).run();
     }
   }
 }

@@ -42,9 +42,9 @@ __device__ __forceinline__ void for_each_step(const Block& block, int first, int
 
 // One warp requests all the codes, so that they arrive in the order of their use. Tiles past the
 // matrix are left stale: any bits decode to finite numbers, and those meet only zeros.
-template <class Format>
+template <class Decoder>
 class CodeLoader {
-  static constexpr int kTileBytes = 4 * Format::kTileWords;
+  static constexpr int kTileBytes = 4 * Decoder::kTileWords;
 
  public:
   __device__ explicit CodeLoader(const Block& block)
@@ -57,8 +57,8 @@ class CodeLoader {
 
   // A stage's codes are one contiguous run per K tile.
   __device__ void load(int step) {
-    const int first = unsigned(block_.first_input(step)) / Format::kTileK;
-    const int in_stage = unsigned(block_.stage_inputs()) / Format::kTileK;
+    const int first = unsigned(block_.first_input(step)) / Decoder::kTileK;
+    const int in_stage = unsigned(block_.stage_inputs()) / Decoder::kTileK;
     const int runs = max(0, min(in_stage, block_.weights.k_tiles - first));
     const int run_bytes = block_.rows * kTileBytes, run_pitch = block_.geometry.rows * kTileBytes;
     const char* source = codes_ + first * stride_;

@@ -1,5 +1,5 @@
 // The matmul for cards without suitable tensor cores: dp4a for integers, and plain multiply-adds
-// for floats. Compiled once per format, which JAXQ_FORMAT names.
+// for floats. Compiled once per format, which JAXQ_DECODER names.
 //
 // A block multiplies one row of tiles by eight tokens, and its warps take turns at the tiles. Lane
 // 4g + t holds channels 2g and 2g + 1, and a quarter of each 32 inputs, as it would for mma.
@@ -17,18 +17,18 @@ struct Dots {
   T codes[2], ones;
 };
 
-template <class Format, int kPlanes>
+template <class Decoder, int kPlanes>
 struct IntegerChunk {
   using Total = int64_t;
-  static constexpr int kFactor = Format::kByteFactor;
+  static constexpr int kFactor = Decoder::kByteFactor;
   uint32_t quads[2][2];  // [16 inputs][channel]
 
   __device__ IntegerChunk(const uint32_t* words, int chunk) {
-    constexpr int kPerWord = 8 / Format::kBits;
+    constexpr int kPerWord = 8 / Decoder::kBits;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int quad = 2 * chunk + i / 2;
-      quads[i / 2][i % 2] = Format::s8_quad(words[quad / kPerWord * 2 + i % 2], quad % kPerWord);
+      quads[i / 2][i % 2] = Decoder::s8_quad(words[quad / kPerWord * 2 + i % 2], quad % kPerWord);
     }
   }
 
@@ -56,7 +56,7 @@ struct IntegerChunk {
 };
 
 // Reads x as it is or, if it was rounded to fp8, as bfloat16 from the workspace.
-template <class Format>
+template <class Decoder>
 struct FloatChunk {
   using Total = float;
   static constexpr int kFactor = 1;
@@ -66,8 +66,9 @@ struct FloatChunk {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const int pair = 4 * chunk + i / 4;
-      const uint32_t word = words[pair / Format::kPairs * 2 + i % 2];
-      values[i / 2][i % 2] = Format::value(Format::field(word, pair % Format::kPairs, i / 2 % 2));
+      const uint32_t word = words[pair / Decoder::kPairs * 2 + i % 2];
+      values[i / 2][i % 2] =
+          Decoder::value(Decoder::field(word, pair % Decoder::kPairs, i / 2 % 2));
     }
   }
 
@@ -90,7 +91,7 @@ struct FloatChunk {
 };
 
 // kExact: there are no scales or zeros along K, so the whole sum stays an integer.
-template <class Format, class Chunk, bool kExact>
+template <class Decoder, class Chunk, bool kExact>
 __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem) {
   using Total = std::conditional_t<kExact, typename Chunk::Total, float>;
   const Matmul& matmul = problem.matmul;
@@ -109,13 +110,13 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
 #pragma unroll 1
   for (int tile = warp; tile < w.k_tiles; tile += kWarps) {
     const int64_t index = (matrix * w.k_tiles + tile) * w.n_tiles + row;
-    uint32_t words[Format::kLaneWords];
-    Format::read_lane(words, TileAt{w.codes + index * Format::kTileWords}, lane);
+    uint32_t words[Decoder::kLaneWords];
+    Decoder::read_lane(words, TileAt{w.codes + index * Decoder::kTileWords}, lane);
 
 #pragma unroll
-    for (int c = 0; c < Format::kTileK / kChunkK; ++c) {
+    for (int c = 0; c < Decoder::kTileK / kChunkK; ++c) {
       const Chunk chunk(words, c);
-      const int k = tile * Format::kTileK + c * kChunkK;
+      const int k = tile * Decoder::kTileK + c * kChunkK;
       const int64_t group = matrix * w.groups + min(k >> w.group_shift, w.groups - 1);
       auto per_group = [&](const uint16_t* values, uint32_t absent) {
         const int64_t at = (group * w.n_tiles + row) * kTileN / 2 + lane / 4;
@@ -166,34 +167,35 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
 
 using Function = void (*)(Problem);
 
-template <class Format, int kPlanes>
+template <class Decoder, int kPlanes>
 Function integer_kernel(Span span) {
-  using Chunk = IntegerChunk<Format, kPlanes>;
-  return span == Span::kAll ? dp4a_kernel<Format, Chunk, true> : dp4a_kernel<Format, Chunk, false>;
+  using Chunk = IntegerChunk<Decoder, kPlanes>;
+  return span == Span::kAll ? dp4a_kernel<Decoder, Chunk, true>
+                            : dp4a_kernel<Decoder, Chunk, false>;
 }
 
-template <class Format>
+template <class Decoder>
 Function select_kernel(const Plan& plan) {
-  if constexpr (takes<Format>(Activations::kInt8)) {
-    if (plan.encoding == Encoding::kInt8) return integer_kernel<Format, 1>(plan.span);
+  if constexpr (takes<Decoder>(Activations::kInt8)) {
+    if (plan.encoding == Encoding::kInt8) return integer_kernel<Decoder, 1>(plan.span);
   }
-  if constexpr (takes<Format>(Activations::kInt16)) {
-    if (plan.encoding == Encoding::kInt16) return integer_kernel<Format, 2>(plan.span);
+  if constexpr (takes<Decoder>(Activations::kInt16)) {
+    if (plan.encoding == Encoding::kInt16) return integer_kernel<Decoder, 2>(plan.span);
   }
-  return dp4a_kernel<Format, FloatChunk<Format>, false>;
+  return dp4a_kernel<Decoder, FloatChunk<Decoder>, false>;
 }
 
 }  // namespace
 
-template <class Format>
+template <class Decoder>
 cudaError_t launch_dp4a(const Problem& problem, const Plan& plan, const Device& device,
                         cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
   const dim3 grid(count_batches(problem.matmul, kTokens) * w.n_tiles, problem.matmul.x_stack());
-  return launch(select_kernel<Format>(plan), problem, {grid, 32 * kWarps}, device, stream);
+  return launch(select_kernel<Decoder>(plan), problem, {grid, 32 * kWarps}, device, stream);
 }
 
-template cudaError_t launch_dp4a<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
-                                              cudaStream_t);
+template cudaError_t launch_dp4a<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
+                                               cudaStream_t);
 
 }  // namespace jaxq::cuda

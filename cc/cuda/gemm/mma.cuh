@@ -15,18 +15,18 @@ constexpr int kWarpRows = 2, kRows = kWarps * kWarpRows;  // Tiles of channels.
 constexpr int kTokens = 64, kTiles = kTokens / 8;
 
 // Byte offsets in one stage of shared memory.
-template <class Format, class Operand, Span kSpan>
+template <class Decoder, class Operand, Span kSpan>
 struct Stage {
-  static constexpr int kK = Operand::kBits == 16 ? Format::kTileK : 128;
+  static constexpr int kK = Operand::kBits == 16 ? Decoder::kTileK : 128;
   static constexpr int kSpans = kSpan == Span::kSmall || !Operand::kQuantized ? kK / 32 : 1;
-  static constexpr int kRowBytes = Operand::bytes(kK), kTileBytes = 4 * Format::kTileWords;
+  static constexpr int kRowBytes = Operand::bytes(kK), kTileBytes = 4 * Decoder::kTileWords;
   static constexpr int kScaleBytes = 2 * kTileN * kRows;
   // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
   static constexpr int kPitch = Operand::kPlanes * kRowBytes + 16;
 
-  static constexpr int kCodes = kTokens * kPitch;                                    // After x.
-  static constexpr int kScales = kCodes + kK / Format::kTileK * kRows * kTileBytes;  // [span][N]
-  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                      // [span][N]
+  static constexpr int kCodes = kTokens * kPitch;                                     // After x.
+  static constexpr int kScales = kCodes + kK / Decoder::kTileK * kRows * kTileBytes;  // [span][N]
+  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                       // [span][N]
   static constexpr int kXScales = kZeros + kSpans * kScaleBytes;  // [span][token]
   static constexpr int kBytes = kXScales + (Operand::kQuantized ? kSpans * kTokens * 4 : 0);
 
@@ -35,10 +35,10 @@ struct Stage {
   static_assert(kDepth * kBytes <= kLeastSharedMemory, "the ring must fit every supported card");
 };
 
-template <class Format, class Operand, Span kSpan>
+template <class Decoder, class Operand, Span kSpan>
 class Block {
-  using S = Stage<Format, Operand, kSpan>;
-  using StageCodes = Codes<Format, Operand, S::kK>;
+  using S = Stage<Decoder, Operand, kSpan>;
+  using StageCodes = Codes<Decoder, Operand, S::kK>;
   static constexpr int kSteps = S::kK / Operand::kMmaK, kSpanSteps = kSteps / S::kSpans;
   static_assert(kSpanSteps >= 1, "a span holds at least one mma");
 
@@ -59,7 +59,7 @@ class Block {
     if constexpr (kSpan == Span::kAll) {
       Sums<Operand, kWarpRows, kTiles> sums;
       for_each_stage([&](uint32_t stage) {
-        visit_dequantizer<Format, Operand>(
+        visit_dequantizer<Decoder, Operand>(
             w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage); });
       });
       write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
@@ -118,11 +118,11 @@ class Block {
 
     const int rows = min(kRows, w_.n_tiles - first_row_);
     constexpr int kRunBytes = kRows * S::kTileBytes;
-    for_each_vector<S::kK / Format::kTileK, kRunBytes>([&](int line, int byte) {
-      const int tile = k / Format::kTileK + line;
+    for_each_vector<S::kK / Decoder::kTileK, kRunBytes>([&](int line, int byte) {
+      const int tile = k / Decoder::kTileK + line;
       const int64_t first = (matrix * w_.k_tiles + tile) * w_.n_tiles + first_row_;
       ptx::copy_async(stage + S::kCodes + line * kRunBytes + byte,
-                      w_.codes + first * Format::kTileWords + byte / 4,
+                      w_.codes + first * Decoder::kTileWords + byte / 4,
                       tile < w_.k_tiles && byte < rows * S::kTileBytes);
     });
 
@@ -191,7 +191,7 @@ class Block {
         codes.fragment(a, span * kSpanSteps + step);
       });
     }
-    if (!has_zeros<Format>(w_)) return;
+    if (!has_zeros<Decoder>(w_)) return;
 #pragma unroll 1
     for (int span = 0; span < S::kSpans; ++span) {
       add_span(span, scales(span).for_zeros(per_group(stage + S::kZeros, span, row)),
@@ -201,7 +201,7 @@ class Block {
 
   template <class Sum>
   __device__ void write(Sum sum) const {
-    const float factor = missing_factor<Format, Operand>(w_);
+    const float factor = missing_factor<Decoder, Operand>(w_);
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
@@ -231,11 +231,11 @@ class Block {
   const int row_;  // This warp's first, in the block.
 };
 
-template <class Format, class Operand, Span kSpan>
+template <class Decoder, class Operand, Span kSpan>
 __global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const Problem problem) {
   if constexpr (kArchitecture >= (std::is_same_v<typename Operand::Element, e4m3> ? 89 : 80)) {
     extern __shared__ __align__(128) char shared[];
-    Block<Format, Operand, kSpan>(problem, ptx::shared_address(shared)).run();
+    Block<Decoder, Operand, kSpan>(problem, ptx::shared_address(shared)).run();
   }
 }
 

@@ -1,4 +1,4 @@
-// Launches the wgmma kernel. Compiled once per format, which JAXQ_FORMAT names.
+// Launches the wgmma kernel. Compiled once per format, which JAXQ_DECODER names.
 #include <cudaTypedefs.h>
 
 #include "cuda/gemm/wgmma.cuh"
@@ -9,17 +9,17 @@ namespace {
 
 using Function = void (*)(wgmma::Params);
 
-template <class Format, class Operand, Span kSpan>
+template <class Decoder, class Operand, Span kSpan>
 Function select_size(int tokens) {
   using wgmma::kernel;
   if constexpr (kSpan == Span::kAll || kSpan == Span::kPlain) {
-    if (tokens == 32) return kernel<Format, Operand, 32, kSpan>;
-    if (tokens == 256) return kernel<Format, Operand, 256, kSpan>;
+    if (tokens == 32) return kernel<Decoder, Operand, 32, kSpan>;
+    if (tokens == 256) return kernel<Decoder, Operand, 256, kSpan>;
   }
-  return tokens == 64 ? kernel<Format, Operand, 64, kSpan> : kernel<Format, Operand, 128, kSpan>;
+  return tokens == 64 ? kernel<Decoder, Operand, 64, kSpan> : kernel<Decoder, Operand, 128, kSpan>;
 }
 
-template <class Format>
+template <class Decoder>
 Function select_kernel(const Plan& plan) {
   using E = Encoding;
   const int tokens = plan.wgmma.tokens;
@@ -28,12 +28,12 @@ Function select_kernel(const Plan& plan) {
     using Operand = typename decltype(tag)::Type;
     constexpr Span kUnscaled =
         Operand::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
-    if constexpr (takes<Format>(Operand::kActivations)) {
+    if constexpr (takes<Decoder>(Operand::kActivations)) {
       if constexpr (Operand::kQuantized) {
-        if (plan.span == Span::kScaled) return select_size<Format, Operand, Span::kScaled>(tokens);
-        if (plan.span == Span::kSmall) return select_size<Format, Operand, Span::kSmall>(tokens);
+        if (plan.span == Span::kScaled) return select_size<Decoder, Operand, Span::kScaled>(tokens);
+        if (plan.span == Span::kSmall) return select_size<Decoder, Operand, Span::kSmall>(tokens);
       }
-      return select_size<Format, Operand, kUnscaled>(tokens);
+      return select_size<Decoder, Operand, kUnscaled>(tokens);
     }
     return nullptr;
   });
@@ -64,17 +64,17 @@ cudaError_t describe_inputs(wgmma::Params& params) {
 
 }  // namespace
 
-template <class Format>
+template <class Decoder>
 cudaError_t launch_wgmma(const Problem& problem, const Plan& plan, const Device& device,
                          cudaStream_t stream) {
   wgmma::Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
   if (auto error = describe_inputs(params)) return error;
   const LaunchShape shape{dim3(plan.wgmma.blocks), wgmma::kThreads, plan.wgmma_layout.bytes,
                           plan.wgmma.cluster(), plan.workspace_per_token > 0};
-  return launch(select_kernel<Format>(plan), params, shape, device, stream);
+  return launch(select_kernel<Decoder>(plan), params, shape, device, stream);
 }
 
-template cudaError_t launch_wgmma<JAXQ_FORMAT>(const Problem&, const Plan&, const Device&,
-                                               cudaStream_t);
+template cudaError_t launch_wgmma<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
+                                                cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -15,13 +15,13 @@ namespace jaxq::cuda::wgmma {
 
 constexpr int kConsumerThreads = 32 * kRows, kThreads = 128 + kConsumerThreads;
 
-template <class Format, class Operand, int kTokens, Span kSpan>
+template <class Decoder, class Operand, int kTokens, Span kSpan>
 class Consumer {
   using Element = typename Operand::Element;
   static constexpr int kLines = stage_lines(kTokens, Operand::kBits);
   static constexpr int kStageK = stage_inputs(kTokens, Operand::kBits);
   // A stage that is half as long as a tile holds the whole tile.
-  using StageCodes = Codes < Format, Operand, kStageK<Format::kTileK ? Format::kTileK : kStageK>;
+  using StageCodes = Codes < Decoder, Operand, kStageK<Decoder::kTileK ? Decoder::kTileK : kStageK>;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   // Left alone, the warpgroups' wgmmas interleave and end together, and then both scale their sums
   // while the tensor cores idle.
@@ -50,10 +50,10 @@ class Consumer {
                          kChannels, 32 * row_ + threadIdx.x % 32, kConsumerThreads);
     }
     const gemm::Output output(block_.params.problem, tile.batch, channel,
-                              missing_factor<Format, Operand>(weights_));
+                              missing_factor<Decoder, Operand>(weights_));
     Totals totals = {};
     if constexpr (kSpan == Span::kAll) {
-      visit_dequantizer<Format, Operand>(
+      visit_dequantizer<Decoder, Operand>(
           weights_, [&](auto tag) { sum_directly<typename decltype(tag)::Type>(totals); });
     } else if constexpr (kSpan == Span::kPlain) {
       sum_by_stages(totals);
@@ -80,7 +80,7 @@ class Consumer {
     Fragments even, odd;
     uint32_t previous = 0;
     auto do_stage = [&](Fragments& first, Fragments& second, int parity = 0) {
-      const int skipped = kStageK < Format::kTileK ? parity * kSteps : 0;
+      const int skipped = kStageK < Decoder::kTileK ? parity * kSteps : 0;
       const uint32_t stage = block_.stage(ring_);
       const StageCodes codes = wait_for_codes();
       Dequantizer dequantizers[2 * kLines];  // Two steps make the smallest group.
@@ -179,7 +179,7 @@ class Consumer {
       decode(a);
 #pragma unroll
       for (int step = 0; step < kSteps; step += kSpanSteps) add_span(a + step, step, false);
-      if (has_zeros<Format>(weights_)) {
+      if (has_zeros<Decoder>(weights_)) {
 #pragma unroll
         for (auto& fragment : a) StageCodes::ones(fragment);
 #pragma unroll 1
@@ -271,7 +271,7 @@ class Consumer {
   Ring ring_;
 };
 
-template <class Format, class Operand, int kTokens, Span kSpan>
+template <class Decoder, class Operand, int kTokens, Span kSpan>
 __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
@@ -301,11 +301,11 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
 
   if (warp < 4) {
     ptx::give_up_registers<40>();
-    if (warp == 0) load_weights<Format, kInputs, kTokens>(block);
+    if (warp == 0) load_weights<Decoder, kInputs, kTokens>(block);
     if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
   } else {
     ptx::claim_registers<232>();
-    Consumer<Format, Operand, kTokens, kSpan> consumer(block, warp - 4);
+    Consumer<Decoder, Operand, kTokens, kSpan> consumer(block, warp - 4);
     block.template for_each_tile<kTokens>([&](const Tile& tile) { consumer.run(tile); });
     consumer.finish();
   }

@@ -74,9 +74,9 @@ struct Block {
 constexpr int kLoaders = 2;
 
 // Where a stage reaches past K, the last tile or group stands in: it meets only zeros of x.
-template <class Format, int kStageK, int kTokens>
+template <class Decoder, int kStageK, int kTokens>
 __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
-  constexpr int kTileBytes = 4 * Format::kTileWords, kTiles = ceil_div(kStageK, Format::kTileK);
+  constexpr int kTileBytes = 4 * Decoder::kTileWords, kTiles = ceil_div(kStageK, Decoder::kTileK);
   const Weights& w = block.params.problem.matmul.weights;
   const Layout& layout = block.params.layout;
   const int groups = max(1, kStageK >> w.group_shift);
@@ -100,9 +100,9 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
       };
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const int k_tile = min(int(unsigned(s) * kStageK / Format::kTileK) + i, w.k_tiles - 1);
+        const int k_tile = min(int(unsigned(s) * kStageK / Decoder::kTileK) + i, w.k_tiles - 1);
         const int64_t at = first_tile + int64_t{k_tile} * w.n_tiles;
-        copy(layout.codes + i * kRows * kTileBytes, w.codes + at * Format::kTileWords,
+        copy(layout.codes + i * kRows * kTileBytes, w.codes + at * Decoder::kTileWords,
              rows * kTileBytes);
       }
 #pragma unroll 1
