@@ -19,14 +19,6 @@ from llama_config import Config, parse_config
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_FILE_PATTERNS = [
-    "*config.json",
-    "tokenizer.json",
-    "chat_template.jinja",
-    "model*.safetensors*",
-    "gptq_model*.safetensors*",
-]
-
 # The checkpoint's tensors behind each of our modules; several are fused along their outputs.
 _SOURCES = {
     "embed": ["model.embed_tokens"],
@@ -43,26 +35,10 @@ _SOURCES = {
 
 def find_model(name: str) -> Path:
     """Returns the folder or file itself, or downloads "owner/model" or "owner/model/file.gguf"."""
-    path = Path(name)
-    if path.is_file() or (path / "config.json").exists():
-        return path
     try:
-        if path.is_dir() or path.suffix.lower() == ".gguf":
-            return jaxq.io.open_source(name).path
+        return jaxq.io.open_source(jaxq.io.download(name)).path
     except OSError as error:
         raise ValueError(str(error)) from error
-
-    import huggingface_hub
-
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILE_PATTERNS))
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"{name!r} is not a file or folder, and Hugging Face did not serve it: {error}"
-        ) from error
-
-
-find_folder = find_model
 
 
 def folder_of(checkpoint: Path) -> Path:

@@ -39,10 +39,10 @@ def leaf_name(index: int, path: jax.tree_util.KeyPath) -> str:
 
 def pack(name: str | None, text: Path, file: Path) -> None:
     # Imported here so that `compare` needs nothing beyond JAX, Flax and jaxq.
-    from checkpoint import DEFAULT_MODEL, find_folder, load_model, read_json
+    from checkpoint import DEFAULT_MODEL, find_model, load_model, read_json
     from tokenizer import Tokenizer
 
-    folder = find_folder(name or DEFAULT_MODEL)
+    folder = find_model(name or DEFAULT_MODEL)
     tokens = Tokenizer(folder).encode(text.read_text(encoding="utf-8"))[:TOKENS]
     if len(tokens) < TOKENS:
         raise ValueError(f"{text} has {len(tokens)} tokens, but {TOKENS} are needed")

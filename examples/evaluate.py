@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 
 import jaxq.nnx
-from checkpoint import DEFAULT_MODEL, find_folder, load_model
+from checkpoint import DEFAULT_MODEL, find_model, load_model
 from llama import Llama
 from tokenizer import Tokenizer
 
@@ -139,7 +139,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main(args: argparse.Namespace) -> None:
-    folder = find_folder(args.model)
+    folder = find_model(args.model)
     chunks = read_chunks(args.text, Tokenizer(folder), args.chunks, args.calibrate)
     chunks, samples = np.split(chunks, [args.chunks])
     model = load_model(folder, jnp.float32)

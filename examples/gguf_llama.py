@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from fusing import Matrix, take_channels
-from jaxq._src.io.source import Source
+from jaxq.io import Source
 from llama import rotary_frequencies
 from llama_config import Config, RopeScaling, read_size
 

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import types
 from pathlib import Path
 
 import jax
@@ -17,6 +16,7 @@ import safetensors.numpy
 import jaxq
 import jaxq.io
 import oracle
+from fake_hub import serve
 from foreign import write_folder
 from jaxq._src.cli import bench, quantize
 from jaxq._src.cli.main import main
@@ -131,14 +131,7 @@ def test_quantize_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path,
 
 
 def test_quantize_fetches_the_tokenizer_of_a_hub_name(cli, source, tmp_path, monkeypatch):
-    def snapshot_download(repository, allow_patterns):
-        (snapshot := tmp_path / "snapshot").mkdir()
-        for file in {file for pattern in allow_patterns for file in source.glob(pattern)}:
-            (snapshot / file.name).symlink_to(file)
-        return snapshot
-
-    hub = types.SimpleNamespace(snapshot_download=snapshot_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    serve(monkeypatch, {"owner/model": source}, tmp_path / "cache")
     cli("quantize", "owner/model", tmp_path / "out", "--format", "int8")
     assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
 

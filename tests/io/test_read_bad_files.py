@@ -63,7 +63,7 @@ def layouts(rng):
         (GOOD[:24] + struct.pack("<Q", 2**40) + GOOD[32:], "bytes of text, which exceeds"),
         (gguf_bytes({"w": (0, (2**40, 2**40), b"")}), "truncated or corrupt"),
         (gguf_bytes({"w": (0, (0, 2**63), b"")}), "is empty"),
-        (gguf_bytes({"w": (0, (1,) * 5, bytes(4))}), "has 5 axes"),
+        (gguf_bytes({"w": (0, (1,) * 9, bytes(4))}), "has 9 axes"),
         (gguf_bytes({"w": (2, (2, 48), bytes(54))}), "whole Q4_0 blocks"),
         (gguf_bytes({"w\x1b[2J\n": (999, (1,), b"")}), r"'w\\x1b\[2J\\n': its type, 999, is unk"),
         (gguf_bytes({"v": (0, (8,), b""), **VECTOR}), "overlaps"),

@@ -1,8 +1,6 @@
 """Hugging Face folders, against compressed-tensors' decoder and the layouts' definitions."""
 
 import json
-import sys
-import types
 
 import numpy as np
 import pytest
@@ -17,10 +15,8 @@ from foreign import (
     compressed_settings,
     gptq_layer,
     packed_layer,
-    plain,
     prefixed,
     write_folder,
-    write_gguf,
 )
 from jaxq.io import BadFileError, open_source, read
 from oracle import BF16, F16, F32, assert_product, assert_same_bits, normal
@@ -236,30 +232,3 @@ def test_shards_may_be_links_as_in_the_hub_cache(tmp_path):
         file.symlink_to(file.rename(tmp_path / file.name))
     assert list(read(folder)) == ["a", "b"]
     assert open_source(folder).metadata == json.loads((tmp_path / "config.json").read_text())
-
-
-def test_hub_names(tmp_path, monkeypatch):
-    write_folder(tmp_path, {"a": np.ones(1, F32)})
-    write_gguf(tmp_path / "m.Q4.gguf", {"b": plain(np.ones(1, F32))})
-    requests = []
-
-    def snapshot_download(repository, allow_patterns):
-        requests.append(allow_patterns)
-        if repository != "owner/model":
-            raise RuntimeError("404")
-        return str(tmp_path)
-
-    hub = types.SimpleNamespace(snapshot_download=snapshot_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
-    assert list(read("owner/model")) == ["a"]
-    assert list(read("owner/model/m.Q4.gguf")) == ["b"]
-    assert requests[1] == ["m.Q4.gguf"]
-    with pytest.raises(FileNotFoundError, match=r"owner/model has no n\.gguf"):
-        read("owner/model/n.gguf")
-    with pytest.raises(FileNotFoundError, match="did not serve it: 404"):
-        read("owner/other")
-    requests.clear()
-    for local in (tmp_path / "absent", "models/absent.gguf", "./owner/model", "absent"):
-        with pytest.raises(FileNotFoundError, match="No such file"):
-            read(local)
-    assert not requests

@@ -18,8 +18,8 @@ from jaxq._src.cli.common import add_format_arguments, format_bytes
 from jaxq._src.formats import FORMATS, get_format
 from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
 from jaxq._src.io.errors import printable
-from jaxq._src.io.hub import locate
-from jaxq._src.io.hugging_face.folder import INDEX_SUFFIX
+from jaxq._src.io.hub import download
+from jaxq._src.io.names import INDEX_SUFFIX
 from jaxq._src.io.own.file import NAME_IN_FOLDER, write_own_file
 from jaxq._src.io.own.nest import Stored
 from jaxq._src.io.reading import open_source
@@ -71,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     default = Scheme.create(arguments.format, arguments.group_size, not arguments.asymmetric)
-    source = open_source(locate(arguments.source, also=_TOKENIZER_FILES))
+    source = open_source(download(arguments.source))
     plan = _plan(source, default, arguments.embeddings, arguments.rule)
     is_folder = _is_folder(arguments.destination)
     path = arguments.destination / NAME_IN_FOLDER if is_folder else arguments.destination

@@ -1,54 +1,92 @@
 """Opens a checkpoint of any supported layout."""
 
+import re
 from pathlib import Path
 
-from jaxq._src.io.errors import BadFileError, PathLike, printable, read_start
+from jaxq._src.io.errors import BadFileError, PathLike, printable
 from jaxq._src.io.gguf.file import MAGIC
-from jaxq._src.io.gguf.source import SPLIT_NAME, open_gguf
+from jaxq._src.io.gguf.source import open_gguf
 from jaxq._src.io.hub import locate
 from jaxq._src.io.hugging_face.folder import Shards
 from jaxq._src.io.hugging_face.source import open_hugging_face, read_config
+from jaxq._src.io.mapped_file import MappedFile
+from jaxq._src.io.names import (
+    INDEX_SUFFIX,
+    USUAL_WEIGHTS,
+    file_or_index,
+    gguf_parts,
+    is_gguf_name,
+)
 from jaxq._src.io.own.file import OwnFile, is_own_file
 from jaxq._src.io.source import Source, Tensor
 
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
-def read(path_or_name: PathLike) -> dict[str, Tensor]:
+
+def read(
+    path_or_name: PathLike, *, revision: str | None = None, token: str | bool | None = None
+) -> dict[str, Tensor]:
     """The tensors of a checkpoint, by name. Quantized ones stay packed, and matrices are [K, N].
 
     Args:
-        path_or_name: a GGUF file, a Hugging Face folder, a safetensors file, or on the Hugging
-            Face Hub "owner/model" or "owner/model/file.gguf". A `Path` is always local.
+        path_or_name: a GGUF file, a Hugging Face folder, a safetensors file, or a name on the
+            Hugging Face Hub, as `download` takes it. A `Path` is always local.
+        revision: the branch, tag or commit of a name on the Hub.
+        token: for a gated or private model on the Hub.
 
     Raises:
         BadFileError: a file is damaged, or in a layout that jaxq does not know.
         FileNotFoundError: there is nothing of that name.
     """
-    return dict(open_source(path_or_name))
+    return dict(open_source(path_or_name, revision=revision, token=token))
 
 
-def open_source(path_or_name: PathLike) -> Source:
+def open_source(
+    path_or_name: PathLike, *, revision: str | None = None, token: str | bool | None = None
+) -> Source:
     """As `read`, but it only checks the headers, and reads a tensor when it is looked up."""
-    path = locate(path_or_name)
-    if path.is_dir():
-        if gguf := _only_gguf(path):
-            return open_gguf(gguf)
-    elif path.suffix.lower() == ".gguf" or read_start(path).startswith(MAGIC):
-        return open_gguf(path)
-    shards = Shards(path)
+    path = locate(path_or_name, revision, token)
+    file = MappedFile(_find_weights(path) if path.is_dir() else path)
+    if is_gguf_name(file.path.name) or file.start.startswith(MAGIC):
+        return open_gguf(file)
+    shards = Shards(file)
     if len(shards.files) == 1 and is_own_file(shards.files[0]):
         config = read_config(path) if path.is_dir() else {}
         return Source(path, "jaxq", config, OwnFile(shards.files[0]).entries)
     return open_hugging_face(path, shards)
 
 
-def _only_gguf(folder: Path) -> Path | None:
-    if any(folder.glob("*.safetensors*")):
-        return None
-    models: dict[str, Path] = {}
-    for path in sorted(folder.glob("*.gguf")):
-        split = SPLIT_NAME.fullmatch(path.name)
-        models.setdefault(split[1] if split else path.name, path)
-    if len(models) > 1:
-        names = printable(", ".join(path.name for path in models.values()))
-        raise BadFileError(folder, f"it holds several GGUF files; name one of {names}")
-    return next(iter(models.values()), None)
+def _find_weights(folder: Path) -> Path:
+    """The folder's one checkpoint: a file, an index, or a part of a split GGUF."""
+    # Hidden files are not models: macOS leaves a "._name" beside each file that it copies.
+    files = {path.name: path for path in sorted(folder.iterdir()) if not path.name.startswith(".")}
+
+    def saved_as(name: str) -> Path | None:
+        return file_or_index(files.get(name), files.get(name + INDEX_SUFFIX))
+
+    def only(names: list[str], kinds: str) -> str:
+        if len(names) > 1:
+            listed = printable(", ".join(names))
+            raise BadFileError(folder, f"it holds several {kinds}; name one of {listed}")
+        return names[0]
+
+    indexed = [n.removesuffix(INDEX_SUFFIX) for n in files if n.endswith(INDEX_SUFFIX)]
+    indexed = [name for name in indexed if name.endswith(".safetensors")]
+    singles = [name for name in files if name.lower().endswith(".safetensors")]
+    if usual := next(filter(None, map(saved_as, USUAL_WEIGHTS)), None):
+        return usual
+    if not indexed and (shard := next(filter(_ONE_OF_SEVERAL.search, singles), None)):
+        index = _ONE_OF_SEVERAL.sub(".safetensors", shard) + INDEX_SUFFIX
+        raise BadFileError(folder, f"it has shards, but {printable(index)} is missing")
+    if (indexed or singles) and (weights := saved_as(only(indexed or singles, "checkpoints"))):
+        return weights
+    # One name for each model, which is that of its first part if that is here.
+    if models := {gguf_parts(name)[0]: name for name in reversed(files) if is_gguf_name(name)}:
+        return files[only(sorted(models.values()), "GGUF files")]
+    if any(path.suffix in (".bin", ".pt", ".pth", ".ckpt") for path in files.values()):
+        raise BadFileError(
+            folder, "its weights are pickles, which jaxq never opens; convert them to safetensors"
+        )
+    raise BadFileError(
+        folder, f"it has no {USUAL_WEIGHTS[0]}, nor any other safetensors or GGUF file"
+    )

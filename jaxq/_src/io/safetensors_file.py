@@ -1,22 +1,20 @@
 """Reads a safetensors file one tensor at a time, from a memory map.
 
-The safetensors library checks the header. It cannot give float8 or mapped arrays to NumPy.
+The safetensors library would open the file again by its path, which may name another file by then.
+Nor can it give float8 or mapped arrays to NumPy.
 """
 
 import dataclasses
-import json
 import math
-import mmap
 import sys
-import weakref
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
-from jaxq._src.io.errors import BadFileError, PathLike, printable, read_start
+from jaxq._src.io.errors import BadFileError, PathLike, printable
+from jaxq._src.io.json_file import parse_object
+from jaxq._src.io.mapped_file import MappedFile
 
 LENGTH_BYTES = 8  # The header's length comes first.
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
@@ -51,39 +49,33 @@ class TensorInfo:
 class SafetensorsFile:
     """A checked file. Opening it reads only the header, and it needs no closing."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        start = read_start(path)
-        with self.path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        offset = self._find_data(start)
+    def __init__(self, file: MappedFile | PathLike) -> None:
+        self._file = file if isinstance(file, MappedFile) else MappedFile(file)
+        self.path = self._file.path
+        length = self._header_length()
         try:
-            with safetensors.safe_open(self.path, "numpy") as opened:
-                self.metadata: dict[str, str] = opened.metadata() or {}
-                self.tensors: dict[str, TensorInfo] = {}
-                for name in opened.offset_keys():  # The library has made sure there are no gaps.
-                    self.tensors[name] = self._describe(name, opened.get_slice(name), offset)
-                    offset += self.tensors[name].nbytes
-        except safetensors.SafetensorError as error:
-            cause = self._wrong_size(offset) or f"the safetensors header is corrupt ({error})"
-            raise BadFileError(path, cause) from None
+            header = parse_object(self._file.read(LENGTH_BYTES, length))
+        except ValueError as error:
+            raise self._corrupt(str(error)) from None
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        if not isinstance(self.metadata, dict) or set(map(type, self.metadata.values())) - {str}:
+            raise self._corrupt("its metadata must map text to text")
+        tensors = {
+            name: self._describe(name, header[name], LENGTH_BYTES + length) for name in header
+        }
+        self.tensors = dict(sorted(tensors.items(), key=lambda t: (t[1].offset, t[1].nbytes)))
+        self._check_tiling(LENGTH_BYTES + length)
 
     def read(self, name: str) -> np.ndarray:
         """A read-only view of the file, which may be unaligned. Dropping it frees its memory."""
         if name not in self.tensors:
-            raise BadFileError(self.path, f"it has no tensor '{printable(name)}'")
+            self._file.fail(f"it has no tensor '{printable(name)}'")
         info = self.tensors[name]
-        if self._map.size() < len(self._map):  # Touching a lost page would kill the process.
-            raise BadFileError(self.path, "the file was truncated after it was opened")
-        data = np.frombuffer(self._map, np.uint8, info.nbytes, info.offset)
-        if info.nbytes and hasattr(mmap, "MADV_DONTNEED"):
-            lead = info.offset % mmap.PAGESIZE
-            pages = info.offset - lead, info.nbytes + lead
-            weakref.finalize(data, self._map.madvise, mmap.MADV_DONTNEED, *pages)
-        return data.view(info.dtype).reshape(info.shape)
+        return self._file.view(info.offset, info.nbytes).view(info.dtype).reshape(info.shape)
 
-    def _find_data(self, start: bytes) -> int:
-        size, length = len(self._map), int.from_bytes(start[:LENGTH_BYTES], "little")
+    def _header_length(self) -> int:
+        size, start = self._file.size, self._file.start
+        length = int.from_bytes(start[:LENGTH_BYTES], "little")
         if start.startswith(b"GGUF"):
             cause = "it is a GGUF file, not safetensors; open it with jaxq.io.read"
         elif size <= LENGTH_BYTES:
@@ -98,33 +90,38 @@ class SafetensorsFile:
         elif length > _LONGEST_HEADER:
             cause = f"its header claims {length} bytes; safetensors allows {_LONGEST_HEADER}"
         else:
-            return LENGTH_BYTES + length
+            return length
         raise BadFileError(self.path, cause)
 
-    def _describe(self, name: str, entry: Any, offset: int) -> TensorInfo:
-        dtype, shape = entry.get_dtype(), tuple(entry.get_shape())
-        if dtype not in DTYPES:
-            raise BadFileError(
-                self.path, f"tensor '{printable(name)}' has the unsupported dtype {dtype}"
-            )
-        # The file's size does not bound the other axes of an empty tensor.
-        if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) > sys.maxsize // 8:
-            raise BadFileError(
-                self.path, f"tensor '{printable(name)}' has the impossible shape {printable(shape)}"
-            )
-        return TensorInfo(DTYPES[dtype], shape, offset)
+    def _describe(self, name: str, entry: Any, data_start: int) -> TensorInfo:
+        tensor = f"tensor '{printable(name)}'"
+        match entry:
+            case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
+                type(size) is int and size >= 0 for size in (*shape, begin, end)
+            ):
+                if dtype not in DTYPES:
+                    self._file.fail(f"{tensor} has the unsupported dtype {printable(dtype)}")
+                # The file's size does not bound the other axes of an empty tensor.
+                if len(shape) > _MOST_AXES or math.prod(filter(None, shape)) > sys.maxsize // 8:
+                    self._file.fail(f"{tensor} has the impossible shape {printable(shape)}")
+                info = TensorInfo(DTYPES[dtype], tuple(shape), data_start + begin)
+                if info.nbytes == end - begin:
+                    return info
+        raise self._corrupt(f"{tensor} needs a dtype, a shape, and data_offsets that fit them")
 
-    def _wrong_size(self, data_offset: int) -> str | None:
-        """The cause in words, if the header can be read and asks for a file of another size."""
-        try:
-            header = json.loads(self._map[LENGTH_BYTES:data_offset])
-            header.pop("__metadata__", None)
-            needed = data_offset + max(int(entry["data_offsets"][1]) for entry in header.values())
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
-            return None
-        if needed == len(self._map):
-            return None
-        state = "truncated or corrupt" if needed > len(self._map) else "corrupt"
-        return (
-            f"the file is {state}: its header describes {needed} bytes, but it has {len(self._map)}"
-        )
+    def _check_tiling(self, end: int) -> None:
+        """The tensors must fill the rest of the file, which bounds every allocation."""
+        for name, info in self.tensors.items():
+            if info.offset != end:
+                raise self._corrupt(
+                    f"tensor '{printable(name)}' overlaps another, or follows a gap"
+                )
+            end += info.nbytes
+        if end != (size := self._file.size):
+            state = "truncated or corrupt" if end > size else "corrupt"
+            self._file.fail(
+                f"the file is {state}: its header describes {end} bytes, but it has {size}"
+            )
+
+    def _corrupt(self, cause: str) -> BadFileError:
+        return BadFileError(self.path, f"the safetensors header is corrupt: {cause}")

@@ -1,7 +1,6 @@
 """An open checkpoint: its tensors are listed at once, and read on demand."""
 
 import dataclasses
-import mmap
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
+from jaxq._src.io.mapped_file import forget_pages
 
 Tensor = QArray | jax.Array | np.ndarray
 
@@ -66,9 +66,5 @@ def would_narrow(array: np.ndarray) -> bool:
 def copy_from_file(view: np.ndarray) -> np.ndarray:
     """A copy. If `view` is part of a memory map, the pages that were read leave the memory."""
     copy = view.copy(order="K")
-    owner: Any = view
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        owner.madvise(mmap.MADV_DONTNEED)
+    forget_pages(view)
     return copy

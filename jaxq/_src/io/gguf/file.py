@@ -1,21 +1,21 @@
 """GGUF's header. The gguf package's reader trusts the sizes in it, and refuses newer types."""
 
 import dataclasses
-import mmap
 import struct
-from pathlib import Path
 from typing import Any, NoReturn, TypeGuard
 
 import numpy as np
 
-from jaxq._src.io.errors import BadFileError, printable, read_start
+from jaxq._src.io.errors import printable
+from jaxq._src.io.mapped_file import MappedFile
 
 MAGIC = b"GGUF"
 
 _VERSIONS = (2, 3)
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_MOST_AXES, _MOST_NESTING = 4, 4
+_MOST_AXES = 8  # ggml computes with 4, but converters also store 3D convolutions, with 5.
+_MOST_NESTING = 4
 # Far above any model's, and low enough that a corrupt count cannot fill the memory.
 _MOST_NAMES, _MOST_ITEMS, _LONGEST_STRING = 2**17, 2**22, 2**27
 
@@ -31,12 +31,11 @@ class Record:
 class GgufFile:
     """The metadata and the tensors' records of one file, and a memory map of its data."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        if not read_start(path).startswith(MAGIC):
+    def __init__(self, file: MappedFile) -> None:
+        self.path, self._file = file.path, file
+        if not file.start.startswith(MAGIC):
             self.fail("it is not a GGUF file")
-        with path.open("rb") as file:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._bytes = file.view(0, file.size).data
         self._position = len(MAGIC)
         self._check_version()
         tensors, keys = (
@@ -54,19 +53,14 @@ class GgufFile:
         if not is_power_of_two(self.alignment):
             self.fail(f"general.alignment must be a power of two, got {printable(self.alignment)}")
         self._data_start = self._position + -self._position % self.alignment
-        self.data_bytes = max(len(self._map) - self._data_start, 0)
+        self.data_bytes = max(len(self._bytes) - self._data_start, 0)
 
     def read(self, offset: int, size: int) -> np.ndarray:
-        """A read-only view of the data's bytes. Dropping it unmaps them."""
-        if size == 0:
-            return np.zeros(0, np.uint8)
-        # Touching a page that the file has lost would kill the process.
-        if self.path.stat().st_size < len(self._map):
-            self.fail("the file was truncated after it was opened")
-        return np.asarray(np.memmap(self.path, np.uint8, "r", self._data_start + offset, size))
+        """A read-only view of the data's bytes."""
+        return self._file.view(self._data_start + offset, size)
 
     def fail(self, cause: str) -> NoReturn:
-        raise BadFileError(self.path, cause)
+        self._file.fail(cause)
 
     def _check_version(self) -> None:
         version = self._number("I")
@@ -78,19 +72,21 @@ class GgufFile:
 
     def _take(self, size: int) -> bytes:
         start, self._position = self._position, self._position + size
-        if self._position > len(self._map):
-            self.fail(f"the file is truncated: it ends inside its header, at byte {len(self._map)}")
-        return self._map[start : self._position]
+        if self._position > len(self._bytes):
+            self.fail(
+                f"the file is truncated: it ends inside its header, at byte {len(self._bytes)}"
+            )
+        return bytes(self._bytes[start : self._position])
 
     def _number(self, code: str) -> Any:
         return struct.unpack("<" + code, self._take(struct.calcsize(code)))[0]
 
     def _count(self, things: str, least_bytes: int, most: int = _MOST_ITEMS) -> int:
         count: int = self._number("Q")
-        if count * least_bytes > len(self._map) - self._position:
+        if count * least_bytes > len(self._bytes) - self._position:
             self.fail(
                 f"the file is truncated or corrupt: its header claims {count} {things}, which "
-                f"exceeds the file's {len(self._map)} bytes"
+                f"exceeds the file's {len(self._bytes)} bytes"
             )
         if count > most:
             self.fail(f"the file is corrupt: its header claims {count} {things}")
@@ -119,7 +115,9 @@ class GgufFile:
     def _record(self) -> Record:
         name, axes = self._string(), self._number("I")
         if axes > _MOST_AXES:
-            self.fail(f"tensor '{printable(name)}' has {axes} axes, but GGUF allows {_MOST_AXES}")
+            self.fail(
+                f"tensor '{printable(name)}' has {axes} axes, but jaxq reads up to {_MOST_AXES}"
+            )
         shape = tuple(self._number("Q") for _ in range(axes))[::-1]
         return Record(name, shape, self._number("I"), self._number("Q"))
 

@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +15,10 @@ from jaxq._src.io.errors import BadFileError, printable
 from jaxq._src.io.gguf.file import GgufFile, Record
 from jaxq._src.io.gguf.hadamard import find_rotations
 from jaxq._src.io.gguf.tensor_types import PLAIN, PQ2_0_ID, Q2_0_ID, BlockType, block_type
+from jaxq._src.io.mapped_file import MappedFile
+from jaxq._src.io.names import gguf_parts
 from jaxq._src.io.repack import Rows, decoding, notice, repack
 from jaxq._src.io.source import Entry, Source
-
-SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 
 _WEIGHTS_AT_ONCE = 2**20  # Bounds the decoders' temporaries.
 
@@ -36,13 +34,13 @@ class _Tensor:
         return self.file.read(self.record.offset, self.nbytes)
 
 
-def open_gguf(path: Path) -> Source:
-    files = _open_parts(path)
+def open_gguf(file: MappedFile) -> Source:
+    path, files = file.path, _open_parts(GgufFile(file))
     tensors: dict[str, _Tensor] = {}
-    for file in files:
-        for tensor in _locate_tensors(file):
+    for part in files:
+        for tensor in _locate_tensors(part):
             if tensors.setdefault(tensor.record.name, tensor) is not tensor:
-                file.fail(f"tensor '{printable(tensor.record.name)}' occurs twice")
+                part.fail(f"tensor '{printable(tensor.record.name)}' occurs twice")
     metadata = files[0].metadata
     try:
         rotations = find_rotations(metadata, {name: t.record.shape for name, t in tensors.items()})
@@ -56,23 +54,31 @@ def open_gguf(path: Path) -> Source:
     return Source(path, "GGUF", metadata, entries)
 
 
-def _open_parts(path: Path) -> list[GgufFile]:
-    file = GgufFile(path)
-    count = file.metadata.get("split.count", 1)
+def _open_parts(file: GgufFile) -> list[GgufFile]:
+    count, names = file.metadata.get("split.count", 1), gguf_parts(file.path.name)
     if type(count) is int and count in (0, 1):
         return [file]
-    match = SPLIT_NAME.fullmatch(path.name)
-    if type(count) is not int or not match or int(match[3]) != count:
+    if type(count) is not int or len(names) != count:
         file.fail(
             f"it is one of {printable(count)} shards, but its name does not end like "
             "'-00001-of-00003.gguf' with that count, so the others cannot be found"
         )
     parts = []
-    for number in range(1, count + 1):
-        part = path.with_name(f"{match[1]}-{number:05}-of-{count:05}.gguf")
-        if not part.exists():
-            raise BadFileError(part, f"shard {number} of {count} is missing")
-        parts.append(file if part == path else GgufFile(part))
+    for index, path in enumerate(map(file.path.with_name, names)):
+        if not path.exists():
+            raise BadFileError(path, f"shard {index + 1} of {count} is missing")
+        part = file if path == file.path else GgufFile(MappedFile(path))
+        for key, value in {"split.no": index, "split.count": count}.items():
+            if not np.array_equal(found := part.metadata.get(key, value), value):
+                part.fail(f"its {key} is {printable(found)}, but its name implies {value}")
+        parts.append(part)
+    total = sum(len(part.records) for part in parts)
+    for part in parts:
+        if not np.array_equal(found := part.metadata.get("split.tensors.count", total), total):
+            part.fail(
+                f"its split.tensors.count is {printable(found)}, but the shards hold {total}, so "
+                "they are not all from one model"
+            )
     return parts
 
 

@@ -11,9 +11,10 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.io.errors import BadFileError, printable
 from jaxq._src.io.hugging_face.bitnet import bitnet_layers
 from jaxq._src.io.hugging_face.compressed_tensors import compressed_layers
-from jaxq._src.io.hugging_face.folder import Shards, read_json
+from jaxq._src.io.hugging_face.folder import Shards
 from jaxq._src.io.hugging_face.gptq import awq_layers, gptq_layers
 from jaxq._src.io.hugging_face.layer import Layer, Settings, choice
+from jaxq._src.io.json_file import read_json
 from jaxq._src.io.repack import decoding, notice
 from jaxq._src.io.source import Entry, Source
 

@@ -1,6 +1,6 @@
 """The part of `save` and `load` that needs Flax."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from flax import nnx
 
@@ -9,8 +9,13 @@ from jaxq._src.flax.nnx.survey import Site, find_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.io.own.nest import KeyPath, StoredKernel, join
 
-if TYPE_CHECKING:
-    from jaxq._src.io.own.restore import Restorer
+
+class Restorer(Protocol):
+    """What a model needs of the walk that meets it in a tree."""
+
+    def find(self, path: KeyPath) -> Any: ...
+    def restore(self, like: Any, path: KeyPath) -> Any: ...
+    def mismatch(self, cause: str) -> ValueError: ...
 
 
 def model_variables(model: Any) -> dict[Any, Any]:
@@ -25,7 +30,7 @@ def model_variables(model: Any) -> dict[Any, Any]:
     return nested
 
 
-def restore_model(restorer: "Restorer", like: Any, root: KeyPath) -> Any:
+def restore_model(restorer: Restorer, like: Any, root: KeyPath) -> Any:
     model = nnx.clone(like, graph=True)
     # Quantizing can untie layers: an embedding and a head pack one table in different ways.
     sharers: dict[int, list[Site]] = {}
@@ -38,7 +43,7 @@ def restore_model(restorer: "Restorer", like: Any, root: KeyPath) -> Any:
     return model
 
 
-def _pack(restorer: "Restorer", tied: list[Site], root: KeyPath) -> list[Any]:
+def _pack(restorer: Restorer, tied: list[Site], root: KeyPath) -> list[Any]:
     """Quantizes those of the layers whose weights are packed in the file. They share a Variable."""
     paths = [_find_weights(restorer, site, root) for site in tied]
     fallback = next(filter(None, paths), None)  # An nnx.State names a tied Variable once.
@@ -57,6 +62,6 @@ def _pack(restorer: "Restorer", tied: list[Site], root: KeyPath) -> list[Any]:
     return list(variables.values())
 
 
-def _find_weights(restorer: "Restorer", site: Site, root: KeyPath) -> KeyPath | None:
+def _find_weights(restorer: Restorer, site: Site, root: KeyPath) -> KeyPath | None:
     paths = ((*root, *filter(None, path.split("/")), site.attribute) for path in site.paths)
     return next((path for path in paths if restorer.find(path) is not None), None)

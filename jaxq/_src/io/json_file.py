@@ -1,0 +1,30 @@
+"""Reads a file of settings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxq._src.io.errors import BadFileError
+from jaxq._src.io.mapped_file import MappedFile
+
+_LARGEST_JSON = 2**27
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    file = MappedFile(path)
+    if file.size > _LARGEST_JSON:
+        raise BadFileError(path, "it is too large for a JSON file of settings")
+    try:
+        return parse_object(file.read(0, file.size))
+    except ValueError as error:
+        raise BadFileError(path, str(error)) from None
+
+
+def parse_object(text: str | bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)  # Given bytes, it heeds a byte order mark.
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it does not hold a JSON object")
+    return fields
