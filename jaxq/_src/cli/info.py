@@ -2,7 +2,6 @@
 
 import argparse
 import collections
-import importlib
 import importlib.metadata
 import os
 import platform
@@ -17,10 +16,9 @@ from jaxq._src.array.codes import from_codes
 from jaxq._src.cli.common import print_table
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
-from jaxq._src.runtime import native
+from jaxq._src.runtime import extras, native
 
 _REQUIRED = ("jaxq", "jax", "jaxlib", "numpy", "safetensors")
-_EXTRAS = {"flax": "flax", "gguf": "io", "huggingface_hub": "io"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     rows = [(name, _version(name) or "not installed as a package") for name in _REQUIRED]
-    for name, extra in _EXTRAS.items():
-        rows.append((name, _version(name) or f"not installed; jaxq[{extra}] adds it"))
+    for name, extra in extras.EXTRA_OF.items():
+        rows.append((name, _version(name) or f"not installed; {extras.install_hint(extra)}"))
     rows += [
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("location", str(Path(__file__).parents[2])),
@@ -98,7 +96,7 @@ def _kernel_problems(default_platform: str) -> list[str]:
         cure = "".join(f"Check {name}={os.environ[name]!r}. " for name in settings)
         problems.append(
             f"This machine has an NVIDIA driver, but JAX sees no GPU. {cure}"
-            'Install JAX\'s CUDA build with `pip install "jax[cuda13]"`.'
+            f'Install JAX\'s CUDA build with `pip install "jax[cuda13]=={jax.__version__}"`.'
         )
     if default_platform != "cpu" and not has_cuda:
         problems.append(f"jaxq has no kernels for {default_platform}, and uses plain JAX there.")
@@ -109,9 +107,9 @@ def _flax_problems() -> list[str]:
     if _version("flax") is None:
         return []
     try:
-        importlib.import_module("jaxq.nnx")
-    except (ImportError, AttributeError, TypeError) as error:
-        return [f"Flax does not import with this jax ({error}). Run `pip install -U flax`."]
+        extras.require("flax.nnx", "jaxq.nnx")
+    except ImportError as error:
+        return [f"{error}."]
     return []
 
 

@@ -2,4 +2,4 @@
 
 from jaxq._src.runtime.extras import require
 
-require("flax", "jaxq.linen")
+require("flax.linen", "jaxq.linen")

@@ -2,4 +2,4 @@
 
 from jaxq._src.runtime.extras import require
 
-require("flax", "jaxq.nnx")
+require("flax.nnx", "jaxq.nnx")
