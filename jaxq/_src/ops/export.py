@@ -9,13 +9,14 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.array.streams import StreamArray
 from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats import get_format
+from jaxq._src.ops.define import operation_names
 from jaxq._src.runtime import native
 from jaxq._src.runtime.native import LAYOUT_VERSION
 
 
 def disabled_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` of `jax.export.export` that let a program call jaxq's kernels."""
-    operations = "matmul", "dequantize", "ragged_dot", "attention"
+    operations = *operation_names(), "dequantize"
     return [jax.export.DisabledSafetyCheck.custom_call(native.target(op)) for op in operations]
 
 

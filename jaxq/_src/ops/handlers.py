@@ -1,6 +1,7 @@
 """Calls the native handlers. cc/ffi/validate.h lists their operands."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +14,34 @@ from jaxq._src.runtime import native
 
 def call(
     operation: str,
-    results: Sequence[jax.ShapeDtypeStruct],
-    qw: QArray,
+    results: Sequence[jax.ShapeDtypeStruct | jax.Array],
     *operands: jax.Array,
-    **attributes: str,
+    workspace_bytes: int = 0,
+    **attributes: Any,
+) -> Sequence[jax.Array]:
+    """A handler's results. One that is given as an operand is that operand, updated in place.
+
+    A workspace is a last result that only the handler sees.
+    """
+    aliases: dict[int, int] = {}
+    for target, result in enumerate(results):
+        if not isinstance(result, jax.ShapeDtypeStruct):
+            # One array may serve as two operands, such as the keys and values of an empty cache.
+            sources = (i for i, x in enumerate(operands) if x is result and i not in aliases)
+            aliases[next(sources)] = target
+    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    if workspace_bytes != 0:
+        types.append(jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8))
+    handler = jax.ffi.ffi_call(native.target(operation), types, input_output_aliases=aliases)
+    return handler(*operands, **attributes)[: len(results)]
+
+
+def call_with_weights(
+    operation: str, result: jax.ShapeDtypeStruct, qw: QArray, *operands: jax.Array, **keywords: Any
 ) -> jax.Array:
-    """A handler's first result. Each takes the weights first."""
-    return jax.ffi.ffi_call(native.target(operation), results)(
-        *qw._handler_operands(),
-        *operands,
-        format=qw.format,
-        group_size=np.int64(qw.group_size),
-        **attributes,
-    )[0]
+    """The result of a handler that takes packed weights first."""
+    keywords |= {"format": qw.format, "group_size": np.int64(qw.group_size)}
+    return call(operation, [result], *qw._handler_operands(), *operands, **keywords)[0]
 
 
 def or_empty(array: jax.Array | None, dtype: DTypeLike) -> jax.Array:

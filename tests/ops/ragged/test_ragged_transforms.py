@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxq
+from meshes import assert_sharded, in_both_modes, make_mesh, place, run
 from oracle import BF16, DTYPES, F32, abstract_qarray, normal, random_weights
 from ragged_cases import INT32, SCHEMES, assert_ragged, awkward_routings, spoil
 
@@ -149,3 +150,56 @@ def test_the_gradient_holds_one_float_expert_at_a_time():
     grad = jax.grad(lambda *operands: jaxq.ragged_dot(*operands).astype(F32).sum())
     compiled = jax.jit(grad).lower(x, abstract_qarray((experts, width, width)), sizes).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * width * width * 4
+
+
+def test_nested_vmap_over_experts_and_rows(rng):
+    weights, x = random_weights(rng, (2, E, K, N)), normal(rng, (2, 4, M, K))
+    own_experts, own_sizes = (0, 0, None), (0, None, 0)
+
+    @jax.jit
+    def run(x, qw):
+        inside = jax.vmap(jax.vmap(jaxq.ragged_dot, own_experts), (1, None, 0), 1)
+        outside = jax.vmap(jax.vmap(jaxq.ragged_dot, own_sizes), own_experts)
+        return inside(x, qw, ROUTINGS), outside(x, qw, ROUTINGS)
+
+    for y, i, j in itertools.product(jax.device_get(run(x, weights.qw)), range(2), range(4)):
+        assert_ragged(y[i, j], x[i, j], weights.dense[i], ROUTINGS[j])
+
+
+@in_both_modes
+@pytest.mark.parametrize("axes", [(0, None, None), (0, None, 0), (0, 0, 0)], ids=str)
+def test_vmap_on_a_mesh_moves_neither_rows_nor_experts(rng, mode, axes):
+    mesh, weights = make_mesh(mode), random_weights(rng, (4, 4, K, N))
+    x, sizes = normal(rng, (4, M, K)), np.pad(ROUTINGS, ((0, 0), (0, 1)), constant_values=1)
+    operands = [
+        place(index(value, 0), mesh, *spec) if axis is None else place(value, mesh, "data", *spec)
+        for value, spec, axis in zip(
+            (x, weights.qw, sizes), ((), ("model",), ()), axes, strict=True
+        )
+    ]
+
+    def both_passes(x, qw, sizes):
+        y, pull_back = jax.vjp(lambda x: jax.vmap(jaxq.ragged_dot, axes)(x, qw, sizes), x)
+        return y, *pull_back(y)
+
+    with jax.set_mesh(mesh):
+        (y, x_bar), collectives = run(both_passes, *operands)
+    assert set(collectives) == {("all-reduce", "f32")}
+    assert_sharded(y, mesh, "data")
+    y, x_bar = jax.device_get((y, x_bar))
+    for call in range(4):
+        dense, own = (
+            a[0 if i is None else call] for a, i in [(weights.dense, axes[1]), (sizes, axes[2])]
+        )
+        assert_ragged(y[call], x[call], dense, own)
+        assert_ragged(x_bar[call], y[call], dense.mT, own)
+
+
+def test_the_operands_have_jax_s_names_too(rng):
+    weights, x, sizes = random_weights(rng, (E, K, N)), normal(rng, (M, K)), ROUTINGS[0]
+    for named in ({"lhs": x, "rhs": weights.qw}, {"x": x, "qw": weights.qw}):
+        assert_ragged(jaxq.ragged_dot(**named, group_sizes=sizes), x, weights.dense, sizes)
+    with pytest.raises(TypeError, match="exactly one of x and lhs"):
+        jaxq.ragged_dot(x, weights.qw, sizes, lhs=x)
+    with pytest.raises(TypeError, match="needs group_sizes"):
+        jaxq.ragged_dot(x, rhs=weights.qw)

@@ -17,7 +17,7 @@ from jaxq._src.ops.attention.checks import (
 from jaxq._src.ops.attention.fallback import Logits, through_flax, through_jax
 from jaxq._src.ops.attention.lowering import HEAD_DIMS, KERNELS, warn_of_exact_attention
 from jaxq._src.ops.attention.operands import Operands, Options, clear_padding
-from jaxq._src.ops.attention.primitive import bind
+from jaxq._src.ops.attention.primitive import attention_op
 from jaxq._src.ops.override import AUTO, forced_kernel
 from jaxq._src.runtime.meshes import vary_with
 
@@ -129,7 +129,7 @@ def _quantized(operands: Operands, scale: float, is_causal: bool, pv: str) -> ja
         operands = _widened(operands)
     kernel = forced_kernel()
     options = Options(scale, is_causal, pv, kernel if kernel in KERNELS else AUTO)
-    return bind(vary_with(operands, ()), options)
+    return attention_op(vary_with(operands, ()), options)
 
 
 def _widened(operands: Operands) -> Operands:

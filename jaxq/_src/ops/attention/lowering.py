@@ -11,8 +11,9 @@ import numpy as np
 from jaxq._src.ops.attention.blockwise import TILE_KEYS, blockwise_attention
 from jaxq._src.ops.attention.exact import exact_attention
 from jaxq._src.ops.attention.operands import Operands, Options, count_valid, smooth
-from jaxq._src.ops.handlers import or_empty
+from jaxq._src.ops.handlers import call, or_empty
 from jaxq._src.ops.override import AUTO
+from jaxq._src.ops.signature import Shard
 from jaxq._src.runtime import native
 
 KERNELS = ("wgmma", "mma")
@@ -30,13 +31,13 @@ def warn_of_exact_attention(reason: str) -> None:
     )
 
 
-def lower_attention(platform: str, operands: Operands, options: Options) -> jax.Array:
+def lower_attention(operands: Operands, options: Options, shard: Shard) -> jax.Array:
     shape = operands.query.shape
     batch = shape[:-3]
     flat = jax.tree.map(lambda x: x.reshape(math.prod(batch), *x.shape[len(batch) :]), operands)
     if 0 in shape:  # vmap over nothing.
         return operands.query
-    attend = _on_cuda if platform == "cuda" else blockwise_attention
+    attend = _on_cuda if shard.platform == "cuda" else blockwise_attention
     return attend(flat, options).reshape(shape)
 
 
@@ -81,16 +82,15 @@ def _call_kernel(operands: Operands, options: Options, head_dim: int, head_bytes
     if dim != head_dim:
         widths = [(0, 0)] * 3 + [(0, head_dim - dim)]
         query, key, value = (jnp.pad(array, widths) for array in (query, key, value))
-    results = [
-        jax.ShapeDtypeStruct(query.shape, query.dtype),
-        jax.ShapeDtypeStruct((batch * kv_heads * head_bytes,), jnp.uint8),
-    ]
-    result, _ = jax.ffi.ffi_call(native.target("attention"), results)(
+    (result,) = call(
+        "attention",
+        [jax.ShapeDtypeStruct(query.shape, query.dtype)],
         query,
         key,
         value,
         or_empty(query_lengths, jnp.int32),
         or_empty(key_lengths, jnp.int32),
+        workspace_bytes=batch * kv_heads * head_bytes,
         scale=np.float32(options.scale),
         is_causal=options.is_causal,
         pv=options.pv,

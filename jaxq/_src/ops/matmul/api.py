@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxq._src.array.qarray import QArray, check_qarray
 from jaxq._src.formats.activations import FLOAT, check_activations
 from jaxq._src.ops.matmul.operands import Operands, Options
-from jaxq._src.ops.matmul.primitive import bind
+from jaxq._src.ops.matmul.primitive import matmul_op
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.runtime.checks import as_array, as_float_array
 from jaxq._src.runtime.meshes import explicit_sharding, mesh_axes, vary_with, with_auto_axes
@@ -149,7 +149,7 @@ def _multiply(operands: Operands, options: Options) -> jax.Array:
     x, qw = operands.x, operands.qw
     if qw.transform is not None:
         x = with_auto_axes(_transform, jax.typeof(x).sharding.spec, x, qw)
-    return bind(operands._replace(x=x, qw=dataclasses.replace(qw, transform=None)), options)
+    return matmul_op(operands._replace(x=x, qw=dataclasses.replace(qw, transform=None)), options)
 
 
 def _transform(x: jax.Array, qw: QArray) -> jax.Array:

@@ -12,11 +12,11 @@ from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, pad_axis
 from jaxq._src.ops.matmul.plan import count_tokens
 from jaxq._src.runtime.meshes import vary_with
 
-# So many products of an int8 and a byte, signed or not, cannot overflow int32.
+# The most inputs to sum in int32: 2^16 products, each under 2^15 in size, stay under 2^31.
 _LONGEST_SPAN = 65536
-# So many products of two bytes sum to at most 2^23.
+# The most inputs to sum in float32, which is exact to 2^24: 2^9 products of int8s reach 2^23.
 _EXACT_IN_FLOAT32 = 512
-# Codes fit bfloat16, so even this precision multiplies them exactly.
+# The default precision may round factors to bfloat16, which holds every 8-bit code exactly.
 _FASTEST = jax.lax.Precision.DEFAULT
 
 Span = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | None]
@@ -72,10 +72,12 @@ def _sum_products(x: jax.Array, w: jax.Array, activations: str) -> jax.Array:
         return jnp.matmul(x, w.astype(jnp.float32), precision=_FASTEST)
     if activations != "int16":
         return _int8_dot(x, w).astype(jnp.float32)
+    # An int16 is 256 * (x >> 8) + (x & 255). The low byte is shifted by 128 to fit an int8.
     x = x.astype(jnp.int32)
     low = _int8_dot((x & 255) - 128, w) + 128 * w.sum(axis=-2, keepdims=True, dtype=jnp.int32)
     high = _int8_dot(x >> 8, w) + (low >> 8)
-    # 256 * high + low's last byte, as two terms that float32 holds exactly.
+    # The sum, 256 * high + (low & 255), may pass int32. Its upper and lower 20 bits are each exact
+    # in float32, so adding them rounds only once.
     top, bottom = high >> 12, (high & 4095) << 8 | low & 255
     return top.astype(jnp.float32) * 2.0**20 + bottom.astype(jnp.float32)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxq._src.array.codes import dequantize
 from jaxq._src.formats.activations import FLOAT
 from jaxq._src.formats.scales import HALF_HEADROOM
-from jaxq._src.ops.handlers import call, or_empty
+from jaxq._src.ops.handlers import call_with_weights, or_empty
 from jaxq._src.ops.matmul.code_dot import code_dot
 from jaxq._src.ops.matmul.operands import Operands, Options, result_shape, scale_tokens, spread
 from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, plan_matmul
@@ -36,12 +36,16 @@ def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Arr
 
 def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) -> jax.Array:
     x, qw, bias, x_scale = operands
-    results = [jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype)]
-    if workspace_bytes != 0:
-        results.append(jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8))
-    inputs = x, or_empty(bias, jnp.float32), or_empty(x_scale, jnp.float32)
-    return call(
-        "matmul", results, qw, *inputs, activations=options.activations, kernel=options.kernel
+    return call_with_weights(
+        "matmul",
+        jax.ShapeDtypeStruct(result_shape(operands, options), options.out_dtype),
+        qw,
+        x,
+        or_empty(bias, jnp.float32),
+        or_empty(x_scale, jnp.float32),
+        workspace_bytes=workspace_bytes,
+        activations=options.activations,
+        kernel=options.kernel,
     )
 
 
@@ -54,7 +58,7 @@ def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> 
     dtype = jnp.float32 if in_float32 else x.dtype
     *stack, k, n = qw.shape
     # The handler ignores x. As an operand it stops XLA from making every layer's matrix at once.
-    weights = call("dequantize", [jax.ShapeDtypeStruct((*stack, n, k), dtype)], qw, x)
+    weights = call_with_weights("dequantize", jax.ShapeDtypeStruct((*stack, n, k), dtype), qw, x)
     y = _dot(platform, x, weights, options)
     if dtype == jnp.float16:
         y *= spread(qw.channel_scales / HALF_HEADROOM, operands)

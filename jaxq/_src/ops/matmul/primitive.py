@@ -1,57 +1,81 @@
-"""The matmul primitive and its rules for JAX's transformations.
-
-Its operands are the leaves of an `Operands`, and its `tree` parameter puts them back together.
-"""
+"""The matmul primitive: how a mesh splits it, and its rules for JAX's transformations."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, xla
+from jax.interpreters import ad
 
-from jaxq._src.formats.activations import FLOAT
-from jaxq._src.ops.matmul.operands import Operands, Options, scale_tokens, spread
-from jaxq._src.ops.partition import register_lowerings
-from jaxq._src.ops.shards import describe_matmul, matmul_shard
-from jaxq._src.ops.split import result_aval
+from jaxq._src.formats.activations import FLOAT, quantize_groups
+from jaxq._src.formats.layout import PER_CHANNEL
+from jaxq._src.ops.define import Dot, Op, define_op, to_front
+from jaxq._src.ops.matmul.lowering import finish, lower_matmul
+from jaxq._src.ops.matmul.operands import (
+    Operands,
+    Options,
+    result_shape,
+    scale_tokens,
+    spread,
+    token_axes,
+)
+from jaxq._src.ops.signature import Result, Shard, Signature
 from jaxq._src.runtime.meshes import explicit_sharding, typed_like
 
-matmul_p = Primitive("jaxq_matmul")
+_FLOAT32 = np.dtype(np.float32)
 
 
-def bind(operands: Operands, options: Options) -> jax.Array:
-    leaves, tree = jax.tree.flatten(operands)
-    result: jax.Array = matmul_p.bind(*leaves, tree=tree, options=options)
-    return result
+def _describe(operands: Operands, options: Options) -> Signature:
+    stack = [f"stack{axis}" for axis in range(operands.qw.ndim - 2)]
+    rows = [*stack, *(f"tokens{axis}" for axis in token_axes(operands))]
+    inputs, outputs = "nk" if options.transposed else "kn"
+    names = (
+        jax.P(*rows, inputs),
+        operands.qw._leaf_specs(*stack, "k", "n"),
+        jax.tree.map(lambda _: jax.P(*stack, "n"), operands.bias),
+        jax.tree.map(lambda scale: jax.P(*rows[: scale.ndim]), operands.x_scale),
+    )
+    result = Result(jax.P(*rows, outputs), result_shape(operands, options), options.out_dtype)
+    max_shards = dict(zip("kn", operands.qw._blocks, strict=True))
+    return Signature(operands, Operands._make(names), (result,), "x", "qw.codes", max_shards)
+
+
+def _lower(operands: Operands, options: Options, shard: Shard) -> jax.Array:
+    if not shard.summed_over:
+        return lower_matmul(shard.platform, operands, options)
+    x, qw, x_scale = operands.x, operands.qw, operands.x_scale
+    activations = options.activations
+    quantizes = activations != FLOAT and jnp.issubdtype(x.dtype, jnp.floating)
+    if quantizes and qw.group_size == PER_CHANNEL:  # A token's scale needs every device's inputs.
+        codes, scales = quantize_groups(x, activations, shard.summed_over)
+        x, x_scale = codes.astype(_holder_of_codes(options)), scales[..., 0]
+        activations = FLOAT if activations == "fp8" else x.dtype.name
+    in_float32 = dataclasses.replace(options, out_dtype=_FLOAT32, activations=activations)
+    y = jax.lax.psum(lower_matmul(shard.platform, Operands(x, qw), in_float32), shard.summed_over)
+    return finish(y, operands._replace(x_scale=x_scale), options)
+
+
+def _holder_of_codes(options: Options) -> np.dtype:
+    """A type of x that the kernels take, and that holds the activations' codes exactly."""
+    if options.activations == "fp8":
+        return options.out_dtype if options.out_dtype == jnp.bfloat16 else _FLOAT32
+    return np.dtype(np.int16 if options.activations == "int16" else np.int8)
 
 
 def _in_float32_without_bias(operands: Operands, options: Options) -> jax.Array:
-    options = dataclasses.replace(options, out_dtype=np.dtype(jnp.float32))
-    return bind(operands._replace(bias=None), options)
+    return matmul_op(operands._replace(bias=None), dataclasses.replace(options, out_dtype=_FLOAT32))
 
 
-def _abstract_eval(*avals: Any, tree: Any, options: Options) -> Any:
-    return result_aval(describe_matmul(tree.unflatten(avals), options), options.out_dtype)
-
-
-def _batch(
-    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: Options
-) -> tuple[jax.Array, int]:
-    size = next(leaf.shape[a] for leaf, a in zip(leaves, axes, strict=True) if a is not None)
-    operands, mapped = tree.unflatten(leaves), tree.unflatten(axes)
-
+def _batch(operands: Operands, mapped: Any, size: int, options: Options) -> tuple[jax.Array, int]:
     # The mapped axis joins the stack of matrices, or else the tokens: the weights are read once.
     joins_stack = bool(jax.tree.leaves(mapped.qw))
     axis = 0 if joins_stack else operands.qw.ndim - 2
-    x = jnp.moveaxis(batching.bdim_at_front(operands.x, mapped.x, size), 0, axis)
+    x = jnp.moveaxis(to_front(operands.x, mapped.x, size), 0, axis)
     x_scale = operands.x_scale
     if x_scale is not None and (x_scale.ndim or mapped.x_scale is not None):
-        x_scale = batching.bdim_at_front(x_scale, mapped.x_scale, size)
+        x_scale = to_front(x_scale, mapped.x_scale, size)
         if x_scale.ndim == 1:  # A scalar for each call becomes a scale for each token.
             x_scale = jax.lax.broadcast_in_dim(x_scale, x.shape[:-1], (axis,))
         else:
@@ -59,14 +83,10 @@ def _batch(
     operands = operands._replace(x=x, x_scale=x_scale)
 
     if joins_stack:
-        qw, bias = jax.tree.map(
-            lambda leaf, leaf_axis: batching.bdim_at_front(leaf, leaf_axis, size),
-            (operands.qw, operands.bias),
-            (mapped.qw, mapped.bias),
-        )
-        return bind(operands._replace(qw=qw, bias=bias), options), axis
-    if mapped.bias is None:
-        return bind(operands, options), axis
+        qw, bias = to_front((operands.qw, operands.bias), (mapped.qw, mapped.bias), size)
+        return matmul_op(operands._replace(qw=qw, bias=bias), options), axis
+    if operands.bias is None or mapped.bias is None:
+        return matmul_op(operands, options), axis
 
     # The kernels take one bias per matrix, so a bias per token is added outside.
     bias = jnp.moveaxis(operands.bias, mapped.bias, axis).astype(jnp.float32)
@@ -75,17 +95,14 @@ def _batch(
     return y.astype(options.out_dtype), axis
 
 
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, tree: Any, options: Options
-) -> tuple[jax.Array, Any]:
-    operands, dots = tree.unflatten(primals), tree.unflatten(tangents)
-    y = bind(operands, options)
+def _jvp(operands: Operands, dots: Any, options: Options) -> tuple[jax.Array, Any]:
+    y = matmul_op(operands, options)
     # The weights' tangents are dropped here. After a stop_gradient the weights would be new values,
     # which a scan copies to keep them for the backward pass.
     terms = []
     if jnp.issubdtype(operands.x.dtype, jnp.floating) and not isinstance(dots.x, ad.Zero):
         straight_through = dataclasses.replace(options, activations=FLOAT)
-        terms.append(bind(Operands(dots.x, operands.qw), straight_through))
+        terms.append(matmul_op(Operands(dots.x, operands.qw), straight_through))
     if dots.x_scale is not None and not isinstance(dots.x_scale, ad.Zero):
         unscaled = _in_float32_without_bias(operands._replace(x_scale=None), options)
         terms.append(scale_tokens(unscaled, dots.x_scale).astype(y.dtype))
@@ -97,22 +114,26 @@ def _jvp(
     return y, functools.reduce(jnp.add, terms) if terms else ad.Zero(jax.typeof(y))
 
 
-def _transpose(cotangent: Any, *leaves: Any, tree: Any, options: Options) -> list[Any]:
-    x, qw, bias, _ = tree.unflatten(leaves)
-    if bias is not None or options.activations != FLOAT or not ad.is_undefined_primal(x):
+def _transpose(cotangent: jax.Array, operands: Operands, options: Options) -> jax.Array:
+    if operands.bias is not None or options.activations != FLOAT:
         raise NotImplementedError(
             "jaxq.matmul is linear only in x, and only without a bias or quantized activations"
         )
-    if isinstance(cotangent, ad.Zero):
-        return [None] * len(leaves)
-    back = Options(x.aval.dtype, options.kernel, transposed=not options.transposed)
-    x_bar = typed_like(bind(Operands(cotangent, qw), back), x.aval)
-    return [x_bar] + [None] * (len(leaves) - 1)
+    back = Options(operands.x.aval.dtype, options.kernel, transposed=not options.transposed)
+    return matmul_op(Operands(cotangent, operands.qw), back)
 
 
-matmul_p.def_impl(functools.partial(xla.apply_primitive, matmul_p))
-matmul_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[matmul_p] = _batch
-ad.primitive_jvps[matmul_p] = _jvp
-ad.primitive_transposes[matmul_p] = _transpose
-register_lowerings(matmul_p, describe_matmul, matmul_shard)
+def _as_dot(operands: Operands, options: Options) -> Dot:
+    return dot_with_weights(operands.x, operands.qw.shape, options.transposed)
+
+
+def dot_with_weights(x: jax.Array, shape: tuple[int, ...], transposed: bool) -> Dot:
+    """The dot of x [*stack, *tokens, inputs] and float weights [*stack, K, N]."""
+    stack = tuple(range(len(shape) - 2))
+    contracted = (x.ndim - 1,), (len(stack) + transposed,)
+    return x, jax.core.ShapedArray(shape, x.dtype), (contracted, (stack, stack))
+
+
+matmul_op: Op[Operands, Options, jax.Array] = define_op(
+    "matmul", _describe, _lower, batch=_batch, jvp=_jvp, transpose=_transpose, as_dot=_as_dot
+)

@@ -1,7 +1,7 @@
 """`ragged_dot`: checks its arguments and brings them to the form that the primitive takes."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,24 @@ from jaxq._src.ops.matmul.api import check_contraction, kernel_dtype
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.ops.ragged.groups import as_group_sizes, experts_of_rows
 from jaxq._src.ops.ragged.lowering import RaggedOperands, RaggedOptions
-from jaxq._src.ops.ragged.primitive import bind
+from jaxq._src.ops.ragged.primitive import ragged_dot_op
 from jaxq._src.runtime.checks import as_float_array
 from jaxq._src.runtime.meshes import vary_with, with_auto_axes
 
+Value = TypeVar("Value")
+
 
 def ragged_dot(
-    x: ArrayLike,
-    qw: QArray,
-    group_sizes: ArrayLike,
+    x: ArrayLike | None = None,
+    qw: QArray | None = None,
+    group_sizes: ArrayLike | None = None,
     precision: jax.lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     group_offset: ArrayLike | None = None,
     out_sharding: Any = None,
+    *,
+    lhs: ArrayLike | None = None,
+    rhs: QArray | None = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot` with packed experts, of which only those that have rows are read.
 
@@ -42,10 +47,15 @@ def ragged_dot(
         preferred_element_type: the result's float type; by default that of `x`.
         group_offset: must be None, as in JAX.
         out_sharding: how the result is sharded over a mesh's explicit axes.
+        lhs: JAX's name for `x`.
+        rhs: JAX's name for `qw`.
 
     Returns:
         [M, N].
     """
+    x, qw = _one_of(x=x, lhs=lhs), _one_of(qw=qw, rhs=rhs)
+    if group_sizes is None:
+        raise TypeError("ragged_dot() needs group_sizes")
     check_qarray(qw)
     x = as_float_array(x, "x")
     _check_shapes(x, qw)
@@ -66,10 +76,18 @@ def ragged_dot(
         x = with_auto_axes(_transform_rows, jax.typeof(x).sharding.spec, x, qw.transform, sizes)
         qw = dataclasses.replace(qw, transform=None)
     options = RaggedOptions(kernel_dtype(out_dtype), forced_kernel(), full_precision)
-    y = bind(RaggedOperands(x, qw, sizes), options).astype(out_dtype)
+    y = ragged_dot_op(RaggedOperands(x, qw, sizes), options).astype(out_dtype)
     if out_sharding is not None:
         y = jax.sharding.reshard(y, out_sharding)
     return y
+
+
+def _one_of(**arguments: Value | None) -> Value:
+    """An argument that has several names."""
+    given = [value for value in arguments.values() if value is not None]
+    if len(given) != 1:
+        raise TypeError(f"ragged_dot() needs exactly one of {' and '.join(arguments)}")
+    return given[0]
 
 
 def _check_shapes(x: jax.Array, qw: QArray) -> None:

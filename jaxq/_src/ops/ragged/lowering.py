@@ -10,7 +10,7 @@ import numpy as np
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.activations import FLOAT
 from jaxq._src.formats.layout import ceil_div
-from jaxq._src.ops.handlers import call
+from jaxq._src.ops.handlers import call_with_weights
 from jaxq._src.ops.matmul.lowering import lower_matmul
 from jaxq._src.ops.matmul.operands import Operands, Options
 from jaxq._src.ops.matmul.plan import DEQUANTIZE, plan_matmul
@@ -22,9 +22,11 @@ _TILE_FOR_SYMBOLIC_SIZES = 128
 
 
 class RaggedOperands(NamedTuple):
-    x: jax.Array  # [M, K], or [M, N] when transposed
-    qw: QArray  # [E, K, N], without an input transform
-    sizes: jax.Array  # int32 [E]
+    """vmap adds the leading axes: `stack` for calls with experts of their own, else `calls`."""
+
+    x: jax.Array  # [*stack, *calls, M, K], or [..., M, N] when transposed
+    qw: QArray  # [*stack, E, K, N], without an input transform
+    sizes: jax.Array  # int32 [*stack, *calls, E], or [E] for all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,25 +37,23 @@ class RaggedOptions:
     transposed: bool = False  # Multiply by the transpose of the weights, as a gradient does.
 
 
-def result_shape(operands: RaggedOperands, options: RaggedOptions) -> tuple[int, int]:
-    _, k, n = operands.qw.shape
-    return operands.x.shape[0], k if options.transposed else n
+def result_shape(operands: RaggedOperands, options: RaggedOptions) -> tuple[int, ...]:
+    k, n = operands.qw.shape[-2:]
+    return *operands.x.shape[:-1], k if options.transposed else n
 
 
 def lower_ragged_dot(platform: str, operands: RaggedOperands, options: RaggedOptions) -> jax.Array:
+    """For a single call, with at least one row."""
     x, qw, sizes = operands
     shape = result_shape(operands, options)
-    if 0 in shape:
-        return jnp.zeros(shape, options.out_dtype)
     if options.full_precision and platform == "cuda":
         platform = "other"
     if platform != "other" and native.usable(platform) and not options.transposed:
         plan = plan_matmul(platform, x.shape[0], x.dtype, qw, FLOAT, options.kernel, ragged=True)
         if plan.kernel != DEQUANTIZE:
-            results = [jax.ShapeDtypeStruct(shape, options.out_dtype)]
-            if plan.workspace_bytes != 0:
-                results.append(jax.ShapeDtypeStruct((plan.workspace_bytes,), jnp.uint8))
-            return call("ragged_dot", results, qw, x, sizes, kernel=options.kernel)
+            result = jax.ShapeDtypeStruct(shape, options.out_dtype)
+            keywords = {"workspace_bytes": plan.workspace_bytes, "kernel": options.kernel}
+            return call_with_weights("ragged_dot", result, qw, x, sizes, **keywords)
     return _tile_by_tile(platform, operands, options)
 
 

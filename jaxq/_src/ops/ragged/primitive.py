@@ -1,97 +1,92 @@
-"""The ragged_dot primitive and its rules for JAX's transformations.
-
-Its operands are the leaves of a `RaggedOperands`, and its `tree` parameter puts them back together.
-"""
+"""The ragged_dot primitive: how a mesh splits it, and its rules for JAX's transformations."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, xla
+import numpy as np
+from jax.interpreters import ad
 
-from jaxq._src.ops.partition import register_lowerings
-from jaxq._src.ops.ragged.groups import effective_sizes, experts_of_rows
-from jaxq._src.ops.ragged.lowering import RaggedOperands, RaggedOptions
-from jaxq._src.ops.shards import describe_ragged_dot, ragged_dot_shard
-from jaxq._src.ops.split import result_aval
-from jaxq._src.runtime.meshes import typed_like
-
-ragged_dot_p = Primitive("jaxq_ragged_dot")
-
-
-def bind(operands: RaggedOperands, options: RaggedOptions) -> jax.Array:
-    leaves, tree = jax.tree.flatten(operands)
-    result: jax.Array = ragged_dot_p.bind(*leaves, tree=tree, options=options)
-    return result
+from jaxq._src.ops.define import Dot, Op, define_op, to_front
+from jaxq._src.ops.matmul.primitive import dot_with_weights
+from jaxq._src.ops.ragged.lowering import (
+    RaggedOperands,
+    RaggedOptions,
+    lower_ragged_dot,
+    result_shape,
+)
+from jaxq._src.ops.ragged.merging import as_one_call
+from jaxq._src.ops.signature import Result, Shard, Signature
 
 
-def _abstract_eval(*avals: Any, tree: Any, options: RaggedOptions) -> Any:
-    return result_aval(describe_ragged_dot(tree.unflatten(avals), options), options.out_dtype)
+def _describe(operands: RaggedOperands, options: RaggedOptions) -> Signature:
+    """Rows are never split, since which of them an expert takes is known only at run time."""
+    x, qw, sizes = operands
+    calls = [f"calls{axis}" for axis in range(x.ndim - 2)]
+    inputs, outputs = "nk" if options.transposed else "kn"
+    names = (
+        jax.P(*calls, None, inputs),
+        qw._leaf_specs(*calls[: qw.ndim - 3], "experts", "k", "n"),
+        jax.P(*calls[: sizes.ndim - 1], None),
+    )
+    shape = result_shape(operands, options)
+    result = Result(jax.P(*calls, None, outputs), shape, options.out_dtype)
+    max_shards = dict(zip("kn", qw._blocks, strict=True))
+    return Signature(operands, RaggedOperands._make(names), (result,), "x", "qw.codes", max_shards)
+
+
+def _lower(operands: RaggedOperands, options: RaggedOptions, shard: Shard) -> jax.Array:
+    shape, out_dtype = result_shape(operands, options), options.out_dtype
+    if 0 in shape:
+        return jnp.zeros(shape, out_dtype)
+    if shard.summed_over:
+        options = dataclasses.replace(options, out_dtype=np.dtype(np.float32))
+    multiply = functools.partial(lower_ragged_dot, shard.platform, options=options)
+    first_expert = None
+    if "experts" in shard.split:
+        first_expert = jax.lax.axis_index(shard.split["experts"]) * operands.qw.shape[-3]
+    y = as_one_call(multiply, operands, first_expert)
+    return jax.lax.psum(y, shard.summed_over).astype(out_dtype) if shard.summed_over else y
 
 
 def _batch(
-    leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: RaggedOptions
+    operands: RaggedOperands, mapped: Any, size: int, options: RaggedOptions
 ) -> tuple[jax.Array, int]:
-    """All the calls become one, which reads an expert once however many of them use it."""
-    calls = next(leaf.shape[a] for leaf, a in zip(leaves, axes, strict=True) if a is not None)
-    (x, qw, sizes), mapped = tree.unflatten(leaves), tree.unflatten(axes)
-    x = batching.bdim_at_front(x, mapped.x, calls)
-    rows = x.shape[1]
-    own_experts = bool(jax.tree.leaves(mapped.qw))
-
-    if not own_experts and mapped.sizes is None:
-        # With the calls' rows interleaved, each group stays in one piece.
-        x = _merge(x.swapaxes(0, 1))
-        y = bind(RaggedOperands(x, qw, sizes.clip(0, rows) * calls), options)
-        return y.reshape(rows, calls, y.shape[1]), 1
-
-    sizes = batching.bdim_at_front(sizes, mapped.sizes, calls)
-    experts = jax.vmap(lambda sizes: experts_of_rows(sizes, rows))(sizes)
-    counts = effective_sizes(sizes, rows)
-    if own_experts:
-        qw = jax.tree.map(
-            lambda leaf, axis: _merge(batching.bdim_at_front(leaf, axis, calls)), qw, mapped.qw
-        )
-        keys, counts = experts == sizes.shape[1], _merge(counts)  # Rows in no group go last.
-    else:
-        keys, counts = experts, counts.sum(axis=0, dtype=jnp.int32)
-    order = jnp.argsort(_merge(keys), stable=True)
-    y = bind(RaggedOperands(_merge(x)[order], qw, counts), options)
-    return y[jnp.argsort(order)].reshape(calls, rows, y.shape[1]), 0
+    x, qw, sizes = operands
+    axis = qw.ndim - 3
+    if jax.tree.leaves(mapped.qw):
+        qw, axis = to_front(qw, mapped.qw, size), 0
+    x = to_front(x, mapped.x, size)
+    if sizes.ndim > 1 or mapped.sizes is not None:
+        sizes = to_front(sizes, mapped.sizes, size)
+        # Sizes that the calls of an inner vmap shared get its axes.
+        sizes = jnp.expand_dims(sizes, range(sizes.ndim - 1, x.ndim - 2))
+        sizes = jnp.broadcast_to(sizes, (*x.shape[:-2], sizes.shape[-1]))
+        sizes = jnp.moveaxis(sizes, 0, axis)
+    return ragged_dot_op(RaggedOperands(jnp.moveaxis(x, 0, axis), qw, sizes), options), axis
 
 
-def _merge(array: jax.Array) -> jax.Array:
-    return jax.lax.collapse(array, 0, 2)
-
-
-def _jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], *, tree: Any, options: RaggedOptions
-) -> tuple[jax.Array, Any]:
-    operands, x_dot = tree.unflatten(primals), tree.unflatten(tangents).x
-    y = bind(operands, options)
-    if isinstance(x_dot, ad.Zero):  # The weights are frozen, so their tangents are dropped.
+def _jvp(operands: RaggedOperands, dots: Any, options: RaggedOptions) -> tuple[jax.Array, Any]:
+    y = ragged_dot_op(operands, options)
+    if isinstance(dots.x, ad.Zero):  # The weights are frozen, so their tangents are dropped.
         return y, ad.Zero(jax.typeof(y))
-    return y, bind(operands._replace(x=x_dot), options)
+    return y, ragged_dot_op(operands._replace(x=dots.x), options)
 
 
-def _transpose(cotangent: Any, *leaves: Any, tree: Any, options: RaggedOptions) -> list[Any]:
-    x, qw, sizes = tree.unflatten(leaves)
-    if not ad.is_undefined_primal(x):
-        raise NotImplementedError("jaxq.ragged_dot is linear only in x")
-    if isinstance(cotangent, ad.Zero):
-        return [None] * len(leaves)
-    back = dataclasses.replace(options, out_dtype=x.aval.dtype, transposed=not options.transposed)
-    x_bar = typed_like(bind(RaggedOperands(cotangent, qw, sizes), back), x.aval)
-    return [x_bar] + [None] * (len(leaves) - 1)
+def _transpose(cotangent: jax.Array, operands: RaggedOperands, options: RaggedOptions) -> jax.Array:
+    dtype = operands.x.aval.dtype
+    back = dataclasses.replace(options, out_dtype=dtype, transposed=not options.transposed)
+    return ragged_dot_op(operands._replace(x=cotangent), back)
 
 
-ragged_dot_p.def_impl(functools.partial(xla.apply_primitive, ragged_dot_p))
-ragged_dot_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[ragged_dot_p] = _batch
-ad.primitive_jvps[ragged_dot_p] = _jvp
-ad.primitive_transposes[ragged_dot_p] = _transpose
-register_lowerings(ragged_dot_p, describe_ragged_dot, ragged_dot_shard)
+def _as_dot(operands: RaggedOperands, options: RaggedOptions) -> Dot:
+    """Each row meets one matrix, so the experts are not a batch axis."""
+    *stack, _, k, n = operands.qw.shape
+    return dot_with_weights(operands.x, (*stack, k, n), options.transposed)
+
+
+ragged_dot_op: Op[RaggedOperands, RaggedOptions, jax.Array] = define_op(
+    "ragged_dot", _describe, _lower, batch=_batch, jvp=_jvp, transpose=_transpose, as_dot=_as_dot
+)
