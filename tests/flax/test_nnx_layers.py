@@ -1,5 +1,7 @@
 """Each quantized layer against the Flax layer that holds its dequantized weights."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 from flax import nnx
 
 import jaxq
+from jaxq._src.flax.nnx.layers import QUANTIZED
 from jaxq._src.ops.contraction import einsum_folding
-from jaxq.nnx import Linear, Packed, quantize_model
+from jaxq.nnx import Experts, Linear, Packed, quantize_model
 from oracle import Call, weights_of
 
 # Every kernel here folds to matrices [K, N], so that few programs are compiled.
@@ -267,3 +270,23 @@ def test_every_layer_quantizes_its_input(format, activations):
 def test_linear_refuses_an_invalid_pair():
     with pytest.raises(ValueError, match="activations='fp8' cannot be used with int8 weights"):
         Linear(K, N, "int8", activations="fp8", rngs=nnx.Rngs(0))
+
+
+def test_layers_take_the_arguments_of_flax_s():
+    def names(function):
+        return set(inspect.signature(function).parameters)
+
+    hooks = {"dot_general", "promote_dtype"}  # They would compute something else than the kernel.
+    for layer in (Linear, Experts):
+        missing = names(nnx.Linear.__init__) - names(layer.__init__) - hooks
+        assert missing <= ({"preferred_element_type"} if layer is Experts else set())
+    for kind, quantized in QUANTIZED.items():
+        assert names(quantized.__call__) == names(kind.__call__)
+
+
+def test_precision_reaches_the_products_of_floats():
+    options = {"trainable": True, "precision": "highest", "rngs": nnx.Rngs(0)}
+    x = jnp.ones((2, K))
+    linear, experts = Linear(K, N, **options), Experts(1, K, N, **options)
+    for call in (lambda: linear(x), lambda: experts(x, jnp.array([2]))):
+        assert "Precision.HIGHEST" in str(jax.make_jaxpr(call)())

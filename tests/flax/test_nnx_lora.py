@@ -1,6 +1,7 @@
 """Adapters on packed layers: what they compute, training, saving, merging and memory."""
 
 import dataclasses
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,61 @@ def test_optax_trains_the_adapters_alone_and_they_can_be_saved(rng, tmp_path):
     merged = merge_lora(tuned, "int8")
     assert list(nnx.state(merged)) == ["kernel"]
     assert np.square(x @ weights_of(merged.kernel.matrix).dense - target).mean() < losses[0] / 50
+
+
+def through_a_model_file(tuned, fresh, path):
+    jaxq.save(path, tuned)
+    return jaxq.load(path, like=fresh)
+
+
+def through_a_file_into_a_float_model(tuned, fresh, path):
+    jaxq.save(path, tuned)
+    blank = nnx.eval_shape(lambda: nnx.Linear(K, N, use_bias=False, rngs=nnx.Rngs(0)))
+    return jaxq.load(path, like=nnx.Sequential(blank))
+
+
+def through_a_file_of_adapters(tuned, fresh, path):
+    jaxq.save(path, nnx.state(tuned, nnx.LoRAParam))
+    nnx.update(fresh, jaxq.load(path, like=nnx.state(fresh, nnx.LoRAParam)))
+    return fresh
+
+
+def through_a_file_without_like(tuned, fresh, path):
+    jaxq.save(path, nnx.state(tuned, nnx.LoRAParam))
+    nnx.update(fresh, jaxq.load(path))
+    return fresh
+
+
+def through_a_pickled_state(tuned, fresh, path):
+    nnx.update(fresh, pickle.loads(pickle.dumps(nnx.state(tuned, nnx.LoRAParam))))
+    return fresh
+
+
+def through_a_pickle(tuned, fresh, path):
+    return pickle.loads(pickle.dumps(tuned))
+
+
+@pytest.mark.parametrize(("saved", "other"), [(12, None), (None, 12)])
+@pytest.mark.parametrize(
+    "round_trip",
+    [
+        through_a_model_file,
+        through_a_file_into_a_float_model,
+        through_a_file_of_adapters,
+        through_a_file_without_like,
+        through_a_pickled_state,
+        through_a_pickle,
+    ],
+)
+def test_alpha_is_saved(rng, tmp_path, round_trip, saved, other):
+    weights, x = random_weights(rng, (K, N)), normal(rng, (8, K))
+    small = nnx.Sequential(packed_layer(weights))
+    tuned, fresh = (add_lora(small, RANK, alpha=a, rngs=nnx.Rngs(0)) for a in (saved, other))
+    update = set_adapter(rng, tuned.layers[0], 0.1)
+    restored = round_trip(tuned, fresh, tmp_path / "lora.safetensors")
+    assert restored.layers[0].lora_scale == (saved or RANK) / RANK
+    with jax.default_matmul_precision("highest"):
+        assert_product(restored(x), x, weights.dense + update)
 
 
 @pytest.mark.parametrize("scheme", [Scheme("int4", 32, False), Scheme("fp8", -1)], ids=str)

@@ -11,7 +11,7 @@ import jaxq.linen
 from jaxq._src.accelerate import packing, pieces
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.rules import Scheme
-from jaxq.nnx import Experts, add_lora, merge_lora, quantize_model
+from jaxq.nnx import Experts, Linear, add_lora, merge_lora, quantize_model
 from meshes import AUTO, EXPLICIT, assert_sharded, in_both_modes, make_mesh
 from oracle import assert_product, normal, sparse_weights, weights_of
 
@@ -57,6 +57,26 @@ def test_a_sharded_model_stays_sharded(rng, mode):
     for shardings in (nnx.get_named_sharding(state, mesh), planned):
         same = jax.tree.map(lambda a, s: a.sharding.spec == s.spec, state, shardings)
         assert jax.tree.all(same)
+
+
+@in_both_modes
+def test_layers_take_flax_s_metadata(mode):
+    mesh = make_mesh(mode)
+
+    def options(*stack):
+        return {
+            "use_bias": True,
+            "kernel_metadata": {"out_sharding": (*stack, None, "model"), "role": "up"},
+            "bias_metadata": {"out_sharding": (*stack, "model")},
+            "rngs": nnx.Rngs(0),
+        }
+
+    with jax.set_mesh(mesh):
+        layers = {(): Linear(K, N, **options()), (None,): Experts(2, K, N, **options(None))}
+    for stack, layer in layers.items():
+        assert layer.kernel.role == "up"
+        assert_sharded(layer.kernel.matrix, mesh, *stack, None, "model")
+        assert_sharded(layer.bias[...], mesh, *stack, "model")
 
 
 def test_host_weights_go_to_a_mesh_by_their_annotations(rng):

@@ -1,18 +1,21 @@
 """The experts of a mixture, as one layer."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype, Initializer, PrecisionLike
 from jax.typing import ArrayLike
 
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.accelerate.plan import Pack
 from jaxq._src.array.qarray import QArray, check_qarray
-from jaxq._src.flax.nnx.layers import find_adapter, single_kernel
+from jaxq._src.flax.nnx.adapters import Adaptable, find_adapter
+from jaxq._src.flax.nnx.layers import single_kernel
 from jaxq._src.flax.nnx.weights import Packed, pack_variable
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.ops.ragged.api import ragged_dot
@@ -25,12 +28,14 @@ from jaxq._src.runtime.meshes import in_auto_mesh, mesh_axes, with_auto_axes
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal(batch_axis=0)
 
 
-class Experts(nnx.Module):
+class Experts(Adaptable):
     """A `Linear` for each expert: a frozen, packed kernel [E, in, out] and an optional bias.
 
     The arguments are those of `Linear`, but there is no bias unless `use_bias` is set. To wrap
     weights that exist already, use `from_weights`.
     """
+
+    precision: PrecisionLike = None  # Release 0.1.0's pickles have none of their own.
 
     def __init__(
         self,
@@ -45,9 +50,12 @@ class Experts(nnx.Module):
         use_bias: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
         kernel_init: Initializer = _DEFAULT_KERNEL_INIT,
         bias_init: Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         scheme = Scheme.create(format, group_size, symmetric)
         shape = num_experts, in_features, out_features
@@ -56,9 +64,11 @@ class Experts(nnx.Module):
                 f"num_experts, in_features and out_features must be positive, got {shape}"
             )
         self.num_experts, self.in_features, self.out_features = shape
-        self.dtype, self.param_dtype = dtype, param_dtype
+        self.dtype, self.param_dtype, self.precision = dtype, param_dtype, precision
 
-        drawn: nnx.Param[Any] = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        drawn: nnx.Param[Any] = nnx.Param(
+            kernel_init(rngs.params(), shape, param_dtype), **kernel_metadata or {}
+        )
         if drawn.shape != shape:
             raise ValueError(f"kernel_init's result has shape {drawn.shape}, not {shape}")
         step = Pack(Folding(shape, inputs=(1,), batch=(0,)), scheme)
@@ -72,7 +82,8 @@ class Experts(nnx.Module):
             self.kernel = pack_variable(drawn, step, "the experts' kernel")
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
         if use_bias:
-            self.bias = nnx.Param(bias_init(rngs.params(), shape[::2], param_dtype))
+            bias = bias_init(rngs.params(), shape[::2], param_dtype)
+            self.bias = nnx.Param(bias, **bias_metadata or {})
 
     @classmethod
     def from_weights(
@@ -140,7 +151,8 @@ class Experts(nnx.Module):
         sizes = as_group_sizes(group_sizes, self.num_experts)
 
         def float_dot(rows: jax.Array, weights: jax.Array) -> jax.Array:
-            return _float_ragged_dot(rows.astype(x.dtype), weights.astype(x.dtype), sizes)
+            rows, weights = rows.astype(x.dtype), weights.astype(x.dtype)
+            return _float_ragged_dot(rows, weights, sizes, self.precision)
 
         # In float32, so that the result is rounded once and the bias's gradient is summed well.
         if isinstance(kernel, PackedKernel):
@@ -155,17 +167,18 @@ class Experts(nnx.Module):
         return y.astype(x.dtype)
 
 
-def _float_ragged_dot(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
+def _float_ragged_dot(
+    x: jax.Array, weights: jax.Array, sizes: jax.Array, precision: PrecisionLike
+) -> jax.Array:
     """JAX has no rule for it in an Explicit mesh, even where nothing is split."""
     of_x, of_weights = jax.typeof(x).sharding, jax.typeof(weights).sharding
     meshes = of_x.mesh, of_weights.mesh
     mesh = next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
     spec = jax.P(None, mesh_axes(of_weights.spec, weights.ndim)[-1])
-    return in_auto_mesh(mesh, _ragged_dot_in_float32, spec, x, weights, sizes)
-
-
-def _ragged_dot_in_float32(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return jax.lax.ragged_dot(x, weights, sizes, preferred_element_type=jnp.float32)
+    dot = functools.partial(
+        jax.lax.ragged_dot, precision=precision, preferred_element_type=jnp.float32
+    )
+    return in_auto_mesh(mesh, dot, spec, x, weights, sizes)
 
 
 def _bias_of_rows(bias: jax.Array, experts: jax.Array) -> jax.Array:

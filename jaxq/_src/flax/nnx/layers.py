@@ -1,16 +1,18 @@
 """Flax's layers with packed weights. Each keeps its base class's attributes and signatures."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype, Initializer, PrecisionLike
 
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.accelerate.plan import Pack
 from jaxq._src.flax import apply
+from jaxq._src.flax.nnx.adapters import Adaptable, find_adapter
 from jaxq._src.flax.nnx.weights import pack_variable
 from jaxq._src.ops.contraction import Folding, einsum_folding
 from jaxq._src.quantize.rules import Scheme
@@ -18,13 +20,13 @@ from jaxq._src.quantize.rules import Scheme
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class Linear(nnx.Linear):
+class Linear(nnx.Linear, Adaptable):
     """`nnx.Linear` with a frozen, packed kernel. The bias is an ordinary `nnx.Param`.
 
     `format`, `group_size` and `symmetric` are those of `jaxq.quantize`. `activations` is that of
     `jaxq.matmul`. The other arguments are those of `nnx.Linear`: the kernel is drawn in
     `param_dtype`, and then quantized. A `trainable` layer keeps it as a float Param instead, which
-    it rounds on every call, until `pack_model`.
+    it rounds on every call, until `pack_model`. `precision` applies to that, and to an adapter.
     """
 
     kernel: Any
@@ -42,10 +44,13 @@ class Linear(nnx.Linear):
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
         preferred_element_type: Dtype | None = None,
         kernel_init: Initializer = _DEFAULT_KERNEL_INIT,
         bias_init: Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, Any] | None = None,
+        bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
         scheme = Scheme.create(format, group_size, symmetric, activations)
         if min(in_features, out_features) < 1:
@@ -58,10 +63,13 @@ class Linear(nnx.Linear):
             use_bias=use_bias,
             dtype=dtype,
             param_dtype=param_dtype,
+            precision=precision,
             preferred_element_type=preferred_element_type,
             kernel_init=kernel_init,
             bias_init=bias_init,
             rngs=rngs,
+            kernel_metadata=kernel_metadata or {},
+            bias_metadata=bias_metadata or {},
         )
         step = Pack(Folding((in_features, out_features), inputs=(0,)), scheme)
         if trainable:
@@ -73,12 +81,12 @@ class Linear(nnx.Linear):
         return _place(apply.dense(_operands(self, inputs, out_sharding)), out_sharding)
 
 
-class LinearGeneral(nnx.LinearGeneral):
+class LinearGeneral(nnx.LinearGeneral, Adaptable):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         return _place(apply.dense(_operands(self, inputs, out_sharding), self.axis), out_sharding)
 
 
-class Einsum(nnx.Einsum):
+class Einsum(nnx.Einsum, Adaptable):
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
@@ -96,7 +104,7 @@ class Einsum(nnx.Einsum):
         return super().__call__(inputs, equation, out_sharding)
 
 
-class Embed(nnx.Embed):
+class Embed(nnx.Embed, Adaptable):
     """The table is one matrix [features, num_embeddings], which serves both methods."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
@@ -121,12 +129,6 @@ def find_rounding(layer: nnx.Module) -> Pack | None:
     """How a trainable layer rounds its float kernel."""
     rounding = vars(layer).get("rounding")
     return rounding if isinstance(rounding, Pack) else None
-
-
-def find_adapter(layer: Any) -> apply.Adapter | None:
-    if "lora_scale" not in vars(layer):
-        return None
-    return apply.Adapter(layer.lora_a[...], layer.lora_b[...], layer.lora_scale)
 
 
 def single_kernel(layer: nnx.Module, variable: nnx.Variable[Any]) -> Kernel:

@@ -11,9 +11,10 @@ from flax.typing import Dtype
 from jax.sharding import NamedSharding
 
 from jaxq._src.array.sharding import shard, sharding_of
+from jaxq._src.flax.apply import Adapter
 from jaxq._src.flax.merging import merge_adapter
+from jaxq._src.flax.nnx.adapters import attach_adapter, find_adapter, remove_adapter
 from jaxq._src.flax.nnx.experts import Experts
-from jaxq._src.flax.nnx.layers import find_adapter
 from jaxq._src.flax.nnx.survey import Site, clone_with_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.quantize.patterns import Patterns
@@ -74,9 +75,8 @@ def add_lora(
         *stack, k, n = site.kernel.matrix.shape
         bound = k**-0.5
         a = jax.random.uniform(rngs.params(), (*stack, k, rank), param_dtype, -bound, bound)
-        site.layer.lora_a = nnx.LoRAParam(a)
-        site.layer.lora_b = nnx.LoRAParam(jnp.zeros((*stack, rank, n), param_dtype))
-        site.layer.lora_scale = 1.0 if alpha is None else float(alpha) / rank
+        b = jnp.zeros((*stack, rank, n), param_dtype)
+        attach_adapter(site.layer, Adapter(a, b, 1.0 if alpha is None else alpha / rank))
     return result
 
 
@@ -97,7 +97,7 @@ def merge_lora(model: Model, format: Rule = None) -> Model:
         raise ValueError("the model has no adapter to merge; add_lora makes them")
     for index, site in enumerate(sites):
         _merge(site, format, jax.random.key(index))
-        del site.layer.lora_a, site.layer.lora_b, site.layer.lora_scale
+        remove_adapter(site.layer)
     return result
 
 

@@ -14,7 +14,7 @@ from jaxq._src.io.errors import PathLike
 from jaxq._src.io.own.file import NAME_IN_FOLDER, OwnFile, OwnFileWriter, write_own_file
 from jaxq._src.io.own.nest import SCALARS, Key, KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq._src.io.own.restore import Restorer
-from jaxq._src.io.own.walk import branch, is_nnx, unwrap
+from jaxq._src.io.own.walk import LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
 from jaxq._src.io.safetensors_file import SafetensorsFile
 
 
@@ -67,7 +67,12 @@ class _Saver:
         if len(set(map(str, keyed))) < len(keyed):
             raise ValueError(f"cannot save {join(path)!r}: two of its keys are the same as text")
         stored = {key: self.store(child, (*path, key)) for key, child in keyed.items()}
-        return type(node)(stored.values()) if type(node) in (list, tuple) else stored
+        if type(node) in (list, tuple):
+            return type(node)(stored.values())
+        for child in keyed.values():
+            if (scale := lora_scale_of(child)) is not None:
+                stored[LORA_SCALE] = scale
+        return stored
 
     def _store_leaf(self, leaf: Any, path: KeyPath) -> Any:
         if isinstance(leaf, PackedKernel):

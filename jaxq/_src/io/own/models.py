@@ -4,10 +4,13 @@ from typing import Any, Protocol
 
 from flax import nnx
 
+from jaxq._src.flax.apply import Adapter
+from jaxq._src.flax.nnx.adapters import attach_adapter
 from jaxq._src.flax.nnx.install import install
 from jaxq._src.flax.nnx.survey import Site, find_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.io.own.nest import KeyPath, StoredKernel, join
+from jaxq._src.io.own.walk import LORA_SCALE
 
 
 class Restorer(Protocol):
@@ -37,6 +40,8 @@ def restore_model(restorer: Restorer, like: Any, root: KeyPath) -> Any:
     for site in find_sites(model):
         sharers.setdefault(id(site.weights), []).append(site)
     packed = [variable for tied in sharers.values() for variable in _pack(restorer, tied, root)]
+    for site in find_sites(model):
+        _add_adapter(restorer, site, root)
     done = set(map(id, packed))
     state = nnx.state(model, lambda _, variable: id(variable) not in done, graph=True)
     nnx.update(model, restorer.restore(state, root))
@@ -60,6 +65,18 @@ def _pack(restorer: Restorer, tied: list[Site], root: KeyPath) -> list[Any]:
             raise restorer.mismatch(f"{join(path)!r} was packed along other axes")
         install(site, variables[leaf])
     return list(variables.values())
+
+
+def _add_adapter(restorer: Restorer, site: Site, root: KeyPath) -> None:
+    """Gives a layer the file's adapter, if it has none to fill."""
+    if not site.is_packed or "lora_b" in vars(site.layer):
+        return
+    for path in site.paths:
+        layer = (*root, *filter(None, path.split("/")))
+        if (scale := restorer.find((*layer, LORA_SCALE))) is not None:
+            paths = (*layer, "lora_a"), (*layer, "lora_b")
+            a, b = (restorer.restore(restorer.find(factor), factor) for factor in paths)
+            attach_adapter(site.layer, Adapter(a, b, scale))
 
 
 def _find_weights(restorer: Restorer, site: Site, root: KeyPath) -> KeyPath | None:

@@ -13,7 +13,7 @@ from jaxq._src.io.own import nest
 from jaxq._src.io.own.file import OwnFile
 from jaxq._src.io.own.nest import KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq._src.io.own.placement import Shardings, place
-from jaxq._src.io.own.walk import branch, is_nnx, unwrap
+from jaxq._src.io.own.walk import LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
 from jaxq._src.io.source import copy_from_file
 
 
@@ -34,7 +34,11 @@ class Restorer:
 
     def restore(self, like: Any, path: KeyPath) -> Any:
         if is_nnx(like, "Variable"):
-            return like.replace(self.restore(unwrap(like), path))
+            variable = like.replace(self.restore(unwrap(like), path))
+            scale = self.find((*path[:-1], LORA_SCALE))
+            if scale is not None and lora_scale_of(like) is not None:
+                variable.set_metadata(LORA_SCALE, scale)
+            return variable
         if is_nnx(like, "Pytree"):
             from jaxq._src.io.own.models import restore_model
 

@@ -12,6 +12,9 @@ from jaxq._src.io.own.nest import Key
 
 Children = dict[Key, Any]
 
+# The one piece of a Variable's metadata that changes results. It is saved beside the Variable.
+LORA_SCALE = "lora_scale"
+
 
 def is_nnx(node: Any, kind: str) -> bool:
     """Without importing Flax: if nobody has, none of its objects exist."""
@@ -21,6 +24,10 @@ def is_nnx(node: Any, kind: str) -> bool:
 
 def unwrap(node: Any) -> Any:
     return node.get_raw_value() if is_nnx(node, "Variable") else node
+
+
+def lora_scale_of(node: Any) -> float | None:
+    return node.get_metadata().get(LORA_SCALE) if is_nnx(node, "Variable") else None
 
 
 def branch(node: Any) -> tuple[Children, Callable[[Children], Any]] | None:
