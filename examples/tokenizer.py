@@ -22,7 +22,7 @@ class Tokenizer:
     def _read_gguf(self, path: Path) -> None:
         metadata = jaxq.io.open_source(path).metadata
         try:
-            self._codec = build_tokenizer(metadata).compile()
+            self._codec = _compiled(build_tokenizer(metadata))
             self._settings = special_tokens(metadata)
         except KeyError as missing:
             raise ValueError(f"{path}: its tokenizer lacks {missing}") from None
@@ -35,7 +35,7 @@ class Tokenizer:
         path = folder / "tokenizer.json"
         if not path.is_file():
             raise ValueError(f"{folder} has no tokenizer.json")
-        self._codec = tokenizers.Tokenizer.from_file(str(path)).compile()
+        self._codec = _compiled(tokenizers.Tokenizer.from_file(str(path)))
         self._settings = _read_optional(folder / "tokenizer_config.json")
         self._template = _chat_template(folder, self._settings)
         self.stop_tokens = _stop_tokens(folder)
@@ -65,6 +65,11 @@ class Tokenizer:
     def _special_token(self, name: str) -> str:
         token = self._settings.get(name) or ""
         return token["content"] if isinstance(token, dict) else token
+
+
+def _compiled(tokenizer: tokenizers.Tokenizer) -> Any:
+    """From tokenizers 1.0 on, only a compiled tokenizer encodes and decodes."""
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

@@ -82,7 +82,7 @@ def test_bad_gguf(tmp_path, content, message):
 def test_other_gguf_types_say_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     (tmp_path / "a.gguf").write_bytes(gguf_bytes({"w": (14, (1, 256), bytes(210))}))
-    with pytest.raises(BadFileError, match=r"pip install 'jaxq\[io\]'"):
+    with pytest.raises(BadFileError, match="`io` extra"):
         read(tmp_path / "a.gguf")
 
 

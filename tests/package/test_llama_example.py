@@ -359,7 +359,7 @@ def test_gguf_of_another_model_is_refused(tmp_path, keys, extra, message):
     ids=["smollm", "llama3", "sentencepiece"],
 )
 def test_tokenizer_from_gguf_metadata(tmp_path, keys, space, expected):
-    pytest.importorskip("tokenizers", "1")
+    pytest.importorskip("tokenizers")
     pytest.importorskip("jinja2")
     from tokenizer import Tokenizer
 

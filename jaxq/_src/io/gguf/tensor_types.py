@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxq._src.io.gguf import blocks
 from jaxq._src.io.repack import ROUNDED_BLOCK, Rows, round_to_int8
+from jaxq._src.runtime.extras import install_hint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ def block_type(type_id: int) -> BlockType:
         import gguf
     except ImportError:
         raise ValueError(
-            f"its type, {type_id}, is unknown without the gguf package: pip install 'jaxq[io]'"
+            f"its type, {type_id}, is unknown without the gguf package: {install_hint('io')}"
         ) from None
     if type_id not in gguf.GGML_QUANT_SIZES:
         raise ValueError(f"its type, {type_id}, is unknown to jaxq and to the gguf package")
