@@ -4,7 +4,8 @@ from jaxq import export, io, sharding  # noqa: F401
 from jaxq._src import old_paths  # noqa: F401
 from jaxq._src.accelerate.tree import quantize_tree
 from jaxq._src.array.codes import dequantize, from_codes, to_codes
-from jaxq._src.array.qarray import QArray, stack
+from jaxq._src.array.joining import concatenate, stack
+from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import shard
 from jaxq._src.io.own.checkpoint import load, save
 from jaxq._src.ops.attention.api import dot_product_attention
@@ -17,6 +18,7 @@ from jaxq._src.quantize.rounding import quantize
 
 __all__ = [
     "QArray",
+    "concatenate",
     "dequantize",
     "dot_product_attention",
     "explain",

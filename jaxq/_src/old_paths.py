@@ -6,10 +6,13 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from jaxq._src.array.qarray import QArray
+from jaxq._src.array.streams import Streams
+
 # Below `jaxq` then, and below `jaxq._src` now.
 _MOVED = {
     "array": "array.qarray",
-    "streams": "array.streams",
+    "streams": "old_paths",
     "transform": "array.transform",
     "layout": "formats.layout",
     "contraction": "ops.contraction",
@@ -34,6 +37,15 @@ _MOVED = {
     "io.source": "io.source",
     "cli": "cli.main",
 }
+
+
+class StreamArray:
+    """sub1's own class in release 0.1.0. An instance becomes a QArray as it is unpickled."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        storage = Streams(state.pop("k"), state.pop("part_channels"))
+        vars(self).update(state, storage=storage)
+        object.__setattr__(self, "__class__", QArray)
 
 
 def _find(home: str, name: str) -> Any:

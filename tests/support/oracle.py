@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxq
-from jaxq._src.array.streams import StreamArray
+from jaxq._src.array.packing import from_streams
 from jaxq._src.formats import dictionary, get_format
 
 BF16, F16, F32 = DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, np.float16, np.float32)]
@@ -121,7 +121,7 @@ class SparseWeights(Weights):
         longest = max(map(len, streams))
         codes = np.stack([np.pad(stream, (0, longest - len(stream))) for stream in streams])
         return jax.device_put(
-            StreamArray(
+            from_streams(
                 codes=codes.reshape(*stack, longest),
                 channel_scales=self.scales[..., 1, :].copy(),
                 lows=-self.scales[..., 0, :],

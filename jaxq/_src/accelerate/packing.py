@@ -15,9 +15,8 @@ from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.array.codes import dequantize, dequantize_channels
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import shard
-from jaxq._src.array.streams import StreamArray
 from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import TileFormat, pad_axis
+from jaxq._src.formats.layout import TileFormat
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.rounding import round_weights, warn_if_too_dense
 from jaxq._src.quantize.rules import Scheme
@@ -103,12 +102,14 @@ def rounding_error(original: Any, packed: PackedKernel) -> float | None:
     with jax.core.eval_context():
         if original.size <= pieces.PIECE_WEIGHTS:
             original, qw = jax.device_put((original, qw), home)
-            norms.append(_norms_of_matrices(packed.folding.fold(original), _at_common_size(qw)))
+            norms.append(
+                _norms_of_matrices(packed.folding.fold(original), qw.storage.at_common_size(qw))
+            )
         else:
             for index, channels, weights in pieces.cut(original, packed.folding):
                 matrix = jax.tree.map(lambda leaf, index=index: leaf[index], qw) if index else qw
                 run, matrix = jax.device_put((weights, matrix), home)
-                norms.append(_norms_of_run(run, _at_common_size(matrix), channels.start))
+                norms.append(_norms_of_run(run, qw.storage.at_common_size(matrix), channels.start))
                 jax.block_until_ready(norms[-1])  # Or the host would queue every piece at once.
         scaled = [(float(peak) * float(a), float(peak) * float(b)) for peak, a, b in norms]
     error, size = (math.hypot(*column) for column in zip(*scaled, strict=True))
@@ -159,14 +160,6 @@ def _is_split(array: Any) -> bool:
 
 def _replicated(sharding: Sharding | None) -> Sharding | None:
     return sharding.update(spec=jax.P()) if isinstance(sharding, NamedSharding) else sharding
-
-
-def _at_common_size(qw: QArray) -> QArray:
-    """Pads sub1's stream to a power of two, or every layer would compile a reader of its own."""
-    if not isinstance(qw, StreamArray):
-        return qw
-    length = 1 << (qw.codes.shape[-1] - 1).bit_length()
-    return dataclasses.replace(qw, codes=pad_axis(qw.codes, -1, length))
 
 
 @jax.jit

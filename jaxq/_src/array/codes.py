@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq._src.array.qarray import Codes, QArray, check_qarray
+from jaxq._src.array.packing import pack, pack_streams
+from jaxq._src.array.qarray import QArray, check_qarray
 from jaxq._src.array.sharding import shard
-from jaxq._src.array.streams import pack_streams
+from jaxq._src.array.storage import Codes
 from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import GROUP_SIZES, TILE_N, Format, TileFormat, count_groups, pad_axis
-from jaxq._src.formats.scales import split_scales
+from jaxq._src.formats.layout import GROUP_SIZES, Format, TileFormat, count_groups
 from jaxq._src.runtime.checks import (
     as_array,
     as_float_array,
@@ -97,34 +97,7 @@ def dequantize_channels(qw: QArray, channels: jax.Array) -> jax.Array:
 def _look_up(qw: QArray, channels: jax.Array) -> jax.Array:
     k, n = qw.shape
     flat = jnp.clip(channels.reshape(-1).astype(jnp.int32), 0, n - 1)
-    return _weights(qw, qw._unpack_channels(flat)).T.reshape(*channels.shape, k)
-
-
-@functools.partial(jax.jit, static_argnames=("codec", "group_size"))
-def pack(
-    codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat, group_size: int
-) -> QArray:
-    """`from_codes` for arguments that are known to be valid."""
-    k, n = codes.shape[-2:]
-    if jnp.issubdtype(codes.dtype, jnp.floating):
-        # A traced NaN cannot be refused, and kernels do not decode one. It spoils the scales.
-        spoiled = jnp.isnan(codes)
-        scales = jnp.where(spoiled.any(axis=-2, keepdims=True), jnp.nan, scales)
-        codes = jnp.where(spoiled, 0, codes).astype(codec.code_dtype)
-    channel_scales, group_scales = split_scales(
-        scales.astype(jnp.float32), zeros, codec, group_size
-    )
-    return QArray(
-        codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
-        channel_scales=channel_scales,
-        group_scales=None if group_scales is None else pad_axis(group_scales, -1, TILE_N),
-        zeros=None if zeros is None else pad_axis(zeros.astype(jnp.float16), -1, TILE_N),
-        transform=None,
-        codec=codec,
-        group_size=group_size,
-        k_padding=-k % codec.tile_k,
-        n_padding=-n % TILE_N,
-    )
+    return _weights(qw, qw.storage.unpack_channels(qw, flat)).T.reshape(*channels.shape, k)
 
 
 @jax.jit
@@ -133,7 +106,7 @@ def _unpack(qw: QArray) -> Codes:
     *stack, _, n = mesh_axes(spec, qw.ndim)
     per_group = jax.P(*stack, None, n)
     specs = spec, per_group, None if qw.zeros is None else per_group
-    return with_auto_axes(type(qw)._unpack, specs, jax.lax.stop_gradient(qw))
+    return with_auto_axes(qw.storage.unpack, specs, jax.lax.stop_gradient(qw))
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
@@ -148,7 +121,7 @@ def _explicit_spec(qw: QArray) -> jax.P:
 
 def _weights(qw: QArray, unpacked: Codes) -> jax.Array:
     """float32 [..., K, channels], from some or all of the unpacked channels of `qw`."""
-    weights = qw._scale(*unpacked)
+    weights = qw.storage.weights(qw, unpacked)
     return weights if qw.transform is None else qw.transform.undo(weights.mT).mT
 
 

@@ -4,8 +4,6 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from jaxq._src.array.qarray import QArray, check_qarray
-from jaxq._src.array.streams import StreamArray, split_stream
-from jaxq._src.formats.layout import TILE_N
 from jaxq._src.runtime.meshes import MeshAxes, constrain, count_shards, known_sharding, mesh_axes
 
 
@@ -32,8 +30,7 @@ def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
         placed: QArray = jax.device_put(qw, sharding)
         return placed
     channel_shards = count_shards(_logical_axes(qw, sharding.spec)[-1], sharding.mesh)
-    if isinstance(qw, StreamArray) and qw.shape[-1] % channel_shards == 0:
-        qw = split_stream(qw, channel_shards)
+    qw = qw.storage.for_shards(qw, channel_shards)
     specs = leaf_specs(qw, sharding.spec, sharding.mesh)
     sharded: QArray = jax.tree.map(
         lambda leaf, spec: constrain(leaf, sharding.update(spec=spec)), qw, specs
@@ -89,17 +86,15 @@ def _check_split(qw: QArray, axes: tuple[MeshAxes, ...], mesh: Mesh | AbstractMe
     *_, k, n = qw.shape
     for axis, (size, shards) in enumerate(zip(qw.shape, stack, strict=False)):
         _check_axis(qw, f"axis {axis}", size, shards, 1)
-    if not isinstance(qw, StreamArray):
-        _check_axis(qw, "K", k, k_shards, qw._k_step)
-        _check_axis(qw, "N", n, n_shards, TILE_N)
-        return
-    if k_shards > 1:
+    if (step := qw.storage.input_step(qw)) is not None:
+        _check_axis(qw, "K", k, k_shards, step)
+    elif k_shards > 1:
         raise ValueError(
             f"{qw!r} cannot be split along K over {k_shards} devices, because a channel's codes "
             "can only be read from their start. No K would work: split N, over a number of devices "
             f"that divides {n}, or use ternary"
         )
-    _check_axis(qw, "N", n, n_shards, 1)
+    _check_axis(qw, "N", n, n_shards, qw.storage.channel_step)
     if qw._blocks[1] % n_shards:
         raise ValueError(
             f"the codes of {qw!r} are not laid out for {n_shards} shards along N; place it with "

@@ -1,60 +1,41 @@
-"""The QArray of sub1, which holds a stream of codes in place of tiles."""
+"""The storage of sub1: a stream of codes for each matrix, whose length depends on the weights."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.array.qarray import Codes, Leaves, QArray, register
-from jaxq._src.array.transform import InputTransform
+from jaxq._src.array.storage import Channels, Codes, Fields, Leaves, Q, Storage
 from jaxq._src.formats import sub1
-from jaxq._src.formats.layout import PER_CHANNEL
+from jaxq._src.formats.layout import Format, ceil_div, pad_axis
 from jaxq._src.runtime.meshes import mesh_axes
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class StreamArray(QArray):
-    """A weight is 0, its channel's low level, or its high level, which is `channel_scales`."""
-
-    codes: jax.Array  # uint16 [..., L]
-    lows: jax.Array  # float32 [..., N]
-    starts: jax.Array  # int32 [..., N]
+@dataclasses.dataclass(frozen=True)
+class Streams(Storage):
     k: int
-    # The stream is made of parts of one length, each for this many channels: by default, all.
-    part_channels: int = 0
+    part_channels: int  # A stream is made of parts of one length, each for this many channels.
 
-    transform: InputTransform | None = None
-    group_scales: None = None
-    zeros: None = None
-    codec: Any = sub1.SUB1
-    group_size: int = PER_CHANNEL
-    k_padding: int = 0
-    n_padding: int = 0
+    matrix_axes = 1
+    channel_step = 1
+    dequantizes_to_half = False
 
-    _MATRIX_AXES = 1
-    _dequantizes_to_half = False
+    def leaf_names(self, codec: Format) -> tuple[str, ...]:
+        return "codes", "channel_scales", "lows", "starts", "transform"
 
-    def __post_init__(self) -> None:
-        if not self.part_channels and (shape := getattr(self.starts, "shape", ())):
-            object.__setattr__(self, "part_channels", shape[-1])
+    def shape(self, qw: Fields) -> tuple[int, ...]:
+        return (*qw.codes.shape[:-1], self.k, *np.shape(starts_of(qw))[-1:])
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.k, *np.shape(self.starts)[-1:])
-
-    def _handler_operands(self) -> tuple[jax.Array, ...]:
-        return self.codes, self.channel_scales, self.lows, self.starts
-
-    def _expected_leaves(self) -> Leaves:
-        *stack, length = self.codes.shape
-        per_channel = (*stack, self.shape[-1])
-        if self.part_channels and self.shape[-1] % self.part_channels:
+    def expected_leaves(self, qw: Fields) -> Leaves:
+        *stack, length = qw.codes.shape
+        per_channel = (*stack, qw.shape[-1])
+        if qw.shape[-1] % self.part_channels:
             raise ValueError(
-                f"{self!r} was sliced from a stream that holds {self.part_channels} channels in "
+                f"{qw!r} was sliced from a stream that holds {self.part_channels} channels in "
                 "one piece; jaxq.shard lays sub1 out for a split along N"
             )
         return {
@@ -64,94 +45,125 @@ class StreamArray(QArray):
             "lows": (jnp.float32, per_channel),
         }
 
-    def _unpack(self) -> Codes:
+    def handler_operands(self, qw: Fields) -> tuple[jax.Array, ...]:
+        return qw.codes, qw.channel_scales, lows_of(qw), starts_of(qw)
+
+    def unpack(self, qw: Fields) -> Codes:
         decode = jnp.vectorize(functools.partial(sub1.decode, k=self.k), signature="(l),(n)->(n,k)")
-        return decode(self.codes, self.starts).mT, self._sizes, None
+        return decode(qw.codes, qw.starts).mT, _sizes(qw), None
 
-    def _unpack_channels(self, channels: jax.Array) -> Codes:
-        codes = sub1.decode_channels(self.codes, self.starts, self.k, channels)
-        return codes.T, self._sizes[:, channels], None
+    def unpack_channels(self, qw: Fields, channels: jax.Array) -> Codes:
+        codes = sub1.decode_channels(qw.codes, starts_of(qw), self.k, channels)
+        return codes.T, _sizes(qw)[:, channels], None
 
-    def _scale(self, codes: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> jax.Array:
-        negative, positive = jnp.split(scales, 2, axis=-2)
-        return codes.astype(jnp.float32) * jnp.where(codes < 0, negative, positive)
+    def weights(self, qw: Fields, unpacked: Codes) -> jax.Array:
+        codes, sizes, _ = unpacked
+        return sub1.weights(codes, sizes)
 
-    def _padded_to_stack_with(self, others: Sequence[QArray]) -> Self:
-        *stack, length = self.codes.shape
-        _, parts = self._blocks
-        missing = (max(other.codes.shape[-1] for other in others) - length) // parts
-        if not missing:
-            return self
-        widths = [(0, 0)] * (len(stack) + 1) + [(0, missing)]
-        codes = jnp.pad(self.codes.reshape(*stack, parts, -1), widths).reshape(*stack, -1)
-        moves = np.arange(self.shape[-1], dtype=np.int32) // self.part_channels * missing
-        starts = self.starts + np.broadcast_to(moves, self.starts.shape)
-        return dataclasses.replace(self, codes=codes, starts=starts)
+    def take_channels(self, qw: Q, channels: Channels) -> Q:
+        if isinstance(qw.codes, jax.core.Tracer) or isinstance(channels, jax.core.Tracer):
+            codes, starts = self._gather_windows(qw, jnp.asarray(channels))
+        else:
+            codes, starts = map(jnp.asarray, self._lay_out(qw, np.asarray(channels), parts=1))
+        channels = jnp.asarray(channels)
+        return dataclasses.replace(
+            qw,
+            codes=codes,
+            starts=starts,
+            channel_scales=jnp.asarray(qw.channel_scales)[..., channels],
+            lows=jnp.asarray(qw.lows)[..., channels],
+            storage=Streams(self.k, len(channels)),
+        )
 
-    @property
-    def _blocks(self) -> tuple[int, int]:
-        return 1, self.shape[-1] // self.part_channels if self.part_channels else 1
+    def join_channels(self, arrays: Sequence[Q]) -> Q:
+        lengths = [qw.codes.shape[-1] for qw in arrays]
+        starts = [
+            starts_of(qw) - starts_of(qw)[..., :1] + sum(lengths[:index])
+            for index, qw in enumerate(arrays)
+        ]
+        leaves: dict[str, Any] = {
+            name: jnp.concatenate([getattr(qw, name) for qw in arrays], -1)
+            for name in ("codes", "channel_scales", "lows")
+        }
+        joined = dataclasses.replace(arrays[0], starts=jnp.concatenate(starts, -1), **leaves)
+        return self.unsharded(joined)
 
-    def _leaf_specs(self, *axes: Any) -> Self:
+    def blocks(self, qw: Fields) -> tuple[int, int]:
+        return 1, qw.shape[-1] // self.part_channels
+
+    def input_step(self, qw: Fields) -> None:
+        return None
+
+    def leaf_specs(self, qw: Fields, *axes: Any) -> dict[str, Any]:
         *stack, _, n = axes
-        specs: dict[str, Any] = dict.fromkeys(self._expected_leaves(), jax.P(*stack, n))
-        transform = jax.tree.map(lambda _: jax.P(*stack, None), self.transform)
-        return dataclasses.replace(self, transform=transform, **specs)
+        return dict.fromkeys(self.expected_leaves(qw), jax.P(*stack, n))
 
-    def _logical_spec(self, of_codes: jax.P) -> jax.P:
-        *stack, n = mesh_axes(of_codes, self.ndim - 1)
+    def logical_spec(self, qw: Fields, of_codes: jax.P) -> jax.P:
+        *stack, n = mesh_axes(of_codes, len(qw.shape) - 1)
         return jax.P(*stack, None, n)
 
-    @property
-    def _sizes(self) -> jax.Array:
-        """[..., 2, N]: what the codes -1 and 1 are multiplied by."""
-        return jnp.stack([-self.lows, self.channel_scales], axis=-2)
+    def for_shards(self, qw: Q, shards: int) -> Q:
+        n = qw.shape[-1]
+        is_abstract = isinstance(qw.codes, jax.core.Tracer | jax.ShapeDtypeStruct)
+        if n % shards or self.blocks(qw)[1] % shards == 0 or is_abstract:
+            return qw
+        codes, starts = self._lay_out(qw, np.arange(n), shards)
+        storage = Streams(self.k, n // shards)
+        return dataclasses.replace(qw, codes=codes, starts=starts, storage=storage)
+
+    def unsharded(self, qw: Q) -> Q:
+        return dataclasses.replace(qw, storage=Streams(self.k, qw.shape[-1]))
+
+    def stackable(self, arrays: Sequence[Q]) -> list[Q]:
+        if any(qw.storage != self for qw in arrays):
+            arrays = [self.unsharded(qw) for qw in arrays]
+        longest = max(qw.codes.shape[-1] for qw in arrays)
+        return [_pad_parts(qw, longest) for qw in arrays]
+
+    def at_common_size(self, qw: Q) -> Q:
+        length = 1 << (qw.codes.shape[-1] - 1).bit_length()
+        return dataclasses.replace(qw, codes=pad_axis(qw.codes, -1, length))
+
+    def _lay_out(self, qw: Fields, channels: np.ndarray, parts: int) -> tuple[Any, Any]:
+        """New `codes` and `starts` for the given channels, made on the host."""
+        *stack, k, n = qw.shape
+        streams = np.asarray(qw.codes).reshape(-1, qw.codes.shape[-1])
+        starts = np.asarray(qw.starts).reshape(-1, n)
+        codes, starts = sub1.lay_out(streams, starts, k, channels, parts)
+        return codes.reshape(*stack, -1), starts.reshape(*stack, -1)
+
+    def _gather_windows(self, qw: Fields, channels: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`_lay_out` where lengths are not known: each channel gets room for the longest."""
+        room = min(qw.codes.shape[-1], ceil_div(self.k, 2))  # A code covers two inputs or more.
+        begins = (starts_of(qw) - starts_of(qw)[..., :1])[..., channels]
+        places = jnp.repeat(begins, room, axis=-1)
+        places += jnp.broadcast_to(jnp.tile(jnp.arange(room), len(channels)), places.shape)
+        starts = jnp.arange(len(channels), dtype=jnp.int32) * room
+        codes = jnp.take_along_axis(qw.codes, places, axis=-1, mode="clip")
+        return codes, jnp.broadcast_to(starts, begins.shape)
 
 
-register(
-    StreamArray, ("codes", "channel_scales", "lows", "starts", "transform"), ("k", "part_channels")
-)
+def lows_of(qw: Fields) -> jax.Array:
+    return cast(jax.Array, qw.lows)
 
 
-def pack_streams(codes: jax.Array, scales: jax.Array) -> StreamArray:
-    """Concrete codes [..., K, N] in -1..1, and the sizes [..., 1 or 2, N] of the levels."""
-    require_concrete(codes, "codes")
-    *stack, k, n = codes.shape
-    with jax.ensure_compile_time_eval():
-        channels = np.asarray(codes.astype(jnp.int8).mT).reshape(-1, n, k)
-        streams, offsets = zip(*map(sub1.encode, channels), strict=True)
-        longest = max(map(len, streams))
-        padded = np.stack([np.pad(stream, (0, longest - len(stream))) for stream in streams])
-        # Only a single device can be followed: the leaves have other axes than the codes.
-        device = codes.device if codes.committed and len(codes.devices()) == 1 else None
-        scales = scales.astype(jnp.float32)
-        return StreamArray(
-            codes=jax.device_put(padded.reshape(*stack, longest), device),
-            channel_scales=scales[..., -1, :],
-            lows=-scales[..., 0, :],
-            starts=jax.device_put(np.stack(offsets)[:, :-1].reshape(*stack, n), device),
-            k=k,
-        )
+def starts_of(qw: Fields) -> jax.Array:
+    return cast(jax.Array, qw.starts)
 
 
-def split_stream(qw: StreamArray, shards: int) -> StreamArray:
-    """The same weights, in a stream whose equal slices hold the channels of each shard."""
-    if qw._blocks[1] % shards == 0 or isinstance(qw.codes, jax.core.Tracer | jax.ShapeDtypeStruct):
+def _sizes(qw: Fields) -> jax.Array:
+    """[..., 2, N]: what the codes -1 and 1 are multiplied by."""
+    return jnp.stack([-lows_of(qw), qw.channel_scales], axis=-2)
+
+
+def _pad_parts(qw: Q, length: int) -> Q:
+    *stack, own_length = qw.codes.shape
+    n, (_, parts) = qw.shape[-1], qw.storage.blocks(qw)
+    missing = (length - own_length) // parts
+    if not missing:
         return qw
-    *stack, k, n = qw.shape
-    streams = np.asarray(qw.codes).reshape(-1, qw.codes.shape[-1])
-    starts = np.asarray(qw.starts).reshape(-1, n)
-    codes, starts = sub1.split(streams, starts, k, shards)
-    leaves: dict[str, Any] = {
-        "codes": codes.reshape(*stack, -1),
-        "starts": starts.reshape(*stack, n),
-    }
-    return dataclasses.replace(qw, part_channels=n // shards, **leaves)
-
-
-def require_concrete(array: jax.Array, name: str) -> None:
-    if isinstance(array, jax.core.Tracer):
-        raise TypeError(
-            f"sub1 needs concrete {name}, because its size depends on their values; pack them "
-            "outside jit, vmap, grad and eval_shape, and pass the QArray in"
-        )
+    widths = [(0, 0)] * (len(stack) + 1) + [(0, missing)]
+    codes = jnp.pad(qw.codes.reshape(*stack, parts, -1), widths).reshape(*stack, -1)
+    moves = np.arange(n, dtype=np.int32) // (n // parts) * missing
+    starts = starts_of(qw) + np.broadcast_to(moves, (*stack, n))
+    return dataclasses.replace(qw, codes=codes, starts=starts)

@@ -5,9 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxq._src.array.codes import pack
+from jaxq._src.array.packing import pack, pack_streams
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.streams import pack_streams
 from jaxq._src.calibrate.grid import Grid, divide, search_grid
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis

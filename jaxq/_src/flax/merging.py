@@ -6,8 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxq._src.array.codes import dequantize, pack, to_codes
-from jaxq._src.array.qarray import QArray, stack
+from jaxq._src.array.codes import dequantize, to_codes
+from jaxq._src.array.joining import stack
+from jaxq._src.array.packing import pack
+from jaxq._src.array.qarray import QArray
 from jaxq._src.flax.apply import Adapter
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis

@@ -47,16 +47,22 @@ def encode(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(stream), np.asarray(offsets)
 
 
-def split(
-    streams: np.ndarray, starts: np.ndarray, k: int, parts: int
+def weights(codes: jax.Array, sizes: jax.Array) -> jax.Array:
+    """Codes [..., K, N] times the sizes [..., 2, N] of the negative and the positive level."""
+    negative, positive = jnp.split(sizes, 2, axis=-2)
+    return codes.astype(jnp.float32) * jnp.where(codes < 0, negative, positive)
+
+
+def lay_out(
+    streams: np.ndarray, starts: np.ndarray, k: int, channels: np.ndarray, parts: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Streams [S, L] and starts [S, N], anew: each of the parts is padded to the longest."""
+    """Streams [S, L] and starts [S, N], anew for the given channels, in parts of one length."""
     spans = [_spans(*matrix, k) for matrix in zip(streams, starts, strict=True)]
-    begins, lengths = (np.stack(column) for column in zip(*spans, strict=True))
+    begins, lengths = (np.stack(column)[:, channels] for column in zip(*spans, strict=True))
     by_part = lengths.reshape(len(streams), parts, -1)
     longest = max(by_part.sum(axis=-1).max(), 1)
     moved = by_part.cumsum(axis=-1) - by_part + longest * np.arange(parts)[:, None]
-    moved = moved.reshape(starts.shape)
+    moved = moved.reshape(lengths.shape)
     padded = np.zeros((len(streams), parts * longest), np.uint16)
     for index, counts in enumerate(lengths):
         within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)

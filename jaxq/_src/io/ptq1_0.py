@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxq._src.array.codes import pack, to_codes
+from jaxq._src.array.codes import to_codes
+from jaxq._src.array.packing import pack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, pad_axis
 from jaxq._src.formats.ternary import DIGITS_PER_BYTE, TERNARY, join_digits

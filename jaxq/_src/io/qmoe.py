@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxq._src.array.packing import from_streams
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.streams import StreamArray
+from jaxq._src.array.streams import lows_of
 from jaxq._src.formats import sub1
 from jaxq._src.io.checks import as_size, check_exportable, narrow_scales
 from jaxq._src.io.streams import check_stream, strip_padding
@@ -34,7 +35,7 @@ def from_qmoe(w_comp: ArrayLike, row_off: ArrayLike, ter_minmax: ArrayLike, k: i
         levels = levels.astype(np.float32).reshape(n, 2)
     if not np.isfinite(levels).all():
         raise ValueError("ter_minmax holds NaN or Inf, or values too large for float32")
-    return StreamArray(
+    return from_streams(
         codes=jnp.array(stream),
         channel_scales=jnp.asarray(levels[:, 1]),
         lows=jnp.asarray(levels[:, 0]),
@@ -49,13 +50,10 @@ def to_qmoe(qw: QArray, *, round_scales: bool = False) -> tuple[np.ndarray, np.n
     Levels that bfloat16 cannot hold exactly are refused, unless `round_scales` is set.
     """
     check_exportable(qw, sub1.SUB1.name, "QMoE")
-    if not isinstance(qw, StreamArray) or qw.ndim != 2:
-        raise ValueError(
-            f"QMoE holds one matrix, but qw is {qw!r}; take one from the stack with "
-            "jax.tree.map(lambda leaf: leaf[i], qw)"
-        )
-    levels = np.stack([qw.lows, qw.channel_scales], axis=-1).reshape(-1)
+    if qw.ndim != 2:
+        raise ValueError(f"QMoE holds one matrix, but qw is {qw!r}; take one from the stack: qw[i]")
+    levels = np.stack([lows_of(qw), qw.channel_scales], axis=-1).reshape(-1)
     levels = narrow_scales(levels, jnp.bfloat16, round_scales, "QMoE")
-    stream, offsets = strip_padding(np.asarray(qw.codes), np.asarray(qw.starts), qw.k)
-    check_stream(stream, offsets, qw.k, "qw.codes", "qw.starts")
+    stream, offsets = strip_padding(np.asarray(qw.codes), np.asarray(qw.starts), qw.shape[0])
+    check_stream(stream, offsets, qw.shape[0], "qw.codes", "qw.starts")
     return stream.view(np.int16), offsets, levels

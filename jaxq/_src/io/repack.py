@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxq._src.array.codes import pack
+from jaxq._src.array.packing import pack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, TileFormat, ceil_div

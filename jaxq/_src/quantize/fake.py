@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxq._src.array.codes import dequantize
+from jaxq._src.formats import sub1
 from jaxq._src.formats.activations import quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL, Format, TileFormat, pad_axis
 from jaxq._src.quantize.rounding import check_arguments, round_to_extremes, round_weights
@@ -52,7 +52,4 @@ def _straight_through(function: Callable[[jax.Array], jax.Array], x: jax.Array) 
 def _round_trip(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> jax.Array:
     if isinstance(codec, TileFormat):
         return dequantize(round_weights(w, codec, group_size, symmetric), w.dtype)
-    codes, sizes = round_to_extremes(w)
-    negative, positive = jnp.split(sizes, 2, axis=-2)
-    rounded: jax.Array = codes * jnp.where(codes < 0, negative, positive)
-    return rounded.astype(w.dtype)
+    return sub1.weights(*round_to_extremes(w)).astype(w.dtype)

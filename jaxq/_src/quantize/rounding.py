@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jaxq._src.array.codes import pack
+from jaxq._src.array.packing import pack, pack_streams, require_concrete
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import leaf_specs, shard
-from jaxq._src.array.streams import StreamArray, pack_streams, require_concrete
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, Format, TileFormat, pad_axis
 from jaxq._src.formats.scales import join_scales, round_to_half, split_scales
+from jaxq._src.formats.sub1 import SUB1
 from jaxq._src.formats.ternary import TERNARY
 from jaxq._src.quantize.search import nearest_codes, search_asymmetric, search_symmetric
 from jaxq._src.runtime.checks import as_float_array, check_matrix, is_finite_float32, require
@@ -74,7 +74,7 @@ def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool)
 
 def compare_with_ternary(qw: QArray) -> str | None:
     """Both sizes in words, if `qw` is sub1 and ternary would be no larger."""
-    if not isinstance(qw, StreamArray):
+    if qw.codec != SUB1:
         return None
     ternary = jax.eval_shape(
         lambda w: round_weights(w, TERNARY, TERNARY.default_group_size, True),

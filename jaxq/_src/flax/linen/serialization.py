@@ -9,15 +9,13 @@ from flax import serialization
 
 from jaxq._src.accelerate.kernels import PackedKernel, TrainableKernel
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.streams import StreamArray
 
 _current_path: Callable[[], str] = serialization.current_path  # Of what is being restored.
 
 
 def register_kernels() -> None:
     register: Any = serialization.register_serialization_state
-    for kind in (QArray, StreamArray):
-        register(kind, _qarray_state, _restore_qarray, override=True)
+    register(QArray, _qarray_state, _restore_qarray, override=True)
     for holder, field in ((PackedKernel, "matrix"), (TrainableKernel, "weights")):
         register(holder, *_as_its_field(field), override=True)
 
@@ -37,7 +35,7 @@ def _restore_qarray(target: QArray, state: Any) -> QArray:
     leaves = [state[repr(target)][name] for name in expected[repr(target)]]
     qw: QArray = jax.tree.unflatten(jax.tree.structure(target), leaves)
     # The stored stream need not be laid out for the target's shards.
-    return dataclasses.replace(qw, part_channels=0) if isinstance(qw, StreamArray) else qw
+    return qw.storage.unsharded(qw)
 
 
 def _as_its_field(field: str) -> tuple[Any, Any]:

@@ -16,7 +16,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from jaxq._src.accelerate.packing import pack_kernel_quietly
 from jaxq._src.accelerate.plan import Pack
-from jaxq._src.array.qarray import QArray, stack
+from jaxq._src.array.joining import stack
+from jaxq._src.array.qarray import QArray
 from jaxq._src.calibrate.fitting import Fitter, Matrix
 from jaxq._src.calibrate.marker import replicate
 from jaxq._src.calibrate.run import Pair

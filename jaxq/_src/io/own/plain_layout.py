@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.array.qarray import Leaves, QArray
-from jaxq._src.array.streams import StreamArray
+from jaxq._src.array.packing import from_streams
+from jaxq._src.array.qarray import QArray
+from jaxq._src.array.storage import Leaves
 from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import (
@@ -98,7 +99,7 @@ def to_parts(qw: QArray) -> Parts:
     """`qw` has NumPy leaves. Raises ValueError if `from_parts` would refuse the result."""
     k, n = qw.shape[-2:]
     parts: dict[str, Any] = {"channel_scales": qw.channel_scales}
-    if isinstance(qw, StreamArray):
+    if not isinstance(qw.codec, TileFormat):
         codes, starts = np.asarray(qw.codes), np.asarray(qw.starts)
         parts["codes"], parts["offsets"] = join_streams(codes, starts, k)
         parts["lows"] = qw.lows
@@ -131,7 +132,7 @@ def from_parts(record: Record, parts: Parts) -> QArray:
     if not isinstance(codec, TileFormat):
         codes, starts = jax.device_put(split_streams(parts["codes"], parts["offsets"], k))
         levels = {name: copy(name) for name in ("channel_scales", "lows")}
-        return StreamArray(codes=codes, starts=starts, k=k, transform=transform, **levels)
+        return from_streams(codes=codes, starts=starts, k=k, transform=transform, **levels)
     return QArray(
         # Waiting keeps one tensor's temporaries alive at a time, and ends the use of the file.
         codes=_to_tiles(parts["codes"], codec, k).block_until_ready(),

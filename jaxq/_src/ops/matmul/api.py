@@ -180,3 +180,6 @@ def _multiply_stack(operands: Operands, options: Options) -> jax.Array:
     y = _multiply(Operands(jnp.moveaxis(rows, paired, front), qw, bias, x_scale), options)
     y = jnp.moveaxis(y, front, paired)
     return y[..., 0, :] if x.ndim == 1 else y
+
+
+QArray._matmul = matmul  # For `x @ qw`.
