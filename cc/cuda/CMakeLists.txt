@@ -1,14 +1,21 @@
-add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu sub1 /
-            kernels.cu attention / launch.cu attention / prepare.cu) set(targets jaxq_cuda)
+add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu stage.cu sub1/kernels.cu
+  attention/launch.cu attention/prepare.cu)
+set(targets jaxq_cuda)
 
-#One object per kernel and format, so that they compile in parallel.
-    foreach (format Int8 Int4 Fp8 Int2 Ternary)
-        add_library(jaxq_cuda_${format} OBJECT decode / launch.cu gemm / wgmma.cu gemm /
-                    mma.cu gemm / dp4a.cu)
-            target_compile_definitions(jaxq_cuda_${format} PRIVATE JAXQ_DECODER = ${format})
-                target_link_libraries(jaxq_cuda PRIVATE jaxq_cuda_${format})
-                    list(APPEND targets jaxq_cuda_${format}) endforeach()
+set(format_table "${PROJECT_SOURCE_DIR}/cc/formats/formats.h")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${format_table}")
+file(READ "${format_table}" source)
+string(REGEX MATCH "using AnyDecoder =[ \n]+OneOf<([^>]+)>" _ "${source}")
+string(REGEX MATCHALL "[A-Za-z0-9]+" decoders "${CMAKE_MATCH_1}")
 
-                        foreach (target IN LISTS targets)
-                            target_compile_options(${target} PRIVATE-- expt - relaxed - constexpr -
-                                                       Xfatbin = -compress - all) endforeach()
+# One object for each decoder, so that they compile in parallel.
+foreach(decoder IN LISTS decoders)
+  add_library(jaxq_cuda_${decoder} OBJECT kernels.cu)
+  target_compile_definitions(jaxq_cuda_${decoder} PRIVATE JAXQ_DECODER=${decoder})
+  target_link_libraries(jaxq_cuda PRIVATE jaxq_cuda_${decoder})
+  list(APPEND targets jaxq_cuda_${decoder})
+endforeach()
+
+foreach(target IN LISTS targets)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all)
+endforeach()

@@ -16,11 +16,6 @@ struct Batch {
   int tokens;  // 0 or less for a batch that a ragged call turns out not to need.
 
   __device__ bool has_product() const { return tokens > 0 && matrix != kNoMatrix; }
-
-  // In x and in the result.
-  __device__ int64_t row(const Matmul& matmul, int token = 0) const {
-    return x_matrix * int(matmul.m) + first_token + token;
-  }
 };
 
 // The sum of `value` over this lane and those before it, where add(a, b) adds.
@@ -89,21 +84,6 @@ template <int kTokens>
 __device__ __forceinline__ Batch find_batch(const Matmul& matmul, int x_matrix, int index) {
   return matmul.group_sizes ? find_ragged_batch<kTokens>(matmul, index)
                             : dense_batch<kTokens>(matmul, x_matrix, index);
-}
-
-// The result of a batch without a product, written by `threads` threads.
-__device__ __forceinline__ void write_zeros(const Matmul& matmul, const Batch& batch,
-                                            int first_channel, int channels, int thread,
-                                            int threads) {
-  const int end = min(first_channel + channels, matmul.weights.n);
-#pragma unroll 1
-  for (int token = 0; token < batch.tokens; ++token) {
-#pragma unroll 1
-    for (int channel = first_channel + thread; channel < end; channel += threads) {
-      store_float(matmul.out, matmul.out_dtype,
-                  batch.row(matmul, token) * matmul.weights.n + channel, 0);
-    }
-  }
 }
 
 }  // namespace jaxq::cuda

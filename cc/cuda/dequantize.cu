@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cuda/launch.cuh"
-#include "cuda/numeric.cuh"
+#include "cuda/scales.cuh"
 
 namespace jaxq::cuda {
 namespace {
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantiz
 
   for (int64_t matrix = blockIdx.z; matrix < w.stack; matrix += gridDim.z) {
     for (int row = blockIdx.y; row < w.n_tiles; row += gridDim.y) {
-      const int64_t index = (matrix * w.k_tiles + k_tile) * w.n_tiles + row;
+      const int64_t index = w.tile_index(matrix, k_tile, row);
       uint32_t words[Decoder::kLaneWords];
       Decoder::read_lane(words, TileAt{w.codes + index * Decoder::kTileWords}, lane);
 #pragma unroll
@@ -38,16 +38,15 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize_kernel(const Dequantiz
         float scale = channel_scale, zero = 0;
 #pragma unroll
         for (int k = 0; k < Decoder::kTileK; k += 8) {
-          if (k % 32 == 0) {
-            const int group = min((first_k + k) >> w.group_shift, w.groups - 1);
-            const int64_t at = (matrix * w.groups + group) * w.n_tiles * kTileN + channel;
-            if (w.group_scales) scale = channel_scale * to_float(w.group_scales[at], DType::kF16);
+          if (k == 0 || (k % kSmallestGroup == 0 && (k & ((1u << w.group_shift) - 1)) == 0)) {
+            const int64_t at = w.group_index(matrix, w.group_of(first_k + k), 0) + channel;
+            if (w.group_scales) scale = channel_scale * group_scale<Decoder>(w, at);
             if (w.zeros) zero = to_float(w.zeros[at], DType::kF16);
           }
           auto weight = [&](int half) {
             const uint32_t word = words[k / Decoder::kChunkK * 2 + r];
             const int field = Decoder::field(word, k % Decoder::kChunkK / 8, half);
-            return T((Decoder::value(field) - zero) * scale);
+            return T((level<Decoder>(field, w.levels_of(matrix)) - zero) * scale);
           };
           reinterpret_cast<Neighbours*>(tile[in_tile] + k)[lane % 4] = {weight(0), weight(1)};
         }

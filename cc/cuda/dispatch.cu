@@ -18,14 +18,16 @@ Matmul part_of(const Matmul& whole, int64_t first) {
   Weights& w = part.weights;
   w.stack = std::min(kMaxGridY, w.stack - first);
   if (w.codes) {
-    skip(w.codes, int64_t{4} * format_info(w.format).tile_words * w.k_tiles * w.n_tiles);
+    const FormatInfo format = format_info(w.format);
+    skip(w.codes, int64_t{4} * format.tile_words * w.k_tiles * w.n_tiles);
+    skip(w.group_scales, int64_t{format.scale_bytes} * kTileN * w.groups * w.n_tiles);
   }
   skip(w.streams.codes, int64_t{2} * w.streams.length);
   skip(w.streams.starts, int64_t{4} * w.n);
   skip(w.streams.lows, int64_t{4} * w.n);
   skip(w.channel_scales, int64_t{4} * w.n);
-  skip(w.group_scales, int64_t{2} * kTileN * w.groups * w.n_tiles);
   skip(w.zeros, int64_t{2} * kTileN * w.groups * w.n_tiles);
+  skip(w.levels, 4 * w.levels_pitch);
   skip(part.x, part.m * w.k * size_of(part.x_dtype));
   skip(part.x_scale, part.one_x_scale ? 0 : 4 * part.m);
   skip(part.bias, int64_t{w.n} * size_of(part.bias_dtype));
@@ -33,41 +35,29 @@ Matmul part_of(const Matmul& whole, int64_t first) {
   return part;
 }
 
-template <class Decoder>
-cudaError_t launch_tiled(const Matmul& matmul, const Plan& plan, void* workspace,
-                         const Device& device, cudaStream_t stream) {
+cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
+                        const Device& device, cudaStream_t stream) {
   Problem problem{matmul, {}};
+  if (plan.kernel == Kernel::kGather) return launch_gather(problem, plan, device, stream);
   if (plan.workspace_per_token > 0) {
     if (auto error = stage_inputs(problem, plan.encoding, workspace, device, stream)) return error;
   } else if (!plan.encodes_inputs) {
     const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
     problem.staged = {static_cast<const char*>(matmul.x), row_bytes, row_bytes};
   }
-  switch (plan.kernel) {
-    case Kernel::kDecode:
-      return launch_decode<Decoder>(problem, plan, device, stream);
-    case Kernel::kWgmma:
-      return launch_wgmma<Decoder>(problem, plan, device, stream);
-    case Kernel::kMma:
-      return launch_mma<Decoder>(problem, plan, device, stream);
-    default:
-      return launch_dp4a<Decoder>(problem, plan, device, stream);
-  }
+  return visit_decoder(matmul.weights.format, [&](auto tag) {
+    return launch_tiled<typename decltype(tag)::Type>(problem, plan, device, stream);
+  });
 }
 
 }  // namespace
 
 cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspace,
                           const Device& device, cudaStream_t stream) {
-  auto launch_part = [&](const Matmul& part) {
-    if (plan.kernel == Kernel::kGather) return launch_gather(part, plan, device, stream);
-    return visit_decoder(part.weights.format, [&](auto tag) {
-      return launch_tiled<typename decltype(tag)::Type>(part, plan, workspace, device, stream);
-    });
-  };
-  if (matmul.x_stack() <= kMaxGridY) return launch_part(matmul);
+  if (matmul.x_stack() <= kMaxGridY) return launch_part(matmul, plan, workspace, device, stream);
   for (int64_t first = 0; first < matmul.weights.stack; first += kMaxGridY) {
-    if (auto error = launch_part(part_of(matmul, first))) return error;
+    const Matmul part = part_of(matmul, first);
+    if (auto error = launch_part(part, plan, workspace, device, stream)) return error;
   }
   return cudaSuccess;
 }

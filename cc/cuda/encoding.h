@@ -5,7 +5,7 @@
 
 namespace jaxq::cuda {
 
-// Each has an operand type of the same name in operands.cuh.
+// Each has an Encoder in encoders.cuh.
 enum class Encoding {
   kBF16,
   kF16,
@@ -38,7 +38,8 @@ enum class Span {
   kAll,     // None are: the tensor cores sum all of K.
   kPlain,   // 128, and there is nothing to scale by. fp8 sums keep too few bits for more.
   kScaled,  // Up to 128.
-  kSmall    // 32, for groups below 128.
+  kSmall,   // 32, for groups of 32 and 64.
+  kTiny     // 16.
 };
 
 }  // namespace jaxq::cuda

@@ -1,7 +1,7 @@
-// Reads activations of any type and alignment, eight at a time, and scales them for an operand.
+// Reads activations of any type and alignment, eight at a time, and scales them for an encoder.
 #pragma once
 
-#include "cuda/operands.cuh"
+#include "cuda/encoders.cuh"
 
 namespace jaxq::cuda {
 
@@ -109,12 +109,12 @@ __device__ __forceinline__ uint32_t max_over_lanes(uint32_t value, int lanes) {
 }
 
 // Which scales a call's activations get.
-template <class Operand>
+template <class Encoder>
 struct Scaling {
   const Matmul& matmul;
 
-  __device__ bool is_dynamic() const { return Operand::kScaled && !is_integer(matmul.x_dtype); }
-  __device__ bool per_group() const { return Operand::kQuantized && matmul.weights.group_scales; }
+  __device__ bool is_dynamic() const { return Encoder::kScaled && !is_integer(matmul.x_dtype); }
+  __device__ bool per_group() const { return Encoder::kQuantized && matmul.weights.group_scales; }
   __device__ bool needs_token_peak() const { return is_dynamic() && !per_group(); }
 
   // What a token's whole result is multiplied by.
@@ -123,7 +123,7 @@ struct Scaling {
     return matmul.x_scale ? matmul.x_scale[matmul.one_x_scale ? 0 : row] : 1;
   }
 
-  // Scales a lane's inputs to the operand's range, for a whole warp. Returns their group's scale.
+  // Scales a lane's inputs to the encoding's range, for a whole warp. Returns their group's scale.
   __device__ float apply(float (&values)[8], uint32_t token_peak) const {
     if (!is_dynamic()) return 1;
     const int lanes = 1 << (matmul.weights.group_shift - 3);
@@ -136,7 +136,7 @@ struct Scaling {
 
  private:
   __device__ auto scale_of(uint32_t peak) const {
-    return Operand::scale(matmul.activations, __uint_as_float(peak));
+    return Encoder::scale(matmul.activations, __uint_as_float(peak));
   }
 };
 

@@ -20,19 +20,13 @@ cudaError_t launch_dequantize(const Dequantize& dequantize, cudaStream_t stream)
 // launch_dequantize for sub1.
 cudaError_t launch_scatter(const Dequantize& dequantize, cudaStream_t stream);
 
-// The parts of launch_matmul. Each format's instance of a template is compiled on its own.
+// The parts of launch_matmul. Each decoder's instance of the template is compiled on its own.
 
 // Encodes x into the workspace, and points `problem.staged` there.
 cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, const Device& device,
                          cudaStream_t stream);
-cudaError_t launch_gather(const Matmul&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_gather(const Problem&, const Plan&, const Device&, cudaStream_t);
 template <class Decoder>
-cudaError_t launch_decode(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Decoder>
-cudaError_t launch_wgmma(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Decoder>
-cudaError_t launch_mma(const Problem&, const Plan&, const Device&, cudaStream_t);
-template <class Decoder>
-cudaError_t launch_dp4a(const Problem&, const Plan&, const Device&, cudaStream_t);
+cudaError_t launch_tiled(const Problem&, const Plan&, const Device&, cudaStream_t);
 
 }  // namespace jaxq::cuda

@@ -28,6 +28,15 @@ __device__ __forceinline__ float2 unpack_halves(uint32_t bits) {
   return __half22float2(bit_cast<half2>(bits));
 }
 
+template <class T>
+__device__ __forceinline__ Pair<T> narrow(float2 pair) {
+  if constexpr (std::is_same_v<T, half>) {
+    return __float22half2_rn(pair);
+  } else {
+    return __float22bfloat162_rn(pair);
+  }
+}
+
 // An element whose type is known only at run time. Loading is apart from converting, so that a
 // kernel can do other work while the load is in flight.
 __device__ __forceinline__ uint32_t load_bits(const void* array, DType dtype, int64_t index) {
@@ -52,14 +61,8 @@ __device__ __forceinline__ void store_float(void* array, DType dtype, int64_t in
 
 // Two results of a 16-bit type.
 __device__ __forceinline__ uint32_t narrow_pair(float2 values, DType dtype) {
-  const auto halves = bit_cast<uint32_t>(__float22half2_rn(values));
-  return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(__float22bfloat162_rn(values));
-}
-
-// The last step of every matmul. Not fused, so that a bias added afterwards gives the same bits.
-__device__ __forceinline__ float scale_and_bias(float sum, float channel_scale, float token_scale,
-                                                float bias) {
-  return __fadd_rn(__fmul_rn(__fmul_rn(sum, channel_scale), token_scale), bias);
+  const auto halves = bit_cast<uint32_t>(narrow<half>(values));
+  return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(narrow<bf16>(values));
 }
 
 }  // namespace jaxq::cuda

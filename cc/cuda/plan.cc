@@ -64,7 +64,9 @@ Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const
   switch (work.activations) {
     case Activations::kFloat:
       if (work.x_dtype == DType::kF32) {
-        return kernel == Kernel::kDecode ? Encoding::kSplitFloat : Encoding::kScaledF16;
+        // bfloat16 would keep too few bits of a table's levels.
+        const bool splits = kernel == Kernel::kDecode && !format_info(work.format).has_table;
+        return splits ? Encoding::kSplitFloat : Encoding::kScaledF16;
       }
       return work.x_dtype == DType::kF16 ? Encoding::kF16 : Encoding::kBF16;
     case Activations::kInt16:
@@ -85,7 +87,7 @@ Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const
 Span choose_span(Kernel kernel, const Workload& work) {
   const bool is_gemm = kernel == Kernel::kWgmma || kernel == Kernel::kMma;
   if (is_gemm && work.activations == Activations::kFloat) return Span::kAll;
-  if (work.small_groups()) return Span::kSmall;
+  if (work.small_groups()) return work.group_size < 32 ? Span::kTiny : Span::kSmall;
   if (work.group_size != kPerChannel || work.has_zeros || work.activations == Activations::kFloat) {
     return Span::kScaled;
   }

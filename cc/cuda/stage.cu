@@ -14,14 +14,14 @@ constexpr int kFewTokens = 32;
 
 // The blocks of a token take turns along K, where each thread holds kRuns runs of eight inputs in
 // registers. Finding the token's peak takes a read of all that a block does not hold.
-template <class Operand, bool kAlignedBF16, int kRuns>
+template <class Encoder, bool kAlignedBF16, int kRuns>
 __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem problem) {
   ptx::let_next_kernel_start();
   const Matmul& matmul = problem.matmul;
   const Staged& staged = problem.staged;
   const Weights& w = matmul.weights;
   const Inputs x(matmul, kAlignedBF16);
-  const Scaling<Operand> scaling{matmul};
+  const Scaling<Encoder> scaling{matmul};
   const int64_t matrix = blockIdx.y, token = blockIdx.x, row = matrix * matmul.m + token;
   const int stride = 8 * blockDim.x, held = kRuns * stride;
 
@@ -44,9 +44,8 @@ __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem proble
     __syncthreads();
     peak = max_over_lanes(threadIdx.x % 16 < blockDim.x / 32 ? peaks[threadIdx.x % 16] : 0, 16);
   }
-  if (Operand::kScaled && first == 0) {
-    const_cast<float*>(staged.token_scales)[matrix * staged.scale_pitch + token] =
-        scaling.token_scale(row, peak);
+  if (Encoder::kScaled && first == 0) {
+    staged.token_scales_of(matrix)[token] = scaling.token_scale(row, peak);
   }
 
   const int padded_k = ceil_div(w.k, kPadK) * kPadK;
@@ -55,10 +54,9 @@ __global__ void __launch_bounds__(kMaxThreads) stage_kernel(const Problem proble
     x.unpack(values, raw);
     const float scale = scaling.apply(values, peak);
     char* target = const_cast<char*>(staged.x) + row * staged.pitch;
-    Operand::store({target, k, staged.row_bytes, k < padded_k}, values);
+    Encoder::store({target, k, staged.row_bytes, k < padded_k}, values);
     if (scaling.per_group() && k < w.k && (k & ((1 << w.group_shift) - 1)) == 0) {
-      const int64_t group = matrix * w.groups + (k >> w.group_shift);
-      const_cast<float*>(staged.group_scales)[group * staged.scale_pitch + token] = scale;
+      staged.group_scales_of(matrix, k >> w.group_shift)[token] = scale;
     }
   };
   // The bound is the same for a whole warp, whose lanes trade values.
@@ -85,21 +83,22 @@ cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, c
   const auto kernel =
       visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kScaledF16, E::kInt8, E::kInt16,
                      E::kInt4, E::kE4m3, E::kE4m3InBF16>(encoding, [&](auto tag) {
-        using Operand = typename decltype(tag)::Type;
+        using Encoder = typename decltype(tag)::Type;
         Staged& staged = problem.staged = {};
         staged.x = static_cast<char*>(workspace);
-        staged.row_bytes = ceil_div(w.k, kPadK) * int64_t{Operand::bytes(kPadK)};
-        staged.pitch = Operand::kPlanes * staged.row_bytes;
+        staged.row_bytes = ceil_div(w.k, kPadK) * int64_t{Encoder::bytes(kPadK)};
+        staged.pitch = Encoder::kPlanes * staged.row_bytes;
         staged.scale_pitch = ceil_div(matmul.m, 4) * 4;
+        staged.groups = w.groups;
         auto* scales =
-            reinterpret_cast<const float*>(staged.x + matmul.x_stack() * matmul.m * staged.pitch);
-        if (Operand::kScaled) staged.token_scales = scales;
-        if (Operand::kQuantized && w.group_scales) {
+            static_cast<float*>(workspace) + matmul.x_stack() * matmul.m * staged.pitch / 4;
+        if (Encoder::kScaled) staged.token_scales = scales;
+        if (Encoder::kQuantized && w.group_scales) {
           staged.group_scales = scales + matmul.x_stack() * staged.scale_pitch;
         }
-        return few            ? stage_kernel<Operand, true, 1>
-               : aligned_bf16 ? stage_kernel<Operand, true, 4>
-                              : stage_kernel<Operand, false, 2>;
+        return few            ? stage_kernel<Encoder, true, 1>
+               : aligned_bf16 ? stage_kernel<Encoder, true, 4>
+                              : stage_kernel<Encoder, false, 2>;
       });
   return launch(kernel, problem, {dim3(matmul.m, matmul.x_stack(), blocks), threads}, device,
                 stream);

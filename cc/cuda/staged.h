@@ -11,9 +11,19 @@ constexpr int kPadK = 128;
 struct Staged {
   const char* x;  // [stack * m][plane][row_bytes]. Null if the decode kernel must encode x itself.
   int64_t row_bytes, pitch;
-  const float* token_scales;  // [stack][scale_pitch], or null
-  const float* group_scales;  // [stack][groups][scale_pitch], or null
+  float* token_scales;  // [stack][scale_pitch], or null
+  float* group_scales;  // [stack][groups][scale_pitch], or null
   int64_t scale_pitch;
+  int groups;
+
+  // x has a stack of its own: in a ragged call one matrix, however many the weights have.
+  JAXQ_INLINE float* token_scales_of(int64_t x_matrix) const {
+    return token_scales + x_matrix * scale_pitch;
+  }
+
+  JAXQ_INLINE float* group_scales_of(int64_t x_matrix, int group) const {
+    return group_scales + (x_matrix * groups + group) * scale_pitch;
+  }
 };
 
 struct Problem {

@@ -20,8 +20,8 @@ ffi::Error to_error(cudaError_t error) {
 
 // The kernels read weights, and write float matrices, in vectors.
 ffi::Error check_alignment(const Weights& w, const void* out) {
-  const uintptr_t bits =
-      uintptr_t(w.codes) | uintptr_t(w.group_scales) | uintptr_t(w.zeros) | uintptr_t(out);
+  const uintptr_t bits = uintptr_t(w.codes) | uintptr_t(w.group_scales) | uintptr_t(w.zeros) |
+                         uintptr_t(w.levels) | uintptr_t(out);
   if (bits % 16 == 0) return ffi::Error::Success();
   return ffi::Error::InvalidArgument("jaxq: the weights must be aligned to 16 bytes");
 }

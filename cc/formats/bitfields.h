@@ -53,11 +53,15 @@ struct BitFields {
   static constexpr bool kHasZeros = true;   // Whether weights may have them.
   static constexpr bool kHasTable = false;  // Whether a code indexes levels that the call brings.
   static constexpr int kScaleBytes = 2;     // Of a group's scale.
+  // If not, GEMMs have no loop of their own for weights without groups, and compile sooner.
+  static constexpr bool kOftenPerChannel = true;
   // The quantized activations that have kernels of their own.
-  static constexpr Activations kPartners[] = {Activations::kFloat};
+  static constexpr Activations kPartners[1] = {Activations::kFloat};
 
   static constexpr int kFieldOffset = 0;  // If not 0, fields are unsigned: the code plus this.
-  static constexpr int kPairFactor = 1;   // If not 1, read_pairs gives the 16-bit floats.
+  // Whether read_pairs gives a whole tile's 16-bit floats at once, times kPairFactor.
+  static constexpr bool kDecodesTiles = false;
+  static constexpr int kPairFactor = 1;
 
   // Neighbouring pairs lie a byte apart, so that one mask gives an 8-bit mma the codes of 16
   // consecutive inputs, in the same order whatever the format.

@@ -11,6 +11,7 @@ constexpr int kTableLevels = 16;
 struct Table4 : BitFields<4, 64> {
   static constexpr bool kHasZeros = false;
   static constexpr bool kHasTable = true;
+  static constexpr bool kOftenPerChannel = false;
 
   JAXQ_INLINE static constexpr int shift(int pair, int half = 0) { return 8 * pair + 4 * half; }
 

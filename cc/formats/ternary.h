@@ -43,6 +43,7 @@ struct Ternary : BitFields<8, 128> {
   // alike, 01 is 2, 11 is -2, and 00 and 10 are zeros. Adding one to every other product makes the
   // XOR of the counts before and after a tripling that very code: 2, 0 or -2 for digit 0, 1 or 2.
   // So a pair costs one multiply-add and one logic instruction.
+  static constexpr bool kDecodesTiles = true;
   static constexpr int kPairFactor = -2;
   template <class Tile>
   JAXQ_INLINE static void read_pairs(uint32_t* pairs, const Tile& tile, int lane) {

@@ -45,14 +45,19 @@ class MmaBlock {
       const float key_scale =
           __uint_as_float(ptx::load_word(stage(tile) + kTile.scales() + threadIdx.x % 4 * 4));
       typename Rows::Weights weights;
-      float shrink[2];
-      weigh(weights, shrink, scores, key_scale);
+      float rescale[2];
+      weigh(weights, rescale, scores, key_scale);
+
+      float totals[4] = {};
+#pragma unroll
+      for (const auto& step : weights) ptx::mma<Value>(totals, step, Rows::kOnes, Rows::kOnes);
+      rows.add_weights(rescale, totals);
 
 #pragma unroll
       for (int j = 0; j < kHeadDim / 8; ++j) {
         float products[4] = {};
         multiply<Value, kHeadDim>(products, weights, stage(tile) + kTile.values(), j);
-        accumulate(sums[j], shrink, products);
+        accumulate(sums[j], rescale, products);
       }
     });
     rows.write(block, sums);

@@ -18,6 +18,7 @@ class Softmax {
   static constexpr int kQuerySteps = kHeadDim / 32, kValueSteps = 4 * kTile.value_bytes;
   using Queries = uint32_t[kQuerySteps][4];
   using Weights = uint32_t[kValueSteps][4];
+  static constexpr uint32_t kOnes = kTile.value_bytes == 2 ? cuda::kOnes<half> : 0x38383838;
   using Sums = float[kHeadDim / 8][4];
 
   // Quantizes the queries, with a scale each, into A fragments. meanwhile() runs as they load.
@@ -63,11 +64,14 @@ class Softmax {
     }
   }
 
-  // Turns a tile's scores into P, as A fragments, and gives the factors that earlier sums shrink
-  // by. `key_scale` is this lane's. If kMasked, a row sees only the tile's first `seen[row]` keys.
+  // Turns a tile's scores into P, as A fragments, and gives the factors that bring earlier sums to
+  // P's scale. That follows the tile's own largest score, since beside the largest of all, a long
+  // tail of small weights would round to zero.
+  //
+  // `key_scale` is this lane's. If kMasked, a row sees only the tile's first `seen[row]` keys.
   template <bool kMasked>
-  __device__ void weigh(Weights& weights, float (&shrink)[2], const Scores& scores, float key_scale,
-                        const int (&seen)[2]) {
+  __device__ void weigh(Weights& weights, float (&rescale)[2], const Scores& scores,
+                        float key_scale, const int (&seen)[2]) {
     auto hidden = [&](int j, int i) {
       return kMasked && 8 * j + i % 2 >= seen[i / 2] - int(threadIdx.x % 4 * 2);
     };
@@ -85,17 +89,16 @@ class Softmax {
       // Rounded down, so that no weight overflows however large the scores are.
       float offset = hidden(0, 2 * row) ? INFINITY : __fmaf_rd(-float(top), factor[row], kHeadroom);
       offset = fminf(offset, __shfl_xor_sync(~0u, offset, 1));
-      offset = fminf(fminf(offset, __shfl_xor_sync(~0u, offset, 2)), offset_[row]);
-      shrink[row] = ptx::exp2(offset - offset_[row]);
+      offset = fminf(offset, __shfl_xor_sync(~0u, offset, 2));
+      least_offset_[row] = fminf(least_offset_[row], offset);
+      offset = fminf(offset, least_offset_[row] + kMostOctavesDown);
+      rescale[row] = ptx::exp2(offset - offset_[row]);
       offset_[row] = offset;
-      total_[row] *= shrink[row];
     }
 
     auto weight = [&](int j, int i) {
       const float exponent = fmaf(float(scores[j][i]), factor[i / 2], offset_[i / 2]);
-      const float value = ptx::exp2(hidden(j, i) ? -INFINITY : exponent);
-      total_[i / 2] += value;
-      return value;
+      return ptx::exp2(hidden(j, i) ? -INFINITY : exponent);
     };
 #pragma unroll
     for (int index = 0; index < 4 * kValueSteps; ++index) {
@@ -110,8 +113,15 @@ class Softmax {
     }
   }
 
+  // Adds the product of a tile's P with kOnes. Summed as they were rounded, the weights make 1.
+  __device__ void add_weights(const float (&rescale)[2], const float (&products)[4]) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      total_[row] = fmaf(total_[row], rescale[row], products[2 * row]);
+  }
+
   // Calls body(tile, weigh) for each tile that `queries`, a range that holds this warp's, attend
-  // to. weigh(weights, shrink, scores, key_scale) is the above with that tile's mask.
+  // to. weigh(weights, rescale, scores, key_scale) is the above with that tile's mask.
   template <class Body>
   __device__ void for_each_tile(const QueryBlock& block, Range queries, Body body) {
     const Sequence& sequence = block.sequence;
@@ -144,8 +154,7 @@ class Softmax {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float total = total_[row] + __shfl_xor_sync(~0u, total_[row], 1);
-      total += __shfl_xor_sync(~0u, total, 2);
+      const float total = total_[row];
       const int query = block.query() + 8 * row;
       if (unsigned(query) >= p.queries) continue;
       const bool empty = query >= sequence.queries || total < kLeastTotal;
@@ -153,7 +162,7 @@ class Softmax {
       auto* out = reinterpret_cast<uint4*>(p.out + block.offset(query)) + threadIdx.x % 4;
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
-        // Weights that were rounded up must not carry a result past the largest value.
+        // Rounding must not carry a result past the largest value.
         auto result = [&](int i) {
           const float code = sums[4 * run + i / 2][2 * row + i % 2] * inverse;
           return ptx::clamp_magnitude(code, largest_code(Activations::kFp8)) *
@@ -169,18 +178,20 @@ class Softmax {
   static constexpr float kLog2E = 1.44269504f;
   static constexpr float kHeadroom = 8.80735492f;  // log2(448): P spans the range of e4m3.
   static constexpr float kLargestFactor = 0x1p100f, kLeastTotal = 0x1p-100f;
+  static constexpr float kMostOctavesDown = 40;  // From the largest weight to P's scale.
 
   float factor_[2];
-  float offset_[2] = {INFINITY, INFINITY};  // kHeadroom less the largest score so far, in base 2.
-  float total_[2] = {};                     // Of this lane's unrounded weights.
+  // kHeadroom less the score, in base 2, that the sums are scaled to; and less the largest so far.
+  float offset_[2] = {INFINITY, INFINITY}, least_offset_[2] = {INFINITY, INFINITY};
+  float total_[2] = {};
 };
 
 // Each tile's products start from zero and are added here, since the tensor cores sum those of fp8
 // with too few bits.
-__device__ __forceinline__ void accumulate(float (&sums)[4], const float (&shrink)[2],
+__device__ __forceinline__ void accumulate(float (&sums)[4], const float (&rescale)[2],
                                            const float (&products)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], shrink[i / 2], products[i]);
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(sums[i], rescale[i / 2], products[i]);
 }
 
 }  // namespace jaxq::cuda::attention

@@ -15,11 +15,14 @@ constexpr int kStepK = 128;  // The inputs that a warp multiplies at a time.
 struct Geometry {
   int log_slices;  // Fixes the order of summation, so it must not depend on M.
   int log_cluster;
-  int rows;     // That a cluster works on.
-  int depth;    // Stages in the ring. No more than a warp has steps.
+  int log_spans;  // In a step. A span's inputs share their scales.
+  int rows;       // That a cluster works on.
+  int depth;      // Stages in the ring. No more than a warp has steps.
   int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
 
   JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }
+  JAXQ_INLINE int log_stage_spans() const { return log_spans + log_local_slices(); }
+  JAXQ_INLINE int span_inputs() const { return kStepK >> log_spans; }
   JAXQ_INLINE int consumers() const { return rows << log_local_slices(); }
   JAXQ_INLINE int warps() const { return 1 + loaders + consumers(); }
 };
@@ -28,7 +31,7 @@ struct Geometry {
 struct Footprint {
   int tokens;
   int step_code_bytes;  // For one row.
-  int spans;            // Scales that a channel needs in a step.
+  int scale_bytes;      // Of one scale.
   bool has_zeros, has_x_scales;
   int input_bytes;  // Of one activation, over all its planes.
   int sum_bytes;
@@ -39,10 +42,9 @@ struct Layout {
   static constexpr int kSumBarrier = 0, kRingBarriers = 16;
   static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
   static constexpr int kStages = kPeaks + 128;
-  static constexpr int kScaleBytes = 2 * kTileN;  // Of a row.
 
   // In a stage, after the codes [K tile][row][tile]:
-  int scales;    // [span][row][channel]
+  int scales;    // [row][span][channel]
   int zeros;     // Likewise.
   int x_scales;  // [span][kMaxTokens]
   int x;         // [token][plane][input]
@@ -54,11 +56,11 @@ struct Layout {
 
   Layout() = default;
   Layout(const Geometry& g, const Footprint& f) {
-    const int scale_bytes = g.consumers() * f.spans * kScaleBytes;
+    const int scale_bytes = g.rows * kTileN * f.scale_bytes << g.log_stage_spans();
     scales = g.consumers() * f.step_code_bytes;
     zeros = scales + scale_bytes;
     x_scales = zeros + (f.has_zeros ? scale_bytes : 0);
-    x = x_scales + (f.has_x_scales ? 4 * kMaxTokens * f.spans << g.log_local_slices() : 0);
+    x = x_scales + (f.has_x_scales ? 4 * kMaxTokens << g.log_stage_spans() : 0);
     // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
     x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
     stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;

@@ -4,11 +4,9 @@
 
 #include "cuda/decode/block.cuh"
 #include "cuda/inputs.cuh"
+#include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
-
-template <Span kSpan>
-constexpr int kSpanK = kSpan == Span::kSmall ? 32 : kStepK;
 
 constexpr int kHandOverArrivals = 32 + 1;
 constexpr int kFillsPerStage = (kHasClusters ? 1 : kHandOverArrivals) + kHandOverArrivals;
@@ -51,9 +49,7 @@ class CodeLoader {
       : block_(block),
         ring_(block.ring()),
         stride_(int64_t{block.weights.n_tiles} * kTileBytes),
-        codes_(reinterpret_cast<const char*>(block.weights.codes) +
-               block.matrix() * block.weights.k_tiles * stride_ +
-               int64_t{block.first_row} * kTileBytes) {}
+        codes_(reinterpret_cast<const char*>(block.codes<Decoder>(0, block.first_row))) {}
 
   // A stage's codes are one contiguous run per K tile.
   __device__ void load(int step) {
@@ -92,33 +88,39 @@ class CodeLoader {
   const char* const codes_;
 };
 
-// Copies the scales or zeros of each span of a stage. A group may cover several spans.
-template <int kSpanK>
-__device__ __forceinline__ void copy_per_group(const Block& block, const uint16_t* values,
-                                               int first_input, uint32_t target) {
+// Copies the scales and zeros of each span of a stage. A group may cover several spans.
+template <class Decoder>
+__device__ __forceinline__ void copy_groups(const Block& block, int first_input, uint32_t stage) {
+  constexpr int kRowVectors = kTileN * Decoder::kScaleBytes / 16;
+  const Geometry& g = block.geometry;
   const Weights& w = block.weights;
-  const int lane = threadIdx.x % 32, log_slices = block.geometry.log_local_slices();
-  const int log_spans = log_slices + (kSpanK == kStepK ? 0 : 2);
-  const int span = lane & ((1 << log_spans) - 1), k = first_input + span * kSpanK;
-  const int64_t group = block.matrix() * w.groups + (min(k, w.k - 1) >> w.group_shift);
-  const uint16_t* source = values + (group * w.n_tiles + block.first_row) * kTileN;
-  target += span * block.geometry.rows * Layout::kScaleBytes;
+  // Neighbouring lanes take neighbouring vectors of a span, at least four of them.
+  const int log_lanes = max(5 - g.log_stage_spans(), 2), lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int vector = lane >> log_spans; vector < 2 * block.rows; vector += 32 >> log_spans) {
-    ptx::copy_async(target + 16 * vector, source + 8 * vector);
+  for (int span = lane >> log_lanes; span < 1 << g.log_stage_spans(); span += 32 >> log_lanes) {
+    const int k = first_input + span * g.span_inputs();
+    const char* scales = block.group_scales<Decoder>(k, block.first_row);
+    const char* zeros = block.zeros(k, block.first_row);
+#pragma unroll 1
+    for (unsigned i = lane & ((1 << log_lanes) - 1); i < kRowVectors * block.rows;
+         i += 1 << log_lanes) {
+      const int row = i / kRowVectors, in_stage = (row << g.log_stage_spans()) + span;
+      const uint32_t target = stage + 16 * (in_stage * kRowVectors + i % kRowVectors);
+      if (w.group_scales) ptx::copy_async(target + block.layout.scales, scales + 16 * i);
+      if (has_zeros<Decoder>(w)) ptx::copy_async(target + block.layout.zeros, zeros + 16 * i);
+    }
   }
 }
 
 // Copies one plane of staged activations. Returns the bytes left to the copy engine.
-template <class Operand>
+template <class Encoder>
 __device__ __forceinline__ uint32_t copy_inputs(const Block& block, int plane, int first_input,
                                                 uint32_t target, uint32_t full) {
   const Staged& staged = block.staged;
-  const int bytes = Operand::bytes(block.stage_inputs()), pitch = block.layout.x_pitch;
-  const int64_t first_byte = int64_t{first_input} * (Operand::kBits / 8);
+  const int bytes = Encoder::bytes(block.stage_inputs()), pitch = block.layout.x_pitch;
+  const int64_t first_byte = int64_t{first_input} * (Encoder::kBits / 8);
   const int64_t bytes_left = staged.row_bytes - first_byte;
-  const char* source =
-      staged.x + block.token_row(0) * staged.pitch + plane * staged.row_bytes + first_byte;
+  const char* source = block.staged_x() + plane * staged.row_bytes + first_byte;
   target += plane * bytes;
   if constexpr (kHasClusters) {
     // Shorter rows would crowd the codes out of the copy engine.
@@ -146,30 +148,26 @@ __device__ __forceinline__ uint32_t copy_inputs(const Block& block, int plane, i
 }
 
 // Copies the staged activations' scale for each span and token of a stage.
-template <int kSpanK>
 __device__ __forceinline__ void copy_input_scales(const Block& block, int first_input,
                                                   uint32_t target) {
-  const Weights& w = block.weights;
+  const Geometry& g = block.geometry;
   const int token = threadIdx.x % 4 * 4;
 #pragma unroll 1
-  for (int span = threadIdx.x % 32 / 4; span * kSpanK < block.stage_inputs(); span += 8) {
-    const int k = min(first_input + span * kSpanK, w.k - 1);
-    const int64_t group = block.matrix() * w.groups + (k >> w.group_shift);
-    const float* scales = block.staged.group_scales + group * block.staged.scale_pitch;
-    ptx::copy_async(target + 4 * (span * kMaxTokens + token), scales + block.first_token() + token,
-                    token < block.tokens);
+  for (int span = threadIdx.x % 32 / 4; span < 1 << g.log_stage_spans(); span += 8) {
+    const float* scales = block.x_scales(first_input + span * g.span_inputs());
+    ptx::copy_async(target + 4 * (span * kMaxTokens + token), scales + token, token < block.tokens);
   }
 }
 
 // Brings activations through registers, to convert or quantize them, or because they are
 // misaligned. `warps` warps share out `steps` steps, whose stages lie in order from `first_slot`
 // on.
-template <class Operand, int kSpanK>
+template <class Encoder>
 __device__ __forceinline__ void encode_inputs(const Block& block, int first_step, int steps,
                                               int first_slot, int warp, int warps) {
   constexpr int kBatch = 2;
   const Inputs x(block.matmul);
-  const Scaling<Operand> scaling{block.matmul};
+  const Scaling<Encoder> scaling{block.matmul};
   // Vectors of 8 inputs are numbered [step][token][vector], with tokens up to a power of two.
   const int log_vectors = 4 + block.geometry.log_local_slices();
   const int log_stage = log_vectors + 32 - __clz(block.tokens - 1), count = steps << log_stage;
@@ -195,10 +193,10 @@ __device__ __forceinline__ void encode_inputs(const Block& block, int first_step
           scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
       char* stage = block.shared + block.stage(first_slot + (i >> log_stage));
       char* row = stage + block.layout.x + token * block.layout.x_pitch;
-      Operand::store({row, k, Operand::bytes(block.stage_inputs()), exists(i)}, values);
-      if (scaling.per_group() && exists(i) && k % kSpanK == 0) {
+      Encoder::store({row, k, Encoder::bytes(block.stage_inputs()), exists(i)}, values);
+      if (scaling.per_group() && exists(i) && (k & (block.geometry.span_inputs() - 1)) == 0) {
         auto* scales = reinterpret_cast<float*>(stage + block.layout.x_scales);
-        scales[k / kSpanK * kMaxTokens + token] = scale;
+        scales[(k << block.geometry.log_spans) / kStepK * kMaxTokens + token] = scale;
       }
     }
   }
@@ -219,7 +217,8 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
   ptx::sync_warps(2, warps);
 }
 
-// Per-channel weights get scales of 1, which spares the consumers a branch.
+// Per-channel weights get scales that come to 1, which spares the consumers a branch.
+template <class Decoder>
 __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
   auto fill = [&](int begin, int end, uint32_t word) {
 #pragma unroll 1
@@ -227,12 +226,13 @@ __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
       *reinterpret_cast<uint32_t*>(stage + at) = word;
     }
   };
-  fill(block.layout.scales, block.layout.zeros, kOnes<half>);
+  constexpr float kScale = 1 / kHeadroom<Decoder, float>;
+  fill(block.layout.scales, block.layout.zeros, bit_cast<uint32_t>(narrow<half>({kScale, kScale})));
   fill(block.layout.x_scales, block.layout.x, __float_as_uint(1));
 }
 
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
-template <class Operand, Span kSpan>
+template <class Decoder, class Encoder, bool kExact>
 __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn,
                                                        int encoded_steps) {
   const Weights& w = block.weights;
@@ -244,25 +244,22 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
   for_each_step(block, turn, turns, [&](int step) {
     const int k = block.first_input(step), stage = block.stage(ring.slot);
     if (step >= ring.depth) ring.wait_empty();
-    if (w.group_scales) {
-      copy_per_group<kSpanK<kSpan>>(block, w.group_scales, k, block.address(stage + layout.scales));
-    } else if (kSpan != Span::kAll && step < ring.depth) {
-      fill_scales(block, block.shared + stage);
+    if constexpr (!kExact) {
+      if (w.group_scales || w.zeros) copy_groups<Decoder>(block, k, block.address(stage));
+      if (!w.group_scales && step < ring.depth) fill_scales<Decoder>(block, block.shared + stage);
     }
-    if (w.zeros)
-      copy_per_group<kSpanK<kSpan>>(block, w.zeros, k, block.address(stage + layout.zeros));
     uint32_t bulk_bytes = 0;
     if (block.staged.x) {
 #pragma unroll
-      for (int plane = 0; plane < Operand::kPlanes; ++plane) {
+      for (int plane = 0; plane < Encoder::kPlanes; ++plane) {
         bulk_bytes +=
-            copy_inputs<Operand>(block, plane, k, block.address(stage + layout.x), ring.full());
+            copy_inputs<Encoder>(block, plane, k, block.address(stage + layout.x), ring.full());
       }
-      if (Operand::kQuantized && w.group_scales) {
-        copy_input_scales<kSpanK<kSpan>>(block, k, block.address(stage + layout.x_scales));
+      if (Encoder::kQuantized && !kExact && w.group_scales) {
+        copy_input_scales(block, k, block.address(stage + layout.x_scales));
       }
     } else if (step >= encoded_steps) {
-      encode_inputs<Operand, kSpanK<kSpan>>(block, step, 1, ring.slot, 0, 1);
+      encode_inputs<Encoder>(block, step, 1, ring.slot, 0, 1);
     }
     hand_over(ring, bulk_bytes);
     ring.advance(turns);

@@ -39,8 +39,10 @@ void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int
 }
 
 decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& footprint,
-                                 bool encodes, const Device& device) {
+                                 const Plan& plan, const Device& device) {
+  const bool encodes = plan.encodes_inputs;
   decode::Geometry g{};
+  g.log_spans = plan.span == Span::kTiny ? 3 : plan.span == Span::kSmall ? 2 : 0;
   const int n_tiles = ceil_div(work.n, kTileN);
   const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
   choose_slices(g, n_tiles * (work.ragged ? std::min(work.stack, kUsualExperts) : 1), work.k,
@@ -88,12 +90,12 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
   const bool quantized = work.activations != Activations::kFloat;
   const decode::Footprint footprint{int(std::clamp<int64_t>(work.m, 1, decode::kMaxTokens)),
                                     4 * format.tile_words * decode::kStepK / format.tile_k,
-                                    plan.span == Span::kSmall ? decode::kStepK / 32 : 1,
+                                    format.scale_bytes,
                                     work.has_zeros,
                                     quantized && plan.span != Span::kAll,
                                     encoded_bits(plan.encoding) / 8,
                                     plan.span == Span::kAll ? 8 : 4};
-  plan.decode = choose_geometry(work, footprint, plan.encodes_inputs, device);
+  plan.decode = choose_geometry(work, footprint, plan, device);
   plan.decode_layout = {plan.decode, footprint};
 }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/decode/block.cuh"
+#include "cuda/epilogue.cuh"
 #include "cuda/inputs.cuh"
 
 namespace jaxq::cuda::decode {
@@ -19,7 +20,7 @@ __device__ __forceinline__ void expect_partials(const Block& block) {
 }
 
 // Memory idles while a kernel ends, so the constructor does all that can be done beforehand.
-template <class Operand, class Total, int kTokenTiles>
+template <class Encoder, class Total, int kTokenTiles>
 class Reducer {
   static constexpr int kLineBytes = kTileN * sizeof(Total);  // One token's sums from one warp.
   using PairBits = std::conditional_t<sizeof(Total) == 4, uint2, uint4>;
@@ -27,7 +28,6 @@ class Reducer {
  public:
   __device__ Reducer(const Block& block, int row, int local_slice) : block_(block) {
     const Geometry& g = block.geometry;
-    const Matmul& matmul = block.matmul;
     const int lane = threadIdx.x % 32, owner = row & ((1 << g.log_cluster) - 1);
     const int slice = (block.rank << g.log_local_slices()) + local_slice;
     const int channel = (block.first_row + row) * kTileN + lane % kTileN;
@@ -48,25 +48,21 @@ class Reducer {
     const bool writes = owns_ && channel < block.weights.n;
     first_token_ = writes ? 2 * local_slice + lane / kTileN : kMaxTokens;
     source_ = partials + first_token_ * kLineBytes + lane % kTileN * sizeof(Total);
-    out_index_ = block.token_row(first_token_) * block.weights.n + channel;
+    out_index_ = block.out_index(first_token_, channel);
     if (writes) {
-      if (const Staged& staged = block.staged; Operand::kQuantized && staged.x) {
-        ptx::prefetch_to_l1(staged.token_scales + block.matrix() * staged.scale_pitch +
-                            block.first_token() + min(lane % kTileN, block.tokens - 1));
+      if (Encoder::kScaled && block.staged.x) {
+        ptx::prefetch_to_l1(block.token_scales() + min(lane % kTileN, block.tokens - 1));
       }
-      const int64_t in_stack = block.matrix() * block.weights.n + channel;
-      scale_ = block.weights.channel_scales[in_stack];
-      if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, in_stack);
+      epilogue_ = {block, channel};
     }
     // Stops the compiler from sinking that arithmetic to where it is used.
     asm volatile("" : "+r"(target_), "+r"(target_barrier_), "+r"(source_), "+l"(out_index_));
   }
 
   // `sums` are mma results: channels 2g + {0, 1} by tokens 2t + {0, 1}, for lane 4g + t.
-  // They are `factor` times too large.
-  __device__ void finish(const Total (&sums)[kTokenTiles][4], int factor) const {
+  // They still lack `factor`.
+  __device__ void finish(const Total (&sums)[kTokenTiles][4], float factor) const {
     const Geometry& g = block_.geometry;
-    const Matmul& matmul = block_.matmul;
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
       const int line = i / 2 * 8 + i % 2;
@@ -80,7 +76,6 @@ class Reducer {
       }
     }
 
-    const float bias = to_float(bias_bits_, matmul.bias_dtype);
     if constexpr (kHasClusters) {
       if (owns_) ptx::wait_barrier(block_.address(Layout::kSumBarrier), 0);
     } else {
@@ -105,21 +100,18 @@ class Reducer {
       for (int i = 0; i < kBatch; ++i) {
         const int token = first + i * stride;
         if (token >= tokens) break;
-        store_float(matmul.out, matmul.out_dtype, out_index_ + int64_t{token} * block_.weights.n,
-                    scale_and_bias(float(totals[i]) / factor, scale_, token_scale(token), bias));
+        epilogue_.write(block_.matmul, out_index_ + int64_t{token} * block_.weights.n, totals[i],
+                        factor, token_scale(token));
       }
     }
   }
 
  private:
   __device__ float token_scale(int token) const {
-    if constexpr (!Operand::kQuantized) return 1;
+    if constexpr (!Encoder::kScaled) return 1;
     token += first_token_;
-    if (const Staged& staged = block_.staged; staged.x) {
-      return staged
-          .token_scales[block_.matrix() * staged.scale_pitch + block_.first_token() + token];
-    }
-    return Scaling<Operand>{block_.matmul}.token_scale(block_.token_row(token),
+    if (block_.staged.x) return block_.token_scales()[token];
+    return Scaling<Encoder>{block_.matmul}.token_scale(block_.token_row(token),
                                                        block_.peaks()[token]);
   }
 
@@ -129,8 +121,7 @@ class Reducer {
   int first_token_;
   uint32_t source_;  // Slice 0's sum for this lane's first output.
   int64_t out_index_;
-  float scale_ = 0;
-  uint32_t bias_bits_ = 0;
+  Epilogue epilogue_;
 };
 
 }  // namespace jaxq::cuda::decode

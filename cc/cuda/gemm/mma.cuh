@@ -4,9 +4,10 @@
 // 32 channels in registers, as the A operand, and multiplies them by all of the tokens.
 #pragma once
 
-#include "cuda/fragments.cuh"
+#include "cuda/dequantizer.cuh"
 #include "cuda/gemm/output.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/sums.cuh"
 
 namespace jaxq::cuda::mma {
 
@@ -15,66 +16,72 @@ constexpr int kWarpRows = 2, kRows = kWarps * kWarpRows;  // Tiles of channels.
 constexpr int kTokens = 64, kTiles = kTokens / 8;
 
 // Byte offsets in one stage of shared memory.
-template <class Decoder, class Operand, Span kSpan>
+template <class Decoder, class Encoder, Span kSpan>
 struct Stage {
-  static constexpr int kK = Operand::kBits == 16 ? Decoder::kTileK : 128;
-  static constexpr int kSpans = kSpan == Span::kSmall || !Operand::kQuantized ? kK / 32 : 1;
-  static constexpr int kRowBytes = Operand::bytes(kK), kTileBytes = 4 * Decoder::kTileWords;
-  static constexpr int kScaleBytes = 2 * kTileN * kRows;
+  static constexpr int kK = Encoder::kBits == 16 ? Decoder::kTileK : 128;
+  static constexpr int kLeastSpanK = Encoder::kQuantized ? kSmallestQuantizedGroup : kSmallestGroup;
+  static constexpr int kSpans =
+      !Encoder::kQuantized || kSpan == Span::kSmall ? kK / kLeastSpanK : 1;
+  static constexpr int kRowBytes = Encoder::bytes(kK), kTileBytes = 4 * Decoder::kTileWords;
+  static constexpr int kRowScaleBytes = Decoder::kScaleBytes * kTileN;
+  static constexpr int kScaleBytes = kRowScaleBytes * kRows;
   // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
-  static constexpr int kPitch = Operand::kPlanes * kRowBytes + 16;
+  static constexpr int kPitch = Encoder::kPlanes * kRowBytes + 16;
 
   static constexpr int kCodes = kTokens * kPitch;                                     // After x.
   static constexpr int kScales = kCodes + kK / Decoder::kTileK * kRows * kTileBytes;  // [span][N]
   static constexpr int kZeros = kScales + kSpans * kScaleBytes;                       // [span][N]
   static constexpr int kXScales = kZeros + kSpans * kScaleBytes;  // [span][token]
-  static constexpr int kBytes = kXScales + (Operand::kQuantized ? kSpans * kTokens * 4 : 0);
+  static constexpr int kBytes = kXScales + (Encoder::kQuantized ? kSpans * kTokens * 4 : 0);
 
   static constexpr int kLeastSharedMemory = 99 * 1024;
   static constexpr int kDepth = 3 * kBytes <= kLeastSharedMemory ? 3 : 2;
   static_assert(kDepth * kBytes <= kLeastSharedMemory, "the ring must fit every supported card");
 };
 
-template <class Decoder, class Operand, Span kSpan>
+template <class Decoder, class Encoder, Span kSpan>
 class Block {
-  using S = Stage<Decoder, Operand, kSpan>;
-  using StageCodes = Codes<Decoder, Operand, S::kK>;
-  static constexpr int kSteps = S::kK / Operand::kMmaK, kSpanSteps = kSteps / S::kSpans;
+  using S = Stage<Decoder, Encoder, kSpan>;
+  using StageCodes = Codes<Decoder, Encoder, S::kK>;
+  using Table = typename StageCodes::Table;
+  static constexpr int kSteps = S::kK / Encoder::kMmaK, kSpanSteps = kSteps / S::kSpans;
   static_assert(kSpanSteps >= 1, "a span holds at least one mma");
 
  public:
   __device__ Block(const Problem& problem, uint32_t shared)
-      : problem_(problem),
-        w_(problem.matmul.weights),
+      : operands_(problem,
+                  find_batch<kTokens>(problem.matmul, blockIdx.y, blockIdx.x % batches(problem))),
+        w_(operands_.weights),
         shared_(shared),
-        batch_(find_batch<kTokens>(problem.matmul, blockIdx.y, blockIdx.x % batches())),
-        first_row_(blockIdx.x / batches() * kRows),
+        first_row_(blockIdx.x / batches(problem) * kRows),
         row_(threadIdx.x / 32 * kWarpRows) {}
 
   __device__ void run() const {
-    if (!batch_.has_product()) {
-      return write_zeros(problem_.matmul, batch_, first_row_ * kTileN, kRows * kTileN, threadIdx.x,
-                         kThreads);
+    if (!operands_.batch.has_product()) {
+      return write_zeros(operands_, first_row_ * kTileN, kRows * kTileN, threadIdx.x, kThreads);
     }
+    const Table levels(operands_.levels());
     if constexpr (kSpan == Span::kAll) {
-      Sums<Operand, kWarpRows, kTiles> sums;
+      Sums<Encoder, kWarpRows, kTiles> sums;
       for_each_stage([&](uint32_t stage) {
-        visit_dequantizer<Decoder, Operand>(
-            w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage); });
+        visit_dequantizer<Decoder, Encoder>(
+            w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage, levels); });
       });
       write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
     } else {
       float totals[kWarpRows][kTiles][4] = {};
       for_each_stage([&](uint32_t stage) {
 #pragma unroll
-        for (int row = 0; row < kWarpRows; ++row) add_by_spans(totals[row], stage, row);
+        for (int row = 0; row < kWarpRows; ++row) add_by_spans(totals[row], stage, row, levels);
       });
       write([&](int row, int tile, int i) { return totals[row][tile][i]; });
     }
   }
 
  private:
-  __device__ unsigned batches() const { return count_batches(problem_.matmul, kTokens); }
+  __device__ static unsigned batches(const Problem& problem) {
+    return count_batches(problem.matmul, kTokens);
+  }
 
   template <class Body>
   __device__ void for_each_stage(Body body) const {
@@ -104,62 +111,59 @@ class Block {
 
   // Whatever lies outside the operands becomes zeros.
   __device__ void load(uint32_t stage, int k) const {
-    const Matmul& matmul = problem_.matmul;
-    const Staged& staged = problem_.staged;
-    const char* x = staged.x + batch_.row(matmul) * staged.pitch;
-    const int64_t matrix = batch_.matrix;
+    const Staged& staged = operands_.staged;
+    const Batch& batch = operands_.batch;
+    const char* x = operands_.staged_x();
     const int64_t first_byte = int64_t{k} / S::kK * S::kRowBytes;
-    for_each_vector<kTokens * Operand::kPlanes, S::kRowBytes>([&](int line, int byte) {
-      const int token = line / Operand::kPlanes, plane = line % Operand::kPlanes;
+    for_each_vector<kTokens * Encoder::kPlanes, S::kRowBytes>([&](int line, int byte) {
+      const int token = line / Encoder::kPlanes, plane = line % Encoder::kPlanes;
       ptx::copy_async(stage + token * S::kPitch + plane * S::kRowBytes + byte,
                       x + token * staged.pitch + plane * staged.row_bytes + first_byte + byte,
-                      token < batch_.tokens && first_byte + byte < staged.row_bytes);
+                      token < batch.tokens && first_byte + byte < staged.row_bytes);
     });
 
     const int rows = min(kRows, w_.n_tiles - first_row_);
     constexpr int kRunBytes = kRows * S::kTileBytes;
     for_each_vector<S::kK / Decoder::kTileK, kRunBytes>([&](int line, int byte) {
       const int tile = k / Decoder::kTileK + line;
-      const int64_t first = (matrix * w_.k_tiles + tile) * w_.n_tiles + first_row_;
       ptx::copy_async(stage + S::kCodes + line * kRunBytes + byte,
-                      w_.codes + first * Decoder::kTileWords + byte / 4,
+                      operands_.codes<Decoder>(tile, first_row_) + byte / 4,
                       tile < w_.k_tiles && byte < rows * S::kTileBytes);
     });
 
-    auto group_of = [&](int span) {
-      return matrix * w_.groups + min((k + 32 * span) >> w_.group_shift, w_.groups - 1);
-    };
     for_each_vector<S::kSpans, S::kScaleBytes>([&](int span, int byte) {
-      const int64_t at = (group_of(span) * w_.n_tiles + first_row_) * kTileN + byte / 2;
-      const uint32_t target = stage + span * S::kScaleBytes + byte;
-      const bool inside = byte < rows * 2 * kTileN;
-      if (w_.group_scales) ptx::copy_async(target + S::kScales, w_.group_scales + at, inside);
-      if (w_.zeros) ptx::copy_async(target + S::kZeros, w_.zeros + at, inside);
+      const int first = k + span * S::kLeastSpanK;
+      auto copy = [&](int offset, const char* source) {
+        ptx::copy_async(stage + offset + span * S::kScaleBytes + byte, source + byte,
+                        byte < rows * S::kRowScaleBytes);
+      };
+      if (w_.group_scales) copy(S::kScales, operands_.group_scales<Decoder>(first, first_row_));
+      if (has_zeros<Decoder>(w_)) copy(S::kZeros, operands_.zeros(first, first_row_));
     });
-    if (!Operand::kQuantized || !staged.group_scales) return;
+    if (!Encoder::kQuantized || !staged.group_scales) return;
     for_each_vector<S::kSpans, 4 * kTokens>([&](int span, int byte) {
-      const int token = batch_.first_token + byte / 4;
       ptx::copy_async(stage + S::kXScales + span * 4 * kTokens + byte,
-                      staged.group_scales + group_of(span) * staged.scale_pitch + token,
-                      token < staged.scale_pitch);
+                      operands_.x_scales(k + span * S::kLeastSpanK) + byte / 4,
+                      batch.first_token + byte / 4 < staged.scale_pitch);
     });
   }
 
   template <class Dequantizer>
-  __device__ void add_directly(Sums<Operand, kWarpRows, kTiles>& sums, uint32_t stage) const {
+  __device__ void add_directly(Sums<Encoder, kWarpRows, kTiles>& sums, uint32_t stage,
+                               const Table& levels) const {
     uint32_t a[kWarpRows][kSteps][4];
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
-      const StageCodes codes = codes_of(stage, row);
+      const StageCodes codes = codes_of(stage, row, levels);
+      Dequantizer dequantizers[kSteps];
+      load_dequantizers(dequantizers, w_, [&](int step) {
+        return Dequantizer(w_, per_group(stage + S::kScales, step, row),
+                           per_group(stage + S::kZeros, step, row));
+      });
 #pragma unroll
-      for (int span = 0; span < S::kSpans; ++span) {
-        const Dequantizer dequantizer(w_, per_group(stage + S::kScales, span, row),
-                                      per_group(stage + S::kZeros, span, row));
-#pragma unroll
-        for (int step = span * kSpanSteps; step < (span + 1) * kSpanSteps; ++step) {
-          codes.fragment(a[row][step], step);
-          dequantizer.apply(a[row][step]);
-        }
+      for (int step = 0; step < kSteps; ++step) {
+        codes.fragment(a[row][step], step);
+        dequantizers[step].apply(a[row][step]);
       }
     }
     sums.template add<kSteps>(
@@ -167,13 +171,15 @@ class Block {
         [&](int tile) { return x_row(stage, tile); }, S::kRowBytes);
   }
 
-  __device__ void add_by_spans(float (&totals)[kTiles][4], uint32_t stage, int row) const {
+  __device__ void add_by_spans(float (&totals)[kTiles][4], uint32_t stage, int row,
+                               const Table& levels) const {
     auto scales = [&](int span) {
-      return SpanScales{group_scales(w_, per_group(stage + S::kScales, span, row)),
-                        w_.group_scales ? stage + S::kXScales + span * 4 * kTokens : 0};
+      return SpanScales{
+          load_scales_if_any<Decoder, float>(w_, per_group(stage + S::kScales, span, row)),
+          w_.group_scales ? stage + S::kXScales + span * 4 * kTokens : 0};
     };
     auto add_span = [&](int span, const SpanScales& factors, auto fragment) {
-      Sums<Operand, 1, kTiles> sums;
+      Sums<Encoder, 1, kTiles> sums;
       sums.template add<kSpanSteps>(
           fragment, [&](int tile) { return x_row(stage, tile) + 32 * kSpanSteps * span; },
           S::kRowBytes);
@@ -184,7 +190,7 @@ class Block {
       }
     };
 
-    const StageCodes codes = codes_of(stage, row);
+    const StageCodes codes = codes_of(stage, row, levels);
 #pragma unroll
     for (int span = 0; span < S::kSpans; ++span) {
       add_span(span, scales(span), [&](uint32_t (&a)[4], int, int step) {
@@ -201,17 +207,17 @@ class Block {
 
   template <class Sum>
   __device__ void write(Sum sum) const {
-    const float factor = missing_factor<Decoder, Operand>(w_);
+    const float factor = missing_factor<Decoder, Encoder>(w_);
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
-      const gemm::Output output(problem_, batch_, channel, factor);
+      const gemm::Output output(operands_, channel, factor);
       output.template write<kTiles>([&](int tile, int i) { return sum(row, tile, i); });
     }
   }
 
-  __device__ StageCodes codes_of(uint32_t stage, int row) const {
-    return {stage + S::kCodes + (row_ + row) * S::kTileBytes, kRows * S::kTileBytes};
+  __device__ StageCodes codes_of(uint32_t stage, int row, const Table& levels) const {
+    return {stage + S::kCodes + (row_ + row) * S::kTileBytes, kRows * S::kTileBytes, levels};
   }
 
   __device__ static uint32_t x_row(uint32_t stage, int tile) {
@@ -220,22 +226,22 @@ class Block {
 
   // The address of this lane's two scales or zeros.
   __device__ uint32_t per_group(uint32_t values, int span, int row) const {
-    return values + span * S::kScaleBytes + (row_ + row) * 2 * kTileN + threadIdx.x % 32 / 4 * 4;
+    return values + span * S::kScaleBytes + (row_ + row) * S::kRowScaleBytes +
+           lane_scale_offset<Decoder>();
   }
 
-  const Problem& problem_;
+  const Operands operands_;
   const Weights& w_;
   const uint32_t shared_;
-  const Batch batch_;
   const int first_row_;
   const int row_;  // This warp's first, in the block.
 };
 
-template <class Decoder, class Operand, Span kSpan>
+template <class Decoder, class Encoder, Span kSpan>
 __global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const Problem problem) {
-  if constexpr (kArchitecture >= (std::is_same_v<typename Operand::Element, e4m3> ? 89 : 80)) {
+  if constexpr (kArchitecture >= (std::is_same_v<typename Encoder::Element, e4m3> ? 89 : 80)) {
     extern __shared__ __align__(128) char shared[];
-    Block<Decoder, Operand, kSpan>(problem, ptx::shared_address(shared)).run();
+    Block<Decoder, Encoder, kSpan>(problem, ptx::shared_address(shared)).run();
   }
 }
 

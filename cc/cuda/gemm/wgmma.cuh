@@ -6,7 +6,9 @@
 // the blocks of a cluster split K, and add up their sums through shared memory.
 #pragma once
 
-#include "cuda/fragments.cuh"
+#include <algorithm>
+
+#include "cuda/dequantizer.cuh"
 #include "cuda/gemm/output.cuh"
 #include "cuda/gemm/wgmma_loaders.cuh"
 #include "cuda/ptx/wgmma.cuh"
@@ -15,23 +17,30 @@ namespace jaxq::cuda::wgmma {
 
 constexpr int kConsumerThreads = 32 * kRows, kThreads = 128 + kConsumerThreads;
 
-template <class Decoder, class Operand, int kTokens, Span kSpan>
+template <class Decoder, class Encoder, int kTokens, Span kSpan>
 class Consumer {
-  using Element = typename Operand::Element;
-  static constexpr int kLines = stage_lines(kTokens, Operand::kBits);
-  static constexpr int kStageK = stage_inputs(kTokens, Operand::kBits);
+  using Element = typename Encoder::Element;
+  static constexpr int kLines = stage_lines(kTokens, Encoder::kBits);
+  static constexpr int kStageK = stage_inputs(kTokens, Encoder::kBits);
   // A stage that is half as long as a tile holds the whole tile.
-  using StageCodes = Codes < Decoder, Operand, kStageK<Decoder::kTileK ? Decoder::kTileK : kStageK>;
+  using StageCodes = Codes<Decoder, Encoder, std::max(kStageK, Decoder::kTileK)>;
+  using Table = typename StageCodes::Table;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   // Left alone, the warpgroups' wgmmas interleave and end together, and then both scale their sums
   // while the tensor cores idle.
   static constexpr bool kTakesTurns = kSpan == Span::kScaled || kSpan == Span::kSmall;
   static constexpr int kFirstTurn = 1;  // The barrier that warpgroup 0 waits on, before 1's.
-  using Total = std::conditional_t<kSpan == Span::kAll, typename Operand::Sum, float>;
+  // A stage's codes are read while the last line of the stage before still runs. If reading them
+  // finishes the fragments, ptxas 13.0 puts those in the very registers that the line is using.
+  // Scaling them, if only by 1, makes each line's registers anew once they are free.
+  static constexpr bool kAlwaysScaled = StageCodes::kHoldsFragments;
+  using Total = std::conditional_t<kSpan == Span::kAll, typename Encoder::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
-  static_assert(Operand::kPlanes == 1, "wgmma takes one plane of activations");
-  static_assert(Operand::kBits == 8 || kSpan == Span::kAll, "16-bit weights carry their scales");
+  static_assert(Encoder::kPlanes == 1, "wgmma takes one plane of activations");
+  static_assert(Encoder::kBits == 16 || kLines == 1,
+                "8-bit fragments may be codes as they were read");
+  static_assert(Encoder::kBits == 8 || kSpan == Span::kAll, "16-bit weights carry their scales");
 
  public:
   __device__ Consumer(const Block<kStageK>& block, int row)
@@ -45,15 +54,16 @@ class Consumer {
 
   __device__ void run(const Tile& tile) {
     const int channel = (tile.first_row + row_) * kTileN + threadIdx.x % 32 / 4 * 2;
-    if (!tile.batch.has_product()) {
-      return write_zeros(block_.params.problem.matmul, tile.batch, tile.first_row * kTileN,
-                         kChannels, 32 * row_ + threadIdx.x % 32, kConsumerThreads);
+    const Operands& operands = tile.operands;
+    if (!operands.batch.has_product()) {
+      return write_zeros(operands, tile.first_row * kTileN, kChannels, 32 * row_ + threadIdx.x % 32,
+                         kConsumerThreads);
     }
-    const gemm::Output output(block_.params.problem, tile.batch, channel,
-                              missing_factor<Decoder, Operand>(weights_));
+    const gemm::Output output(operands, channel, missing_factor<Decoder, Encoder>(weights_));
+    levels_ = Table(operands.levels());
     Totals totals = {};
     if constexpr (kSpan == Span::kAll) {
-      visit_dequantizer<Decoder, Operand>(
+      visit_dequantizer<Decoder, Encoder, kAlwaysScaled>(
           weights_, [&](auto tag) { sum_directly<typename decltype(tag)::Type>(totals); });
     } else if constexpr (kSpan == Span::kPlain) {
       sum_by_stages(totals);
@@ -83,19 +93,18 @@ class Consumer {
       const int skipped = kStageK < Decoder::kTileK ? parity * kSteps : 0;
       const uint32_t stage = block_.stage(ring_);
       const StageCodes codes = wait_for_codes();
-      Dequantizer dequantizers[2 * kLines];  // Two steps make the smallest group.
-#pragma unroll
-      for (int i = 0; i < 2 * kLines; ++i) {
-        dequantizers[i] = {weights_, per_group(stage + layout_.scales, 2 * i),
-                           per_group(stage + layout_.zeros, 2 * i)};
-      }
+      Dequantizer dequantizers[kLines * kSteps];
+      load_dequantizers(dequantizers, weights_, [&](int step) {
+        return Dequantizer(weights_, per_group(stage + layout_.scales, step),
+                           per_group(stage + layout_.zeros, step));
+      });
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         Fragments& a = line ? second : first;
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           codes.fragment(a[step], skipped + line * kSteps + step);
-          dequantizers[2 * line + step / 2].apply(a[step]);
+          dequantizers[line * kSteps + step].apply(a[step]);
         }
         multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
         ptx::wgmma_wait<1>();
@@ -156,12 +165,13 @@ class Consumer {
     for (int s = block_.first_stage; s < block_.end_stage; ++s, ring_.advance()) {
       const uint32_t stage = block_.stage(ring_);
       auto add_span = [&](const uint32_t (*a)[4], int step, bool for_zeros) {
-        typename Operand::Sum sums[kTiles][4];
+        typename Encoder::Sum sums[kTiles][4];
         multiply<kSpanSteps>(sums, a, stage + 32 * step, false);
 
         const uint32_t x_scales = stage + layout_.x_scales + 4 * group_of(step) * kTokens;
-        SpanScales scales{group_scales(weights_, per_group(stage + layout_.scales, step)),
-                          weights_.group_scales ? x_scales : 0};
+        SpanScales scales{
+            load_scales_if_any<Decoder, float>(weights_, per_group(stage + layout_.scales, step)),
+            weights_.group_scales ? x_scales : 0};
         if (for_zeros) scales = scales.for_zeros(per_group(stage + layout_.zeros, step));
         float2 of_tokens[kTiles];
 #pragma unroll
@@ -207,7 +217,7 @@ class Consumer {
   __device__ StageCodes wait_for_codes() const {
     ring_.wait_full();
     return {block_.stage(ring_) + layout_.codes + row_ * StageCodes::kTileBytes,
-            kRows * StageCodes::kTileBytes};
+            kRows * StageCodes::kTileBytes, levels_};
   }
 
   __device__ void decode(Fragments& a) const {
@@ -216,12 +226,12 @@ class Consumer {
     for (int step = 0; step < kSteps; ++step) codes.fragment(a[step], step);
   }
 
-  __device__ int group_of(int step) const { return step * Operand::kMmaK >> weights_.group_shift; }
+  __device__ int group_of(int step) const { return step * Encoder::kMmaK >> weights_.group_shift; }
 
   // The address of this lane's two scales or zeros for a step.
   __device__ uint32_t per_group(uint32_t values, int step) const {
-    return values + group_of(step) * Layout::kScaleBytes + row_ * 2 * kTileN +
-           threadIdx.x % 32 / 4 * 4;
+    return values + (group_of(step) * kChannels + row_ * kTileN) * Decoder::kScaleBytes +
+           lane_scale_offset<Decoder>();
   }
 
   // A stage is free once each lane of this block, and each warp of any peer, has read its copy.
@@ -269,13 +279,14 @@ class Consumer {
   const Layout& layout_;
   const int row_;
   Ring ring_;
+  Table levels_;
 };
 
-template <class Decoder, class Operand, int kTokens, Span kSpan>
+template <class Decoder, class Encoder, int kTokens, Span kSpan>
 __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
-  constexpr int kInputs = stage_inputs(kTokens, Operand::kBits);
+  constexpr int kInputs = stage_inputs(kTokens, Encoder::kBits);
   const Block<kInputs> block(params, ptx::shared_address(shared));
   const Geometry& g = params.geometry;
   const int warp = ptx::warp_index();
@@ -302,10 +313,10 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
   if (warp < 4) {
     ptx::give_up_registers<40>();
     if (warp == 0) load_weights<Decoder, kInputs, kTokens>(block);
-    if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Operand::kBits), kTokens>(block);
+    if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Encoder::kBits), kTokens>(block);
   } else {
     ptx::claim_registers<232>();
-    Consumer<Decoder, Operand, kTokens, kSpan> consumer(block, warp - 4);
+    Consumer<Decoder, Encoder, kTokens, kSpan> consumer(block, warp - 4);
     block.template for_each_tile<kTokens>([&](const Tile& tile) { consumer.run(tile); });
     consumer.finish();
   }

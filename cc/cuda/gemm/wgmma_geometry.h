@@ -32,8 +32,6 @@ struct Geometry {
 
 // Byte offsets. Shared memory holds the stages, then the partial sums if K is split, then barriers.
 struct Layout {
-  static constexpr int kScaleBytes = 2 * kChannels;  // Of one group.
-
   // In a stage, after x [line][token][kLineBytes]:
   int codes;     // [K tile][row][tile]
   int scales;    // [group][channel]
@@ -47,13 +45,13 @@ struct Layout {
 
   Layout() = default;
 
-  // `lines`, `code_bytes` and `groups` are those of a stage.
-  Layout(const Geometry& g, int lines, int code_bytes, int groups, bool has_zeros,
+  // `lines`, `code_bytes`, `groups` and `scale_bytes` are those of a stage.
+  Layout(const Geometry& g, int lines, int code_bytes, int groups, int scale_bytes, bool has_zeros,
          bool has_x_scales) {
     codes = lines * g.tokens * kLineBytes;
     scales = codes + code_bytes;
-    zeros = scales + groups * kScaleBytes;
-    x_scales = zeros + (has_zeros ? groups * kScaleBytes : 0);
+    zeros = scales + scale_bytes;
+    x_scales = zeros + (has_zeros ? scale_bytes : 0);
     // The swizzle repeats every 1024 bytes.
     stage_bytes = ceil_div(x_scales + (has_x_scales ? 4 * groups * g.tokens : 0), 1024) * 1024;
     partials = g.depth * stage_bytes;

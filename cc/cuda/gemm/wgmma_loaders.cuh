@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include "cuda/batch.cuh"
 #include "cuda/gemm/wgmma_geometry.h"
+#include "cuda/operands.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
 
@@ -18,7 +18,7 @@ struct Params {
 };
 
 struct Tile {
-  Batch batch;
+  Operands operands;
   int first_row;
 };
 
@@ -64,9 +64,9 @@ struct Block {
       const unsigned top = index / (band * across) * band, height = min(band, down - top);
       const unsigned in_band = index - top * across;
       __syncwarp();
-      body(Tile{ragged ? find_ragged_batch<kTokens>(matmul, top)
-                       : dense_batch<kTokens>(matmul, matrix, top + in_band % height),
-                int(in_band / height * g.peers + rank % g.peers) * kRows});
+      const Batch batch = ragged ? find_ragged_batch<kTokens>(matmul, top)
+                                 : dense_batch<kTokens>(matmul, matrix, top + in_band % height);
+      body(Tile{{params.problem, batch}, int(in_band / height * g.peers + rank % g.peers) * kRows});
     }
   }
 };
@@ -85,11 +85,10 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    if (!tile.batch.has_product() || !ptx::elect_one()) return;
+    const Operands& operands = tile.operands;
+    if (!operands.batch.has_product() || !ptx::elect_one()) return;
     const int first_row = min(tile.first_row, w.n_tiles - 1);
     const int rows = min(kRows, w.n_tiles - first_row);
-    const int64_t first_tile = int64_t{tile.batch.matrix} * w.k_tiles * w.n_tiles + first_row;
-    const int64_t first_group = int64_t{tile.batch.matrix} * w.groups * w.n_tiles + first_row;
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
@@ -101,17 +100,18 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         const int k_tile = min(int(unsigned(s) * kStageK / Decoder::kTileK) + i, w.k_tiles - 1);
-        const int64_t at = first_tile + int64_t{k_tile} * w.n_tiles;
-        copy(layout.codes + i * kRows * kTileBytes, w.codes + at * Decoder::kTileWords,
+        copy(layout.codes + i * kRows * kTileBytes, operands.codes<Decoder>(k_tile, first_row),
              rows * kTileBytes);
       }
 #pragma unroll 1
       for (int i = 0; i < groups; ++i) {
-        const int group = min((s * kStageK >> w.group_shift) + i, w.groups - 1);
-        const int64_t at = (first_group + int64_t{group} * w.n_tiles) * kTileN;
-        const int offset = i * Layout::kScaleBytes, size = rows * 2 * kTileN;
-        if (w.group_scales) copy(layout.scales + offset, w.group_scales + at, size);
-        if (w.zeros) copy(layout.zeros + offset, w.zeros + at, size);
+        const int k = s * kStageK + (i << w.group_shift);
+        const int offset = i * kChannels * Decoder::kScaleBytes;
+        const int size = rows * kTileN * Decoder::kScaleBytes;
+        if (w.group_scales) {
+          copy(layout.scales + offset, operands.group_scales<Decoder>(k, first_row), size);
+        }
+        if (w.zeros) copy(layout.zeros + offset, operands.zeros(k, first_row), size);
       }
       ptx::arrive_expecting(ring.full(), bytes);
     }
@@ -122,17 +122,17 @@ __device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
 template <int kStageK, int kLines, int kTokens>
 __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
   const Params& params = block.params;
-  const Matmul& matmul = params.problem.matmul;
   const Staged& staged = params.problem.staged;
-  const Weights& w = matmul.weights;
+  const Weights& w = params.problem.matmul.weights;
   const int groups = staged.group_scales ? max(1, kStageK >> w.group_shift) : 0;
   const int peers = params.geometry.peers, skipped = block.rank % peers * (kTokens / peers);
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    if (!tile.batch.has_product() || !ptx::elect_one()) return;
-    const int row = tile.batch.row(matmul, skipped);
-    const int scale_bytes = 4 * min(int(staged.scale_pitch) - tile.batch.first_token, kTokens);
+    const Operands& operands = tile.operands;
+    if (!operands.batch.has_product() || !ptx::elect_one()) return;
+    const int row = operands.token_row(skipped);
+    const int scale_bytes = 4 * min(int(staged.scale_pitch) - operands.batch.first_token, kTokens);
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
@@ -143,11 +143,9 @@ __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
       }
 #pragma unroll 1
       for (int i = 0; i < groups; ++i) {
-        const int64_t group = int64_t{tile.batch.matrix} * w.groups +
-                              min((s * kStageK >> w.group_shift) + i, w.groups - 1);
         ptx::copy_bulk(block.stage(ring) + params.layout.x_scales + 4 * i * kTokens,
-                       staged.group_scales + group * staged.scale_pitch + tile.batch.first_token,
-                       scale_bytes, ring.full(), ptx::Reuse::kNormal);
+                       operands.x_scales(s * kStageK + (i << w.group_shift)), scale_bytes,
+                       ring.full(), ptx::Reuse::kNormal);
       }
       ptx::arrive_expecting(ring.full(), kLines * kTokens * kLineBytes + groups * scale_bytes);
     }

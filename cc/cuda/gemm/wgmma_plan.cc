@@ -64,9 +64,13 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   const bool grouped = work.group_size != kPerChannel;
   const int groups = grouped ? std::max(1, stage_k / work.group_size) : work.has_zeros;
   for (best.depth = wgmma::kMaxDepth;; --best.depth) {
-    plan.wgmma_layout = {best,           wgmma::stage_lines(best.tokens, input_bits),
-                         code_bytes,     groups,
-                         work.has_zeros, grouped && scales_spans};
+    plan.wgmma_layout = {best,
+                         wgmma::stage_lines(best.tokens, input_bits),
+                         code_bytes,
+                         groups,
+                         groups * wgmma::kChannels * format.scale_bytes,
+                         work.has_zeros,
+                         grouped && scales_spans};
     if (plan.wgmma_layout.bytes <= device.shared_bytes || best.depth == 2) break;
   }
 }

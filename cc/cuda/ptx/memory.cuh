@@ -15,6 +15,12 @@ __device__ __forceinline__ uint32_t load_byte(uint32_t address) {
   return byte;
 }
 
+__device__ __forceinline__ uint32_t load_short(uint32_t address) {
+  uint32_t bits;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
 __device__ __forceinline__ uint32_t load_word(uint32_t address) {
   uint32_t word;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");

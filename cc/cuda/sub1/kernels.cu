@@ -1,6 +1,6 @@
 // The kernels for sub1. A warp walks one channel's codes, with a lane for every few codes, and
 // touches only the non-zero weights.
-#include "cuda/batch.cuh"
+#include "cuda/epilogue.cuh"
 #include "cuda/inputs.cuh"
 #include "cuda/launch.cuh"
 
@@ -91,23 +91,24 @@ class Cursor {
 };
 
 struct GatherParams {
-  Matmul matmul;
+  Problem problem;
   int window;
 };
 
 // Copies inputs [begin, end) of each token to shared memory. Returns a bit for each token in which
 // this thread saw NaN or Inf.
-__device__ __forceinline__ uint32_t load_window(const GatherParams& params, const Batch& batch,
-                                                int begin, int end, float* window) {
-  const Inputs x(params.matmul);
+__device__ __forceinline__ uint32_t load_window(const Operands& operands, int begin, int end,
+                                                float* window, int pitch) {
+  const Batch& batch = operands.batch;
+  const Inputs x(operands.matmul);
   const int vectors = ceil_div(end - begin, 8);
   uint32_t spoiled = 0;
 #pragma unroll 1
   for (int i = threadIdx.x; i < vectors * batch.tokens; i += blockDim.x) {
     const int token = batch.tokens == 1 ? 0 : i / vectors, k = 8 * (i - token * vectors);
     alignas(16) float values[8];
-    x.unpack(values, x.fetch(batch.row(params.matmul, token), begin + k));
-    auto* target = reinterpret_cast<float4*>(window + token * params.window + k);
+    x.unpack(values, x.fetch(operands.token_row(token), begin + k));
+    auto* target = reinterpret_cast<float4*>(window + token * pitch + k);
     target[0] = reinterpret_cast<float4*>(values)[0];
     target[1] = reinterpret_cast<float4*>(values)[1];
     spoiled |= uint32_t(Inputs::peak_bits(values) >= 0x7f800000) << token;
@@ -120,13 +121,14 @@ template <int kTokens>
 __global__ void __launch_bounds__(32 * kWarps, kTokens == 1 ? 3 : 2)
     gather_kernel(JAXQ_GRID_CONSTANT const GatherParams params) {
   extern __shared__ __align__(16) float window[];
-  const Matmul& matmul = params.matmul;
+  const Matmul& matmul = params.problem.matmul;
   const Weights& w = matmul.weights;
   const unsigned across = ceil_div(w.n, kWarps);
   const Batch batch = find_batch<kTokens>(matmul, blockIdx.y, blockIdx.x / across);
+  const Operands operands(params.problem, batch);
   const int first_channel = blockIdx.x % across * kWarps, lane = threadIdx.x % 32;
   if (!batch.has_product()) {
-    return write_zeros(matmul, batch, first_channel, kWarps, threadIdx.x, blockDim.x);
+    return write_zeros(operands, first_channel, kWarps, threadIdx.x, blockDim.x);
   }
 
   // Zero weights are skipped, but NaN or Inf times zero must still give NaN.
@@ -140,7 +142,7 @@ __global__ void __launch_bounds__(32 * kWarps, kTokens == 1 ? 3 : 2)
   for (int begin = 0; begin < w.k; begin += params.window) {
     const int end = min(begin + params.window, w.k);
     __syncthreads();
-    if (const uint32_t bits = load_window(params, batch, begin, end, window)) {
+    if (const uint32_t bits = load_window(operands, begin, end, window, params.window)) {
       atomicOr(spoiled, bits);
     }
     __syncthreads();
@@ -164,10 +166,8 @@ __global__ void __launch_bounds__(32 * kWarps, kTokens == 1 ? 3 : 2)
     if (lane == t) mine = *spoiled >> t & 1 ? NAN : sums[t];
   }
   if (lane >= batch.tokens || channel >= w.n) return;
-  const int64_t in_stack = int64_t{batch.matrix} * w.n + channel;
-  const uint32_t bias = matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, in_stack) : 0;
-  store_float(matmul.out, matmul.out_dtype, batch.row(matmul, lane) * w.n + channel,
-              __fadd_rn(mine, to_float(bias, matmul.bias_dtype)));
+  Epilogue(operands, channel, Epilogue::kInTheSum)
+      .write(matmul, operands.out_index(lane, channel), mine);
 }
 
 // Each warp writes out one channel, by way of a window in shared memory.
@@ -205,13 +205,14 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-cudaError_t launch_gather(const Matmul& matmul, const Plan& plan, const Device& device,
+cudaError_t launch_gather(const Problem& problem, const Plan& plan, const Device& device,
                           cudaStream_t stream) {
+  const Matmul& matmul = problem.matmul;
   const gather::Geometry& g = plan.gather;
   const dim3 grid(count_batches(matmul, g.tokens) * ceil_div(matmul.weights.n, kWarps),
                   matmul.x_stack());
   return launch(g.tokens == 1 ? gather_kernel<1> : gather_kernel<gather::kMaxTokens>,
-                {matmul, g.window}, {grid, 32 * kWarps, g.shared_bytes()}, device, stream);
+                {problem, g.window}, {grid, 32 * kWarps, g.shared_bytes()}, device, stream);
 }
 
 cudaError_t launch_scatter(const Dequantize& dequantize, cudaStream_t stream) {

@@ -1,22 +1,22 @@
-// Launches the wgmma kernel. Compiled once per format, which JAXQ_DECODER names.
+// Launches the wgmma kernel.
+#pragma once
+
 #include <cudaTypedefs.h>
 
 #include "cuda/gemm/wgmma.cuh"
 #include "cuda/launch.cuh"
 
-namespace jaxq::cuda {
-namespace {
+namespace jaxq::cuda::wgmma {
 
-using Function = void (*)(wgmma::Params);
+using Function = void (*)(Params);
 
-template <class Decoder, class Operand, Span kSpan>
+template <class Decoder, class Encoder, Span kSpan>
 Function select_size(int tokens) {
-  using wgmma::kernel;
   if constexpr (kSpan == Span::kAll || kSpan == Span::kPlain) {
-    if (tokens == 32) return kernel<Decoder, Operand, 32, kSpan>;
-    if (tokens == 256) return kernel<Decoder, Operand, 256, kSpan>;
+    if (tokens == 32) return kernel<Decoder, Encoder, 32, kSpan>;
+    if (tokens == 256) return kernel<Decoder, Encoder, 256, kSpan>;
   }
-  return tokens == 64 ? kernel<Decoder, Operand, 64, kSpan> : kernel<Decoder, Operand, 128, kSpan>;
+  return tokens == 64 ? kernel<Decoder, Encoder, 64, kSpan> : kernel<Decoder, Encoder, 128, kSpan>;
 }
 
 template <class Decoder>
@@ -25,21 +25,21 @@ Function select_kernel(const Plan& plan) {
   const int tokens = plan.wgmma.tokens;
   const E encoding = plan.encoding == E::kScaledF16 ? E::kF16 : plan.encoding;
   return visit_encoding<E::kBF16, E::kF16, E::kInt8, E::kE4m3>(encoding, [&](auto tag) -> Function {
-    using Operand = typename decltype(tag)::Type;
+    using Encoder = typename decltype(tag)::Type;
     constexpr Span kUnscaled =
-        Operand::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
-    if constexpr (takes<Decoder>(Operand::kActivations)) {
-      if constexpr (Operand::kQuantized) {
-        if (plan.span == Span::kScaled) return select_size<Decoder, Operand, Span::kScaled>(tokens);
-        if (plan.span == Span::kSmall) return select_size<Decoder, Operand, Span::kSmall>(tokens);
+        Encoder::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
+    if constexpr (takes<Decoder>(Encoder::kActivations)) {
+      if constexpr (Encoder::kQuantized) {
+        if (plan.span == Span::kScaled) return select_size<Decoder, Encoder, Span::kScaled>(tokens);
+        if (plan.span == Span::kSmall) return select_size<Decoder, Encoder, Span::kSmall>(tokens);
       }
-      return select_size<Decoder, Operand, kUnscaled>(tokens);
+      return select_size<Decoder, Encoder, kUnscaled>(tokens);
     }
     return nullptr;
   });
 }
 
-cudaError_t describe_inputs(wgmma::Params& params) {
+inline cudaError_t describe_inputs(Params& params) {
   // Looked up at run time, so that the module loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -52,8 +52,7 @@ cudaError_t describe_inputs(wgmma::Params& params) {
   const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
                               cuuint64_t(matmul.x_stack() * matmul.m)};
   const cuuint64_t pitch = staged.pitch;
-  const cuuint32_t box[] = {wgmma::kLineBytes,
-                            cuuint32_t(params.geometry.tokens / params.geometry.peers)};
+  const cuuint32_t box[] = {kLineBytes, cuuint32_t(params.geometry.tokens / params.geometry.peers)};
   const cuuint32_t unit_strides[] = {1, 1};
   const CUresult result =
       encode(&params.x, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<char*>(staged.x), sizes,
@@ -62,19 +61,14 @@ cudaError_t describe_inputs(wgmma::Params& params) {
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-}  // namespace
-
 template <class Decoder>
-cudaError_t launch_wgmma(const Problem& problem, const Plan& plan, const Device& device,
-                         cudaStream_t stream) {
-  wgmma::Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
+cudaError_t run(const Problem& problem, const Plan& plan, const Device& device,
+                cudaStream_t stream) {
+  Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
   if (auto error = describe_inputs(params)) return error;
-  const LaunchShape shape{dim3(plan.wgmma.blocks), wgmma::kThreads, plan.wgmma_layout.bytes,
+  const LaunchShape shape{dim3(plan.wgmma.blocks), kThreads, plan.wgmma_layout.bytes,
                           plan.wgmma.cluster(), plan.workspace_per_token > 0};
   return launch(select_kernel<Decoder>(plan), params, shape, device, stream);
 }
 
-template cudaError_t launch_wgmma<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
-                                                cudaStream_t);
-
-}  // namespace jaxq::cuda
+}  // namespace jaxq::cuda::wgmma

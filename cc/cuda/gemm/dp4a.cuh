@@ -1,17 +1,20 @@
 // The matmul for cards without suitable tensor cores: dp4a for integers, and plain multiply-adds
-// for floats. Compiled once per format, which JAXQ_DECODER names.
+// for floats.
 //
 // A block multiplies one row of tiles by eight tokens, and its warps take turns at the tiles. Lane
 // 4g + t holds channels 2g and 2g + 1, and a quarter of each 32 inputs, as it would for mma.
-#include "cuda/batch.cuh"
+#pragma once
+
+#include "cuda/epilogue.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/scales.cuh"
 
-namespace jaxq::cuda {
-namespace {
+namespace jaxq::cuda::dp4a {
 
-constexpr int kWarps = 8, kTokens = 8, kChunkK = 32;
+constexpr int kWarps = 8, kTokens = 8;
 
-// A lane's part of the products over one chunk, for each of its channels, and of the sum of x.
+// A lane's part of the products over a chunk of kInputs, for each of its channels, and of the sum
+// of x.
 template <class T>
 struct Dots {
   T codes[2], ones;
@@ -20,10 +23,10 @@ struct Dots {
 template <class Decoder, int kPlanes>
 struct IntegerChunk {
   using Total = int64_t;
-  static constexpr int kFactor = Decoder::kByteFactor;
+  static constexpr int kInputs = 32, kFactor = Decoder::kByteFactor;
   uint32_t quads[2][2];  // [16 inputs][channel]
 
-  __device__ IntegerChunk(const uint32_t* words, int chunk) {
+  __device__ IntegerChunk(const uint32_t* words, int chunk, const float*) {
     constexpr int kPerWord = 8 / Decoder::kBits;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -32,13 +35,13 @@ struct IntegerChunk {
     }
   }
 
-  __device__ Dots<int> dot(const Problem& problem, int64_t row, int k) const {
-    const char* x = problem.staged.x + row * problem.staged.pitch + k + threadIdx.x % 4 * 4;
+  __device__ Dots<int> dot(const Operands& operands, int token, int k) const {
+    const char* x = operands.staged_x(token) + k + threadIdx.x % 4 * 4;
     Dots<int> dots{};
     add<int8_t>(dots, x);
     if constexpr (kPlanes == 2) {
       dots = {{256 * dots.codes[0], 256 * dots.codes[1]}, 256 * dots.ones};
-      add<uint8_t>(dots, x + problem.staged.row_bytes);
+      add<uint8_t>(dots, x + operands.staged.row_bytes);
     }
     return dots;
   }
@@ -56,32 +59,30 @@ struct IntegerChunk {
 };
 
 // Reads x as it is or, if it was rounded to fp8, as bfloat16 from the workspace.
-template <class Decoder>
+template <class Decoder, int kChunkInputs>
 struct FloatChunk {
   using Total = float;
-  static constexpr int kFactor = 1;
-  float values[8][2];  // [input][channel]
+  static constexpr int kInputs = kChunkInputs, kFactor = 1;
+  float values[kInputs / 4][2];  // [input][channel]
 
-  __device__ FloatChunk(const uint32_t* words, int chunk) {
+  __device__ FloatChunk(const uint32_t* words, int chunk, const float* levels) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int pair = 4 * chunk + i / 4;
+    for (int i = 0; i < kInputs / 2; ++i) {
+      const int pair = kInputs / 8 * chunk + i / 4;
       const uint32_t word = words[pair / Decoder::kPairs * 2 + i % 2];
       values[i / 2][i % 2] =
-          Decoder::value(Decoder::field(word, pair % Decoder::kPairs, i / 2 % 2));
+          level<Decoder>(Decoder::field(word, pair % Decoder::kPairs, i / 2 % 2), levels);
     }
   }
 
-  __device__ Dots<float> dot(const Problem& problem, int64_t row, int k) const {
-    const Matmul& matmul = problem.matmul;
-    const Staged& staged = problem.staged;
-    const DType dtype = staged.token_scales ? DType::kBF16 : matmul.x_dtype;
-    const char* x = staged.x + row * staged.pitch;
+  __device__ Dots<float> dot(const Operands& operands, int token, int k) const {
+    const DType dtype = operands.staged.token_scales ? DType::kBF16 : operands.matmul.x_dtype;
+    const char* x = operands.staged_x(token);
     Dots<float> dots{};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < kInputs / 4; ++i) {
       const int at = k + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      const float input = to_float(at < matmul.weights.k ? load_bits(x, dtype, at) : 0, dtype);
+      const float input = to_float(at < operands.weights.k ? load_bits(x, dtype, at) : 0, dtype);
       dots.codes[0] = fmaf(values[i][0], input, dots.codes[0]);
       dots.codes[1] = fmaf(values[i][1], input, dots.codes[1]);
       dots.ones += input;
@@ -90,50 +91,62 @@ struct FloatChunk {
   }
 };
 
+struct Group {
+  float2 scale = {1, 1}, zero = {0, 0};
+};
+
+// Of two neighbouring channels, at Weights::group_index.
+template <class Decoder>
+__device__ __forceinline__ Group load_group(const Weights& w, int64_t index) {
+  auto halves = [&](const void* array) {
+    return unpack_halves(static_cast<const uint32_t*>(array)[index / 2]);
+  };
+  Group group;
+  if (w.group_scales) {
+    const float2 scale = Decoder::kScaleBytes == 2 ? halves(w.group_scales)
+                                                   : float2{group_scale<Decoder>(w, index),
+                                                            group_scale<Decoder>(w, index + 1)};
+    group.scale = {scale.x * kHeadroom<Decoder, float>, scale.y * kHeadroom<Decoder, float>};
+  }
+  if (has_zeros<Decoder>(w)) group.zero = halves(w.zeros);
+  return group;
+}
+
 // kExact: there are no scales or zeros along K, so the whole sum stays an integer.
 template <class Decoder, class Chunk, bool kExact>
-__global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem) {
+__global__ void __launch_bounds__(32 * kWarps) kernel(JAXQ_GRID_CONSTANT const Problem problem) {
   using Total = std::conditional_t<kExact, typename Chunk::Total, float>;
   const Matmul& matmul = problem.matmul;
   const Staged& staged = problem.staged;
-  const Weights& w = matmul.weights;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const unsigned batches = count_batches(matmul, kTokens);
-  const Batch batch = find_batch<kTokens>(matmul, blockIdx.y, blockIdx.x % batches);
-  const int row = blockIdx.x / batches, first_token = batch.first_token, tokens = batch.tokens;
-  const int64_t matrix = batch.matrix;
-  if (!batch.has_product()) {
-    return write_zeros(matmul, batch, row * kTileN, kTileN, threadIdx.x, blockDim.x);
+  const Operands operands(problem, find_batch<kTokens>(matmul, blockIdx.y, blockIdx.x % batches));
+  const Weights& w = operands.weights;
+  const int row = blockIdx.x / batches, tokens = operands.batch.tokens;
+  if (!operands.batch.has_product()) {
+    return write_zeros(operands, row * kTileN, kTileN, threadIdx.x, blockDim.x);
   }
 
   Total totals[kTokens][2] = {};
 #pragma unroll 1
   for (int tile = warp; tile < w.k_tiles; tile += kWarps) {
-    const int64_t index = (matrix * w.k_tiles + tile) * w.n_tiles + row;
     uint32_t words[Decoder::kLaneWords];
-    Decoder::read_lane(words, TileAt{w.codes + index * Decoder::kTileWords}, lane);
+    Decoder::read_lane(words, TileAt{operands.codes<Decoder>(tile, row)}, lane);
 
 #pragma unroll
-    for (int c = 0; c < Decoder::kTileK / kChunkK; ++c) {
-      const Chunk chunk(words, c);
-      const int k = tile * Decoder::kTileK + c * kChunkK;
-      const int64_t group = matrix * w.groups + min(k >> w.group_shift, w.groups - 1);
-      auto per_group = [&](const uint16_t* values, uint32_t absent) {
-        const int64_t at = (group * w.n_tiles + row) * kTileN / 2 + lane / 4;
-        return unpack_halves(values ? reinterpret_cast<const uint32_t*>(values)[at] : absent);
-      };
-      const float2 scale = per_group(w.group_scales, kOnes<half>), zero = per_group(w.zeros, 0);
+    for (int c = 0; c < Decoder::kTileK / Chunk::kInputs; ++c) {
+      const Chunk chunk(words, c, operands.levels());
+      const int k = tile * Decoder::kTileK + c * Chunk::kInputs;
+      const auto [scale, zero] =
+          load_group<Decoder>(w, operands.group_index(k, row) + lane / 4 * 2);
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
         if (t >= tokens) break;
-        const auto dots = chunk.dot(problem, batch.row(matmul, t), k);
+        const auto dots = chunk.dot(operands, t, k);
         if constexpr (kExact) {
           totals[t][0] += dots.codes[0], totals[t][1] += dots.codes[1];
         } else {
-          const float x_scale =
-              staged.group_scales
-                  ? staged.group_scales[group * staged.scale_pitch + first_token + t]
-                  : 1;
+          const float x_scale = staged.group_scales ? operands.x_scales(k)[t] : 1;
           totals[t][0] += scale.x * x_scale * fmaf(-zero.x, dots.ones, dots.codes[0]);
           totals[t][1] += scale.y * x_scale * fmaf(-zero.y, dots.ones, dots.codes[1]);
         }
@@ -156,13 +169,10 @@ __global__ void __launch_bounds__(32 * kWarps) dp4a_kernel(const Problem problem
   Total total = 0;
   for (const auto& of_warp : partials) total += of_warp[t][threadIdx.x % kTileN];
 
-  const int64_t token = first_token + t, at = matrix * w.n + channel;
-  const float token_scale =
-      staged.token_scales ? staged.token_scales[matrix * staged.scale_pitch + token] : 1;
-  const uint32_t bias = matmul.bias ? load_bits(matmul.bias, matmul.bias_dtype, at) : 0;
-  store_float(matmul.out, matmul.out_dtype, batch.row(matmul, t) * w.n + channel,
-              scale_and_bias(float(total) / Chunk::kFactor, w.channel_scales[at], token_scale,
-                             to_float(bias, matmul.bias_dtype)));
+  const float factor = (w.group_scales ? 1 / kHeadroom<Decoder, float> : 1) / Chunk::kFactor;
+  const float token_scale = staged.token_scales ? operands.token_scales()[t] : 1;
+  Epilogue(operands, channel)
+      .write(matmul, operands.out_index(t, channel), total, factor, token_scale);
 }
 
 using Function = void (*)(Problem);
@@ -170,8 +180,7 @@ using Function = void (*)(Problem);
 template <class Decoder, int kPlanes>
 Function integer_kernel(Span span) {
   using Chunk = IntegerChunk<Decoder, kPlanes>;
-  return span == Span::kAll ? dp4a_kernel<Decoder, Chunk, true>
-                            : dp4a_kernel<Decoder, Chunk, false>;
+  return span == Span::kAll ? kernel<Decoder, Chunk, true> : kernel<Decoder, Chunk, false>;
 }
 
 template <class Decoder>
@@ -182,20 +191,16 @@ Function select_kernel(const Plan& plan) {
   if constexpr (takes<Decoder>(Activations::kInt16)) {
     if (plan.encoding == Encoding::kInt16) return integer_kernel<Decoder, 2>(plan.span);
   }
-  return dp4a_kernel<Decoder, FloatChunk<Decoder>, false>;
+  return plan.span == Span::kTiny ? kernel<Decoder, FloatChunk<Decoder, 16>, false>
+                                  : kernel<Decoder, FloatChunk<Decoder, 32>, false>;
 }
 
-}  // namespace
-
 template <class Decoder>
-cudaError_t launch_dp4a(const Problem& problem, const Plan& plan, const Device& device,
-                        cudaStream_t stream) {
+cudaError_t run(const Problem& problem, const Plan& plan, const Device& device,
+                cudaStream_t stream) {
   const Weights& w = problem.matmul.weights;
   const dim3 grid(count_batches(problem.matmul, kTokens) * w.n_tiles, problem.matmul.x_stack());
   return launch(select_kernel<Decoder>(plan), problem, {grid, 32 * kWarps}, device, stream);
 }
 
-template cudaError_t launch_dp4a<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
-                                               cudaStream_t);
-
-}  // namespace jaxq::cuda
+}  // namespace jaxq::cuda::dp4a

@@ -1,0 +1,178 @@
+// The warps of the decode kernel that multiply. Each sums one slice of K for one row of tiles.
+#pragma once
+
+#include "cuda/decode/reducer.cuh"
+#include "cuda/dequantizer.cuh"
+#include "cuda/sums.cuh"
+
+namespace jaxq::cuda::decode {
+
+// kExact: integers that need no scales along K, which are summed exactly.
+template <bool kExact>
+using Total = std::conditional_t<kExact, int64_t, float>;
+
+// kTokenTiles: tiles of 8 tokens.
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact>
+class Consumer {
+  using StepCodes = Codes<Decoder, Encoder, kStepK>;
+  using Totals = Total<kExact>[kTokenTiles][4];
+  static constexpr int kMmas = kStepK / Encoder::kMmaK;
+  static constexpr int kScaleBytes = kTileN * Decoder::kScaleBytes;  // Of one row and span.
+  static_assert(StepCodes::kOffset == 0 || !Decoder::kHasZeros, "the sum of x takes no offset");
+
+ public:
+  __device__ Consumer(const Block& block, int index)
+      : block_(block),
+        levels_(block.levels()),
+        slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
+        row_(index >> block.geometry.log_local_slices()) {
+    const int lane = threadIdx.x % 32;
+    codes_ =
+        (slice_ * (kStepK / Decoder::kTileK) * block.geometry.rows + row_) * StepCodes::kTileBytes;
+    per_group_ = (index << block.geometry.log_spans) * kScaleBytes + lane_scale_offset<Decoder>();
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      // The last token stands in for missing ones.
+      const int token = min(8 * tile + lane % 8, block.tokens - 1);
+      x_[tile] = block.layout.x + token * block.layout.x_pitch + slice_ * Encoder::bytes(kStepK);
+      ptx::keep(x_[tile]);
+    }
+    ptx::keep(codes_), ptx::keep(per_group_);
+    fill_in_registers(less_offset_, uint8_t(-StepCodes::kOffset) * 0x01010101u);
+  }
+
+  __device__ void run() const {
+    const Reducer<Encoder, Total<kExact>, kTokenTiles> reducer(block_, row_, slice_);
+    Totals totals = {};
+    if constexpr (kExact) {
+      for_each_step([&](uint32_t stage) { add_exactly(totals, stage); });
+    } else if (block_.geometry.log_spans == 0) {
+      add_steps<1>(totals);
+    } else if (Encoder::kQuantized || block_.geometry.log_spans == 2) {
+      add_steps<4>(totals);
+    } else if constexpr (!Encoder::kQuantized) {
+      add_steps<8>(totals);
+    }
+    reducer.finish(totals, missing_factor<Decoder, Encoder, float>(block_.weights));
+  }
+
+ private:
+  // An mma needs its fragment in four neighbouring registers. If the compiler knows that they hold
+  // constants, it fills them anew for every mma. So each register's value hangs on a test of its
+  // own, which always holds, since N is positive.
+  __device__ void fill_in_registers(uint32_t (&fragment)[4], uint32_t word) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) fragment[i] = block_.weights.n > -i ? word : word * threadIdx.x;
+  }
+
+  template <class Body>
+  __device__ void for_each_step(Body body) const {
+    Ring ring = block_.ring();
+    ring.consume(block_.steps, [&] { body(block_.address(block_.stage(ring.slot))); });
+  }
+
+  template <int kSpans>
+  __device__ void add_steps(Totals& totals) const {
+    if constexpr (Decoder::kScaleBytes == 1) {
+      for_each_step([&](uint32_t stage) { add_weights<kSpans>(totals, stage); });
+    } else if (has_zeros<Decoder>(block_.weights)) {
+      uint32_t ones[4];
+      fill_in_registers(ones, StepCodes::ones());
+      for_each_step([&](uint32_t stage) { add_spans<kSpans, true>(totals, stage, ones); });
+    } else {
+      for_each_step([&](uint32_t stage) { add_spans<kSpans, false>(totals, stage); });
+    }
+  }
+
+  __device__ void add_exactly(Totals& totals, uint32_t stage) const {
+    const StepCodes codes = codes_of(stage);
+    add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
+                   codes.template fragment<true>(a, i);
+                 }));
+  }
+
+  // Where a level times a scale is exact in 16 bits, the scales go into the fragments.
+  template <int kSpans>
+  __device__ void add_weights(Totals& totals, uint32_t stage) const {
+    const StepCodes codes = codes_of(stage);
+    ScaledByBytes<Decoder, typename Encoder::Element> dequantizers[kSpans];
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      dequantizers[span] = {block_.weights, per_group(stage + block_.layout.scales, span), 0};
+    }
+    add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
+                   codes.fragment(a, i);
+                   dequantizers[i * kSpans / kMmas].apply(a);
+                 }));
+  }
+
+  // Otherwise the codes stay exact, and each span's sums are scaled in float32. With zeros, a
+  // second row of fragments, all ones, gives the sums of x.
+  template <int kSpans, bool kZeros>
+  __device__ void add_spans(Totals& totals, uint32_t stage, const uint32_t* ones = nullptr) const {
+    constexpr int kSpanMmas = kMmas / kSpans;
+    const StepCodes codes = codes_of(stage);
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      const SpanScales scales = scales_of(stage, span, kSpans);
+      float2 zeros{};
+      if (kZeros)
+        zeros = unpack_halves(ptx::load_word(per_group(stage + block_.layout.zeros, span)));
+      const auto sums = multiply<1 + kZeros, kSpanMmas>(
+          stage, span * kSpanMmas, [&](uint32_t (&a)[4], int row, int i) {
+            if (row == 0) return codes.template fragment<true>(a, span * kSpanMmas + i);
+#pragma unroll
+            for (int j = 0; j < 4; ++j) a[j] = ones[j];
+          });
+#pragma unroll
+      for (int tile = 0; tile < kTokenTiles; ++tile) {
+        scales.add_tile(totals[tile], scales.of_tokens(tile), [&](int i) {
+          const float sum = sums.span_sum(tile, i);
+          return kZeros ? fmaf(i / 2 ? -zeros.y : -zeros.x, sums.span_sum(tile, i % 2, kZeros), sum)
+                        : sum;
+        });
+      }
+    }
+  }
+
+  // kCount of a step's mmas, from number `first` on, for each of kRows rows of fragments.
+  template <int kRows, int kCount, class Fragment>
+  __device__ auto multiply(uint32_t stage, int first, Fragment fragment) const {
+    auto token = [&](int tile) { return stage + x_[tile] + 32 * first; };
+    Sums<Encoder, kRows, kTokenTiles> sums;
+    sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
+                              StepCodes::kOffset ? less_offset_ : nullptr);
+    return sums;
+  }
+
+  __device__ static void add_unscaled(Totals& totals, const Sums<Encoder, 1, kTokenTiles>& sums) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTokenTiles; ++i) totals[i / 4][i % 4] += sums.span_sum(i / 4, i % 4);
+  }
+
+  __device__ StepCodes codes_of(uint32_t stage) const {
+    return {stage + codes_, block_.geometry.rows * StepCodes::kTileBytes, levels_};
+  }
+
+  __device__ SpanScales scales_of(uint32_t stage, int span, int spans) const {
+    const uint32_t tokens =
+        stage + block_.layout.x_scales + (slice_ * spans + span) * 4 * kMaxTokens;
+    __builtin_assume(tokens != 0);
+    return {load_scales<Decoder, float>(per_group(stage + block_.layout.scales, span)),
+            Encoder::kQuantized ? tokens : 0};
+  }
+
+  // The address of this lane's two scales or zeros.
+  __device__ uint32_t per_group(uint32_t values, int span) const {
+    return values + per_group_ + span * kScaleBytes;
+  }
+
+  const Block& block_;
+  const typename StepCodes::Table levels_;
+  const int slice_;                              // Among this block's.
+  const int row_;                                // Among this cluster's.
+  uint32_t codes_, per_group_, x_[kTokenTiles];  // This lane's offsets in a stage.
+  uint32_t less_offset_[4];                      // A fragment of minus StepCodes::kOffset.
+};
+
+}  // namespace jaxq::cuda::decode

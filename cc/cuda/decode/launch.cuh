@@ -1,0 +1,47 @@
+// Launches the decode kernel.
+#pragma once
+
+#include "cuda/decode/kernel.cuh"
+#include "cuda/launch.cuh"
+
+namespace jaxq::cuda::decode {
+
+using Function = void (*)(Params);
+
+template <class Decoder, class Encoder, bool kExact>
+Function select_size(int64_t tokens) {
+  return tokens <= 8 ? kernel<Decoder, Encoder, 1, kExact> : kernel<Decoder, Encoder, 2, kExact>;
+}
+
+template <class Decoder>
+Function select_kernel(const Plan& plan, int64_t tokens) {
+  using E = Encoding;
+  constexpr E kForFloat32 = Decoder::kHasTable ? E::kScaledF16 : E::kSplitFloat;
+  return visit_encoding<E::kBF16, E::kF16, kForFloat32, E::kInt8, E::kInt16, E::kE4m3InBF16>(
+      plan.encoding, [&](auto tag) -> Function {
+        using Encoder = typename decltype(tag)::Type;
+        if constexpr (takes<Decoder>(Encoder::kActivations)) {
+          if constexpr (std::is_same_v<typename Encoder::Sum, int>) {
+            if (plan.span == Span::kAll) return select_size<Decoder, Encoder, true>(tokens);
+          }
+          return select_size<Decoder, Encoder, false>(tokens);
+        }
+        return nullptr;
+      });
+}
+
+template <class Decoder>
+cudaError_t run(const Problem& problem, const Plan& plan, const Device& device,
+                cudaStream_t stream) {
+  const Matmul& matmul = problem.matmul;
+  const Geometry& g = plan.decode;
+  const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.x_stack(),
+                  count_batches(matmul, kMaxTokens));
+  const LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes,
+                          device.architecture >= 90 ? 1 << g.log_cluster : 0,
+                          plan.workspace_per_token > 0};
+  return launch(select_kernel<Decoder>(plan, matmul.m), {problem, g, plan.decode_layout}, shape,
+                device, stream);
+}
+
+}  // namespace jaxq::cuda::decode

@@ -1,0 +1,27 @@
+// The matmul kernels of one decoder, which JAXQ_DECODER names.
+#include "cuda/decode/launch.cuh"
+#include "cuda/gemm/dp4a.cuh"
+#include "cuda/gemm/mma_launch.cuh"
+#include "cuda/gemm/wgmma_launch.cuh"
+
+namespace jaxq::cuda {
+
+template <class Decoder>
+cudaError_t launch_tiled(const Problem& problem, const Plan& plan, const Device& device,
+                         cudaStream_t stream) {
+  switch (plan.kernel) {
+    case Kernel::kDecode:
+      return decode::run<Decoder>(problem, plan, device, stream);
+    case Kernel::kWgmma:
+      return wgmma::run<Decoder>(problem, plan, device, stream);
+    case Kernel::kMma:
+      return mma::run<Decoder>(problem, plan, device, stream);
+    default:
+      return dp4a::run<Decoder>(problem, plan, device, stream);
+  }
+}
+
+template cudaError_t launch_tiled<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
+                                                cudaStream_t);
+
+}  // namespace jaxq::cuda
