@@ -2,6 +2,9 @@
 
 from jaxq import export, io, sharding  # noqa: F401
 from jaxq._src import old_paths  # noqa: F401
+from jaxq._src.accelerate.pack import pack
+from jaxq._src.accelerate.reporting import report
+from jaxq._src.accelerate.running import accelerate
 from jaxq._src.accelerate.tree import quantize_tree
 from jaxq._src.array.codes import dequantize, from_codes, to_codes
 from jaxq._src.array.joining import concatenate, stack
@@ -18,6 +21,7 @@ from jaxq._src.quantize.rounding import quantize
 
 __all__ = [
     "QArray",
+    "accelerate",
     "concatenate",
     "dequantize",
     "dot_product_attention",
@@ -27,9 +31,11 @@ __all__ = [
     "from_codes",
     "load",
     "matmul",
+    "pack",
     "quantize",
     "quantize_tree",
     "ragged_dot",
+    "report",
     "save",
     "shard",
     "stack",

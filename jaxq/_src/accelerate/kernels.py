@@ -75,7 +75,7 @@ class PackedKernel:
     @property
     def _is_table(self) -> bool:
         """Whether it is one matrix [N, K], as embeddings and Equinox's weights are."""
-        return self.ndim == 2 and self.folding.inputs == (1,)
+        return self.ndim == 2 and self.folding.is_table
 
     def __matmul__(self, x: Any) -> Any:
         if not self._is_table:

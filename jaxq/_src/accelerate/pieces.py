@@ -29,7 +29,7 @@ def cut(kernel: Any, folding: Folding, whole_matrices: bool = False) -> Iterator
     count = 1 if whole_matrices else ceil_div(k * n, PIECE_WEIGHTS)
     width = ceil_div(n, count * TILE_N) * TILE_N
     for layer in np.ndindex(kernel.shape[: -len(folding.shape)]):
-        one = kernel[layer] if layer else kernel
+        one = (kernel[layer] if layer else kernel).reshape(folding.split_shape)
         matrices = one.transpose(folding.batch + folding.inputs + folding.outputs)
         matrices = matrices.reshape(*batch, k, n)
         for index in np.ndindex(*batch):

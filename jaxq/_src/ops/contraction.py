@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxq._src.array.qarray import QArray
 from jaxq._src.ops.matmul.api import matmul
-from jaxq._src.runtime.meshes import mesh_axes
+from jaxq._src.runtime.meshes import MeshAxes, mesh_axes
 
 Axes = tuple[int, ...]
 
@@ -22,13 +22,26 @@ class Folding:
     shape: tuple[int, ...]
     inputs: Axes  # The contracted axes, which merge into K.
     batch: Axes = ()
+    # `shape` with some axes split, as [E * F, D] into [E, F, D]. If given, all axes refer to it.
+    split: tuple[int, ...] | None = None
+    first_output: int | None = None  # Leads N, so that its shards are runs of channels.
+
+    @property
+    def split_shape(self) -> tuple[int, ...]:
+        return self.split or self.shape
 
     @property
     def outputs(self) -> Axes:
-        return _other_axes(len(self.shape), self.batch + self.inputs)
+        others = _other_axes(len(self.split_shape), self.batch + self.inputs)
+        return tuple(sorted(others, key=lambda axis: axis != self.first_output))
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the kernel is [N, K], as embeddings and Equinox's weights are."""
+        return self == Folding(self.shape, (1,)) and len(self.shape) == 2
 
     def sizes(self, axes: Iterable[int]) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in axes)
+        return tuple(self.split_shape[axis] for axis in axes)
 
     @property
     def folded_shape(self) -> tuple[int, ...]:
@@ -38,26 +51,40 @@ class Folding:
 
     def fold(self, kernel: jax.Array) -> jax.Array:
         """[*stack, *shape] -> [*stack, *batch, K, N]."""
-        rank = len(self.shape)
-        kernel = jnp.moveaxis(kernel, self._order, range(-rank, 0))
-        return kernel.reshape(kernel.shape[:-rank] + self.folded_shape)
+        stack = kernel.shape[: -len(self.shape)]
+        kernel = kernel.reshape(stack + self.split_shape)
+        kernel = jnp.moveaxis(kernel, self._order, range(-len(self._order), 0))
+        return kernel.reshape(stack + self.folded_shape)
 
     def unfold(self, matrices: jax.Array) -> jax.Array:
         """The inverse of `fold`."""
         kernel = matrices.reshape(*matrices.shape[:-2], *self.sizes(self.inputs + self.outputs))
-        return jnp.moveaxis(kernel, range(-len(self.shape), 0), self._order)
+        kernel = jnp.moveaxis(kernel, range(-len(self._order), 0), self._order)
+        return kernel.reshape(kernel.shape[: -len(self._order)] + self.shape)
 
     def fold_spec(self, spec: jax.P, rank: int | None = None) -> jax.P:
         """A PartitionSpec of a kernel with `rank` axes, stack included -> one of its matrices."""
         axes = mesh_axes(spec, rank or len(self.shape))
-        stack, own = axes[: -len(self.shape)], axes[-len(self.shape) :]
+        stack, own = axes[: -len(self.shape)], self.split_spec(axes[-len(self.shape) :])
         k, n = (sum((own[axis] for axis in merged), ()) for merged in (self.inputs, self.outputs))
         return jax.P(*stack, *(own[axis] for axis in self.batch), k, n)
+
+    def split_spec(self, axes: Sequence[MeshAxes]) -> list[MeshAxes]:
+        """The mesh axes of each axis of `shape` go to the first of the axes that it splits into."""
+        sizes, found = iter(self.split_shape), []
+        for size, names in zip(self.shape, axes, strict=True):
+            found.append(names)
+            covered = next(sizes)
+            while covered < size:
+                found.append(())
+                covered *= next(sizes)
+        return found + [() for _ in sizes]
 
     @property
     def _order(self) -> Axes:
         """Counted from the end, so that it holds under any stack."""
-        return tuple(axis - len(self.shape) for axis in self.batch + self.inputs + self.outputs)
+        order = self.batch + self.inputs + self.outputs
+        return tuple(axis - len(order) for axis in order)
 
 
 def contract(

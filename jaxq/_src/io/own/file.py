@@ -173,7 +173,9 @@ def _check_kernel(kernel: nest.StoredKernel, entry: Entry) -> None:
     check_activations(kernel.activations, get_format(entry.format))
     folding = kernel.folding
     axes = sorted(folding.batch + folding.inputs + folding.outputs)
-    if axes != list(range(len(folding.shape))) or min(folding.shape, default=1) < 1:
+    split, sizes = folding.split_shape, folding.shape + folding.split_shape
+    is_split = math.prod(split) == math.prod(folding.shape) and min(sizes, default=1) > 0
+    if axes != list(range(len(split))) or not is_split:
         raise ValueError(f"its kernel's axes are invalid: {folding}")
     k, n = (math.prod(folding.sizes(axes)) for axes in (folding.inputs, folding.outputs))
     folded = (*folding.sizes(folding.batch), k, n)

@@ -60,7 +60,7 @@ def to_json(nest: Any) -> Any:
         case StoredKey(name, impl):
             return {"key": name, "impl": impl}
         case StoredKernel(name, folding, dtype, activations):
-            axes = dataclasses.asdict(folding)
+            axes = {k: v for k, v in dataclasses.asdict(folding).items() if v is not None}
             return {"kernel": name, **axes, "dtype": dtype.name, "activations": activations}
         case Stored(name):
             return name
@@ -85,13 +85,21 @@ def from_json(node: Any) -> Any:
             "dtype": str(dtype),
             "activations": str() | None as activations,
         } if dtype in _DTYPES_BY_NAME and all(type(n) is int for n in shape + inputs + batch):
-            folding = Folding(tuple(shape), tuple(inputs), tuple(batch))
+            folding = Folding(tuple(shape), tuple(inputs), tuple(batch), *_finer_axes(node))
             return StoredKernel(name, folding, _DTYPES_BY_NAME[dtype], activations)
         case str(name):
             return Stored(name)
         case {"value": value} if value is None or isinstance(value, SCALARS):
             return value
     raise ValueError(f"{node!r} is not a node")
+
+
+def _finer_axes(kernel: dict[str, Any]) -> tuple[tuple[int, ...] | None, int | None]:
+    """The fields of a Folding that most kernels leave out."""
+    split, first_output = kernel.get("split", []), kernel.get("first_output")
+    if any(type(n) is not int for n in [*split, first_output or 0]):
+        raise ValueError(f"{kernel!r} is not a node")
+    return tuple(split) or None, first_output
 
 
 def _is_item(item: Any) -> bool:

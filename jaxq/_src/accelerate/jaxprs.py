@@ -1,0 +1,42 @@
+"""Reads and evaluates jaxprs in the same way on every supported JAX."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, Var
+
+# Primitives that only call a jaxpr when nothing is differentiated, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants. Before jax 0.11, only a ClosedJaxpr has any."""
+    return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def read(values: dict[Var, Any], atoms: Sequence[Var | Literal]) -> list[Any]:
+    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:  # From jax 0.11 on.
+        shared, carried, _ = map(len, params["ft_in"].unpack())
+        return shared, carried
+    return params["num_consts"], params["num_carry"]

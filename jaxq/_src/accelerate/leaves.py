@@ -1,0 +1,120 @@
+"""The leaves of a tree of parameters, and the float array that a packed one stands for."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxq._src.accelerate.digits import Digit, Digits, count, flat, regroup
+from jaxq._src.accelerate.held import Held
+from jaxq._src.accelerate.kernels import Kernel, PackedKernel
+from jaxq._src.accelerate.matrices import Matrices, PackedMatrices
+from jaxq._src.accelerate.views import Packing, View
+from jaxq._src.array.qarray import QArray, check_qarray
+from jaxq._src.array.transposed import Transposed
+from jaxq._src.ops.contraction import Folding
+from jaxq._src.quantize.patterns import path_of
+from jaxq._src.runtime.meshes import MeshAxes, mesh_axes
+
+Packed = QArray | Transposed | PackedKernel
+Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+
+
+def flatten(tree: Any) -> tuple[list[str], list[Any], Any]:
+    """The leaves' paths, the leaves, among which a packed weight is one, and the structure."""
+    pairs, structure = jax.tree.flatten_with_path(tree, lambda n: isinstance(n, Packed | Kernel))
+    return [path_of(keys) for keys, _ in pairs], [leaf for _, leaf in pairs], structure
+
+
+def is_float_array(leaf: Any) -> bool:
+    return isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+class Opened(NamedTuple):
+    """A packed leaf, as the walk and a running program take it."""
+
+    view: View
+    held: Held
+    aval: Any  # The type of the float array.
+
+
+def open_leaf(leaf: Packed, name: str) -> Opened:
+    kernel = as_kernel(leaf)
+    matrices: Any = kernel.matrix
+    if not isinstance(matrices, Matrices):
+        check_qarray(matrices, name)
+        matrices = PackedMatrices(matrices, kernel.activations)
+    storage = matrices.shape
+    parts, structure = jax.tree.flatten(matrices)
+    layout = structure, tuple(part.shape for part in parts)
+    packing = Packing(matrices.blocks, kernel.folding.is_table, layout)
+    axes = _unfold(kernel.folding, storage, name)
+    view = View((name,), storage, axes, (0,) * len(storage), np.dtype(kernel.dtype), packing)
+    # A bare QArray has no type of its own: as in `x @ qw`, it takes that of x.
+    aval = _type_of(view, matrices, weak_type=kernel is not leaf)
+    return Opened(view, Held(matrices, {}), aval)
+
+
+def as_kernel(leaf: Packed) -> PackedKernel:
+    if isinstance(leaf, PackedKernel):
+        return leaf
+    inputs = (1,) if isinstance(leaf, Transposed) else (0,)
+    qw = leaf.mT if isinstance(leaf, Transposed) else leaf
+    return PackedKernel(qw, Folding(leaf.shape[-2:], inputs), leaf.dtype, None)
+
+
+def _unfold(folding: Folding, storage: tuple[int, ...], name: str) -> tuple[Digits, ...]:
+    """The digits of the kernel's axes. Inside shard_map, `storage` is only a shard's."""
+    depth = len(storage) - len(folding.folded_shape)
+    if depth < 0:
+        raise ValueError(_misfit(name, folding, storage))
+    parts = [*((axis,) for axis in folding.batch), folding.inputs, folding.outputs]
+    digits: dict[int, Digits] = {}
+    for stored, axes in enumerate(parts, depth):
+        for place, axis in enumerate(axes):
+            stride = math.prod(folding.sizes(axes[place + 1 :]))
+            size = folding.split_shape[axis]
+            digits[axis] = (Digit(stored, stride, size),) if size > 1 else ()
+    leading = tuple((Digit(axis, 1, size),) for axis, size in enumerate(storage[:depth]))
+    own = regroup(flat(digits[axis] for axis in sorted(digits)), folding.shape)
+    assert own is not None
+
+    def fitted(digit: Digit) -> Digit:
+        assert digit.axis is not None
+        if (
+            digit.axis >= depth
+            and digit.stride * digit.size < folding.folded_shape[digit.axis - depth]
+        ):
+            return digit
+        return digit._replace(size=storage[digit.axis] // digit.stride)
+
+    fit = (map(fitted, group) for group in leading + own)
+    axes_of_leaf = tuple(tuple(digit for digit in group if digit.size != 1) for group in fit)
+    if count(flat(axes_of_leaf)) != math.prod(storage):
+        raise ValueError(_misfit(name, folding, storage))
+    return axes_of_leaf
+
+
+def _misfit(name: str, folding: Folding, storage: tuple[int, ...]) -> str:
+    return (
+        f"the packed leaf {name!r} stands for an array of shape {folding.shape}, but its matrices "
+        f"have shape {storage}; only its leading axes can be sliced outside accelerate"
+    )
+
+
+def _type_of(view: View, matrices: Matrices, weak_type: bool) -> Any:
+    first = jax.typeof(jax.tree.leaves(matrices)[0])
+    spec: list[MeshAxes] = [()] * len(view.axes)
+    if isinstance(matrices, PackedMatrices) and any(first.sharding.spec):
+        stored = mesh_axes(matrices.qw._logical_spec(first.sharding.spec), len(view.storage))
+        for axis, digits in enumerate(view.axes):
+            if digits and (major := digits[0]).axis is not None:
+                shards = math.prod(first.sharding.mesh.shape[name] for name in stored[major.axis])
+                leads = major.stride * major.size == view.storage[major.axis]
+                if leads and major.size % shards == 0:
+                    spec[axis] = stored[major.axis]
+    sharding = NamedSharding(first.sharding.mesh, jax.P(*(names or None for names in spec)))
+    return first.update(shape=view.shape, dtype=view.dtype, weak_type=weak_type, sharding=sharding)

@@ -1,0 +1,103 @@
+"""The operations that `accelerate` asks of a stack of matrices, and a QArray's answers."""
+
+import abc
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._src.array.codes import dequantize, dequantize_channels
+from jaxq._src.array.qarray import QArray
+from jaxq._src.array.sharding import leaf_specs
+from jaxq._src.formats.layout import TILE_N, ceil_div
+from jaxq._src.ops.matmul.api import matmul
+from jaxq._src.ops.ragged.api import ragged_dot
+
+
+class Matrices(abc.ABC):
+    """A pytree that stands for [*stack, K, N], and whose leaves all start with the stack's axes."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def matmul(self, x: jax.Array, out_dtype: np.dtype) -> jax.Array:
+        """[*stack, tokens, K] -> [*stack, tokens, N]. Without a stack, tokens may be any axes."""
+
+    @abc.abstractmethod
+    def ragged_dot(
+        self, x: jax.Array, sizes: jax.Array, out_dtype: np.dtype, precision: Any
+    ) -> jax.Array:
+        """[M, K] -> [M, N], for a stack with one axis."""
+
+    @abc.abstractmethod
+    def dequantize(self, dtype: np.dtype) -> jax.Array: ...
+
+    def channels(self, ids: jax.Array) -> jax.Array:
+        """[*ids, K], for one matrix."""
+        return jnp.take(self.dequantize(np.dtype(np.float32)).T, ids, axis=0, mode="clip")
+
+    def around_channels(self, start: int, stop: int) -> tuple[Self, int]:
+        """Matrices with at least these channels, and the number of the first that they have."""
+        return self, 0
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        """The most shards that K and N can be split into. Any divisor works too."""
+        return 1, 1
+
+    def leaf_specs(self, spec: jax.P) -> Any:
+        """shard_map's `in_specs`, from a spec with an entry for each of [*stack, K, N]."""
+        return jax.P(*tuple(spec)[:-2])
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["qw"], meta_fields=["activations"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedMatrices(Matrices):
+    qw: QArray
+    activations: str | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.qw.shape
+
+    def matmul(self, x: jax.Array, out_dtype: np.dtype) -> jax.Array:
+        y: jax.Array = _matmul(x, self.qw, activations=self.activations, out_dtype=out_dtype)
+        return y
+
+    def ragged_dot(
+        self, x: jax.Array, sizes: jax.Array, out_dtype: np.dtype, precision: Any
+    ) -> jax.Array:
+        y: jax.Array = _ragged_dot(x, self.qw, sizes, precision, out_dtype)
+        return y
+
+    def dequantize(self, dtype: np.dtype) -> jax.Array:
+        return dequantize(self.qw, dtype)
+
+    def channels(self, ids: jax.Array) -> jax.Array:
+        rows: jax.Array = _channels(self.qw, ids)
+        return rows
+
+    def around_channels(self, start: int, stop: int) -> tuple[Self, int]:
+        first, last = start // TILE_N * TILE_N, ceil_div(stop, TILE_N) * TILE_N
+        return dataclasses.replace(self, qw=self.qw[..., first:last]), first
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        k_blocks, n_blocks = self.qw._blocks
+        return k_blocks if self.qw.transform is None else 1, n_blocks
+
+    def leaf_specs(self, spec: jax.P) -> Any:
+        return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))
+
+
+# Jitted, so that a model's layers share one trace of each.
+_matmul = jax.jit(matmul, static_argnames=("activations", "out_dtype"), inline=True)
+_ragged_dot = jax.jit(ragged_dot, static_argnums=(3, 4), inline=True)
+_channels = jax.jit(dequantize_channels, inline=True)

@@ -1,0 +1,106 @@
+"""Traces a call with float stand-ins for some leaves. The others stay as the caller gave them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxq._src.accelerate.kernels import TrainableKernel
+from jaxq._src.accelerate.leaves import Packed, flatten
+
+
+class Traced(NamedTuple):
+    jaxpr: Any
+    rebuild: Callable[[Sequence[Any]], Any]  # The function's result, from the jaxpr's outputs.
+
+
+class Call:
+    """A function with its arguments, as one list of leaves.
+
+    The function counts as an argument, since a module or a `partial` may hold weights.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        self._keywords = dict(kwargs)
+        while isinstance(fn, functools.partial) and type(fn) is functools.partial:
+            fn, args, self._keywords = fn.func, (*fn.args, *args), fn.keywords | self._keywords
+        if inspect.ismethod(fn):
+            fn, args = fn.__func__, (fn.__self__, *args)
+        self._trees = [fn, *args, *self._keywords.values()]
+        self._spans: list[tuple[range, Any]] = []
+        self.leaves: list[Any] = []
+        self.names: list[str] = []
+        labels = ["fn", *(f"argument {place}" for place in range(len(args))), *self._keywords]
+        has_weights = False
+        for label, tree in zip(labels, self._trees, strict=True):
+            paths, leaves, structure = flatten(tree)
+            self._spans.append((range(len(self.leaves), len(self.leaves) + len(leaves)), structure))
+            self.leaves += leaves
+            # The paths in the first tree of weights are the ones that rules are written for.
+            prefix = f"{label}/" if has_weights else ""
+            self.names += [prefix + path if path else label for path in paths]
+            has_weights |= any(isinstance(leaf, Packed) for leaf in leaves)
+        self.names = unique(self.names)
+
+    def __call__(self, replaced: Mapping[int, Any]) -> Any:
+        """Calls the function with some leaves replaced. Trainable ones become their rounding."""
+        replaced = {
+            place: replaced[place] if place in replaced else leaf.dequantize()
+            for place, leaf in enumerate(self.leaves)
+            if place in replaced or isinstance(leaf, TrainableKernel)
+        }
+        fn, *values = (
+            tree
+            if replaced.keys().isdisjoint(span)
+            else structure.unflatten(replaced.get(place, self.leaves[place]) for place in span)
+            for tree, (span, structure) in zip(self._trees, self._spans, strict=True)
+        )
+        positional = len(values) - len(self._keywords)
+        keywords = dict(zip(self._keywords, values[positional:], strict=True))
+        return fn(*values[:positional], **keywords)
+
+    def trace(self, types: Mapping[int, Any]) -> Traced:
+        """The jaxpr's inputs are the leaves at the keys of `types`."""
+        outputs: list[Any] = []
+        structure: Any = None
+
+        def flat(*stand_ins: jax.Array) -> list[jax.Array]:
+            nonlocal outputs, structure
+            outputs, structure = jax.tree.flatten(self(dict(zip(types, stand_ins, strict=True))))
+            arrays = [leaf for leaf in outputs if isinstance(leaf, jax.Array)]
+            outputs = [None if isinstance(leaf, jax.Array) else leaf for leaf in outputs]
+            return arrays
+
+        def rebuild(arrays: Sequence[Any]) -> Any:
+            rest = iter(arrays)
+            return structure.unflatten(next(rest) if leaf is None else leaf for leaf in outputs)
+
+        try:
+            return Traced(jax.make_jaxpr(flat)(*types.values()), rebuild)
+        except KeyError as error:
+            raise ValueError(
+                f"fn looked up the key {error}, which is missing. If it is a parameter's, these "
+                "parameters have another structure than those that fn was written and packed for"
+            ) from error
+        except Exception as error:
+            error.add_note(
+                "jaxq was tracing fn, with a float array in place of each packed leaf. The "
+                "parameters must have the structure and shapes of those that were packed, and fn "
+                "must be one that jax.jit takes with float parameters."
+            )
+            raise
+
+
+def unique(names: Sequence[str]) -> list[str]:
+    """Two leaves may have one path as text, as with the keys "a/b" and "a", "b"."""
+    taken: dict[str, None] = {}
+    for name in names:
+        free = name
+        while free in taken:
+            free += "~"
+        taken[free] = None
+    return list(taken)
