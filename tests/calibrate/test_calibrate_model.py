@@ -69,7 +69,7 @@ def hessians(monkeypatch):
     seen, solve = {}, fitting.Fitter._solve
 
     def record(self, matrix, *args):
-        seen[matrix.name] = oracle.float64(matrix.hessian)
+        seen[matrix.name] = oracle.float64(matrix.moments.hessian)
         solve(self, matrix, *args)
 
     monkeypatch.setattr(fitting.Fitter, "_solve", record)

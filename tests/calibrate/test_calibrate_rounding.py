@@ -105,10 +105,40 @@ def test_a_singular_hessian_is_survived(rng, flaw):
     assert np.linalg.norm(ours - w) < 2 * np.linalg.norm(plain - w)
 
 
-def test_few_samples_of_independent_inputs_do_little_harm(rng):
-    w, x = oracle.normal(rng, (K, N)), oracle.normal(rng, (K // 2, K))
-    ours, plain = values(calibrated(w, x)), values(jaxq.quantize(w, "int4", group_size=32))
-    assert np.linalg.norm(ours - w) < 1.25 * np.linalg.norm(plain - w)
+FILLERS = {
+    "zeros": lambda rng, x: np.zeros((TOKENS, K)),
+    "repeats": lambda rng, x: np.resize(x, (TOKENS, K)),
+    "faint tokens": lambda rng, x: 1e-3 * oracle.normal(rng, (TOKENS, K)),
+}
+
+
+def among(rng, x, filler):
+    return np.concatenate([x, FILLERS[filler](rng, x)], dtype=np.float32)[:TOKENS]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize("filler", FILLERS)
+def test_few_tokens_do_no_harm(rng, scheme, filler):
+    w = oracle.normal(rng, (K, N))
+    plain = values(jaxq.quantize(w, **scheme._asdict()))
+    for count in (1, 3, 24, K, 2 * K):
+        ours = values(calibrated(w, among(rng, oracle.normal(rng, (count, K)), filler), scheme))
+        # On independent inputs, the error of the outputs is that of the weights.
+        assert np.linalg.norm(ours - w) < 1.1 * np.linalg.norm(plain - w), count
+
+
+def test_few_correlated_tokens_still_help(rng):
+    w, (seen, unseen) = oracle.normal(rng, (K, N)), correlated(rng)
+    ours = values(calibrated(w, among(rng, seen[:40], "zeros")))
+    plain = values(jaxq.quantize(w, "int4", group_size=32))
+    assert output_error(unseen, w, ours) < 0.8 * output_error(unseen, w, plain)
+
+
+def test_rows_of_zeros_are_not_tokens(rng):
+    w, x = oracle.normal(rng, (K, N)), correlated(rng)[0]
+    x[100:] = 0
+    padded, bare = (output_error(x, w, values(calibrated(w, rows))) for rows in (x, x[:100]))
+    assert padded == pytest.approx(bare, rel=0.02)
 
 
 def test_magnitudes_do_not_matter(rng):

@@ -13,7 +13,13 @@ from jaxq._src.array.codes import dequantize
 from jaxq._src.array.qarray import QArray
 from jaxq._src.calibrate.gptq import round_matrix
 from jaxq._src.calibrate.marker import NO_MATRIX
-from jaxq._src.calibrate.moments import as_multiplied, measure_drift, measure_hessian, pose_problem
+from jaxq._src.calibrate.moments import (
+    Moments,
+    as_multiplied,
+    measure_drift,
+    measure_hessian,
+    pose_problem,
+)
 from jaxq._src.calibrate.run import Pair, Run
 from jaxq._src.quantize.rules import Scheme
 
@@ -25,8 +31,7 @@ class Matrix:
     load: Callable[[], jax.Array]  # Gives the float32 weights [K, N].
     # One that a batch passes several times stays in float until the end, to see all its inputs.
     is_reused: bool = False
-    hessian: jax.Array | None = None
-    tokens: int = 0
+    moments: Moments | None = None
     result: QArray | None = None  # It stays None without data.
 
 
@@ -34,7 +39,7 @@ class Fitter:
     def __init__(self, matrices: Sequence[Matrix], on_fitted: Callable[[Matrix], None]) -> None:
         self._matrices = matrices
         self._on_fitted = on_fitted
-        self._last_hessian: dict[Hashable, jax.Array] = {}
+        self._last_hessian: dict[Hashable, Moments] = {}
 
     def fit(self, runs: Sequence[Run]) -> None:
         """Sets the `result` of every matrix that the runs bring data to."""
@@ -44,7 +49,7 @@ class Fitter:
             self._make_call([run for run in runs if run.numbers == numbers], numbers)
         self._last_hessian.clear()
         for matrix in self._matrices:
-            if matrix.hessian is not None:
+            if matrix.moments is not None:
                 w = matrix.load()
                 self._solve(matrix, w, jnp.zeros((2, *w.shape), jnp.float32))
 
@@ -66,29 +71,28 @@ class Fitter:
             run.resume(_join(products.pop(run, {}), run) if run.needs_result else None)
 
     def _observe(self, matrix: Matrix, w: jax.Array, runs: list[Run], slot: int) -> None:
-        scheme = matrix.scheme
-        matrix.tokens += sum(_size(run.call.x) for run in runs) // len(runs[0].numbers) // len(w)
-        hessian = self._sum_hessian(runs, slot, len(w), scheme)
-        matrix.hessian = hessian if matrix.hessian is None else matrix.hessian + hessian
-        if matrix.is_reused:
-            return
-        self._solve(matrix, w, measure_drift(w, [run.sample(slot) for run in runs], scheme))
+        matrix.moments = self._measure(matrix, runs, slot, len(w))
+        if not matrix.is_reused:
+            samples = [run.sample(slot) for run in runs]
+            self._solve(matrix, w, measure_drift(w, samples, matrix.scheme))
 
-    def _sum_hessian(self, runs: list[Run], slot: int, k: int, scheme: Scheme) -> jax.Array:
-        """Consecutive layers with the same input, such as q, k and v, share the result."""
-        key = tuple((run, run.call.x) for run in runs), len(runs[0].numbers), slot, scheme
+    def _measure(self, matrix: Matrix, runs: list[Run], slot: int, k: int) -> Moments:
+        inputs = (run.rows(run.call.x, slot).rounded for run in runs)
+        if matrix.moments is not None:
+            return measure_hessian(inputs, k, matrix.scheme, matrix.moments)
+        # Consecutive layers with the same input, such as q, k and v, share the result.
+        key = tuple((run, run.call.x) for run in runs), len(runs[0].numbers), slot, matrix.scheme
         if key not in self._last_hessian:
             self._last_hessian.clear()
-            inputs = (run.rows(run.call.x, slot).rounded for run in runs)
-            self._last_hessian[key] = measure_hessian(inputs, k, scheme)
+            self._last_hessian[key] = measure_hessian(inputs, k, matrix.scheme, None)
         return self._last_hessian[key]
 
     def _solve(self, matrix: Matrix, w: jax.Array, drift: jax.Array) -> None:
-        hessian, matrix.hessian = matrix.hessian, None
-        assert hessian is not None
-        if not hessian.any():
+        moments, matrix.moments = matrix.moments, None
+        assert moments is not None
+        if not moments.hessian.any():
             return
-        target, hessian = pose_problem(w, hessian, drift, float(matrix.tokens))
+        target, hessian = pose_problem(w, moments, drift)
         if not (jnp.isfinite(target).all() and jnp.isfinite(hessian).all()):
             raise ValueError(
                 f"calibration found NaN or Inf, or values too large to square in float32, at "
@@ -96,10 +100,6 @@ class Fitter:
             )
         matrix.result = round_matrix(target, hessian, matrix.scheme)
         self._on_fitted(matrix)
-
-
-def _size(var: Any) -> int:
-    return int(var.aval.size)
 
 
 @functools.partial(jax.jit, static_argnames="scheme")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxq._src.calibrate.grid import divide
 from jaxq._src.calibrate.marker import replicate
+from jaxq._src.calibrate.novelty import Tokens, add_tokens, damping_for_novelty, no_tokens
 from jaxq._src.calibrate.run import Pair
 from jaxq._src.formats.activations import quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL, pad_axis
@@ -35,12 +37,19 @@ def as_multiplied(x: jax.Array, k: int, scheme: Scheme) -> jax.Array:
     return (codes * scales).reshape(padded.shape)[:, :k]
 
 
-def measure_hessian(inputs: Iterable[jax.Array], k: int, scheme: Scheme) -> jax.Array:
-    hessian = jnp.zeros((k, k), jnp.float32)
+class Moments(NamedTuple):
+    hessian: jax.Array
+    tokens: Tokens
+
+
+def measure_hessian(
+    inputs: Iterable[jax.Array], k: int, scheme: Scheme, earlier: Moments | None
+) -> Moments:
+    hessian, tokens = earlier or (jnp.zeros((k, k), jnp.float32), no_tokens(k))
     for x in inputs:
         rows = as_multiplied(x, k, scheme)
-        hessian = _add_product(hessian, rows, rows)
-    return hessian
+        hessian, tokens = _add_product(hessian, rows, rows), add_tokens(tokens, rows)
+    return Moments(hessian, tokens)
 
 
 def measure_drift(
@@ -59,9 +68,16 @@ def measure_drift(
         if index % 2 or index + 1 < len(samples):
             halves[index % 2] = _add_product(halves[index % 2], rows, errors)
         else:  # A batch's tokens are alike, so only one without a partner is split.
-            parts = (jnp.array_split(array, 2) for array in (rows, errors))
-            halves = list(map(_add_product, halves, *parts))
+            halves = list(map(_add_product, halves, _split_tokens(rows), (errors, errors)))
     return _dot(jnp.stack(halves), w) if is_wide else jnp.stack(halves)
+
+
+@jax.jit
+def _split_tokens(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two copies of the rows, with zeros in place of the later tokens and of the earlier ones."""
+    is_token = rows.any(axis=1, keepdims=True)
+    is_early = 2 * is_token.cumsum(axis=0) <= is_token.sum()
+    return jnp.where(is_early, rows, 0), jnp.where(is_early, 0, rows)
 
 
 @functools.partial(jax.jit, static_argnames=("k", "scheme"))
@@ -79,7 +95,8 @@ def _token_errors(
         gaps = jnp.where(exact == rounded, 0, exact - rounded)  # A mask may put -inf in both.
         # A transformer has a few tokens with a huge residual, whose errors would drown the rest.
         sizes = jnp.linalg.norm(gaps, axis=1, keepdims=True)
-        errors += gaps * jnp.minimum(divide(_OUTLIER * jnp.median(sizes), sizes), 1)
+        limit = _OUTLIER * _median(sizes[:, 0], rows.any(axis=1))
+        errors += gaps * jnp.minimum(divide(limit, sizes), 1)
     return rows, errors
 
 
@@ -90,10 +107,9 @@ def _add_product(total: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.A
 
 
 @jax.jit
-def pose_problem(
-    w: jax.Array, hessian: jax.Array, drift: jax.Array, tokens: float
-) -> tuple[jax.Array, jax.Array]:
+def pose_problem(w: jax.Array, moments: Moments, drift: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The weights to aim at, and the damped Hessian that measures the distance from them."""
+    hessian, tokens = moments
     energy = hessian.diagonal()
     live = energy > 0
     typical = _median(energy, live)
@@ -104,9 +120,9 @@ def pose_problem(
     order = jnp.argsort(-energy)
     ordered = hessian[order][:, order]
     unexplained = _median(jnp.square(_cholesky(ordered).diagonal()), live[order])
-    damping = jnp.minimum(_SAMPLING_DAMPING * len(w) / tokens * unexplained, 1)
-    ridge = damping * jnp.eye(len(w), dtype=jnp.float32)
-    lower = _cholesky(ordered + ridge)
+    damping = jnp.minimum(_SAMPLING_DAMPING * len(w) / tokens.total * unexplained, 1)
+    ridge = jnp.maximum(damping, damping_for_novelty(hessian, tokens, typical))
+    lower = _cholesky(ordered + jnp.diag(ridge[order]))
 
     # A least-squares correction, shrunk in each direction by how far the two halves disagree.
     first, second = drift[:, order]
@@ -117,7 +133,7 @@ def pose_problem(
     )
     trusted = both[:, : w.shape[1]] * jnp.maximum(divide(power - noise, power), 0)
     correction = solve_triangular(lower, trusted, lower=True, trans="T")
-    return w + correction[jnp.argsort(order)], hessian + ridge
+    return w + correction[jnp.argsort(order)], hessian + jnp.diag(ridge)
 
 
 def _cholesky(matrix: jax.Array) -> jax.Array:
