@@ -1,7 +1,7 @@
 """Joins and reorders the output channels of matrices, without changing any weight."""
 
-import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +41,8 @@ def install_fused(layer: nnx.Linear, parts: list[Matrix]) -> nnx.Module:
     return SideBySide([_install(_abstract_linear(w, layer), w) for w in matrices])
 
 
-@jax.jit
 def take_channels(w: Matrix, channels: np.ndarray) -> Matrix:
-    if not isinstance(w, jaxq.QArray):
-        return w[:, channels]
-    return _with_codes(w, jax.tree.map(lambda array: array[:, channels], jaxq.to_codes(w)))
+    return w[:, channels]
 
 
 def _can_join(a: Matrix, b: Matrix) -> bool:
@@ -54,23 +51,12 @@ def _can_join(a: Matrix, b: Matrix) -> bool:
     kinds = {
         (w.format, w.group_size, w.zeros is None, jax.tree.structure(w.transform)) for w in (a, b)
     }
-    transforms = (jax.tree.leaves(w.transform) for w in (a, b))
-    # sub1 cannot be packed under jit.
-    return len(kinds) == 1 and a.format != "sub1" and all(map(np.array_equal, *transforms))
+    shared = (jax.tree.leaves((w.transform, w.levels)) for w in (a, b))
+    return len(kinds) == 1 and all(map(np.array_equal, *shared))
 
 
-@jax.jit
-def _join(parts: list[Matrix]) -> Matrix:
-    if not isinstance(parts[0], jaxq.QArray):
-        return jnp.hstack(parts)
-    codes = jax.tree.map(lambda *arrays: jnp.hstack(arrays), *map(jaxq.to_codes, parts))
-    return _with_codes(parts[0], codes)
-
-
-def _with_codes(like: jaxq.QArray, unpacked: tuple[jax.Array, ...]) -> jaxq.QArray:
-    codes, scales, zeros = unpacked
-    qw = jaxq.from_codes(codes, scales, like.format, zeros)
-    return dataclasses.replace(qw, transform=like.transform)
+def _join(parts: list[Any]) -> Matrix:
+    return jaxq.concatenate(parts) if isinstance(parts[0], jaxq.QArray) else jnp.hstack(parts)
 
 
 def _abstract_linear(w: Matrix, like: nnx.Linear) -> nnx.Linear:

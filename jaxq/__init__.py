@@ -6,7 +6,8 @@ from jaxq._src.accelerate.pack import pack
 from jaxq._src.accelerate.reporting import report
 from jaxq._src.accelerate.running import accelerate
 from jaxq._src.accelerate.tree import quantize_tree
-from jaxq._src.array.codes import dequantize, from_codes, to_codes
+from jaxq._src.array.codes import dequantize, to_codes
+from jaxq._src.array.from_codes import from_codes
 from jaxq._src.array.joining import concatenate, stack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import shard

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.streams import Streams
+from jaxq._src.formats import get_format
 
 # Below `jaxq` then, and below `jaxq._src` now.
 _MOVED = {
@@ -18,11 +19,7 @@ _MOVED = {
     "contraction": "ops.contraction",
     "rules": "quantize.rules",
     "formats": "formats",
-    "formats.bitfields": "formats.bitfields",
-    "formats.fp8": "formats.fp8",
-    "formats.int2": "formats.int2",
-    "formats.sub1": "formats.sub1",
-    "formats.ternary": "formats.ternary",
+    **{f"formats.{name}": "old_paths" for name in ("bitfields", "fp8", "int2", "sub1", "ternary")},
     "layers": "accelerate",
     "layers.kernels": "accelerate.kernels",
     "layers.plan": "accelerate.plan",
@@ -46,6 +43,18 @@ class StreamArray:
         storage = Streams(state.pop("k"), state.pop("part_channels"))
         vars(self).update(state, storage=storage)
         object.__setattr__(self, "__class__", QArray)
+
+
+class _FormatClass:
+    """Release 0.1.0 had a class for each format. An instance becomes the format of its name."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        codec = get_format(state["name"])
+        vars(self).update(vars(codec))
+        object.__setattr__(self, "__class__", type(codec))
+
+
+BitFields = E4m3 = Int2 = Sub1 = Ternary = _FormatClass
 
 
 def _find(home: str, name: str) -> Any:

@@ -18,7 +18,7 @@ import jaxq.io
 import oracle
 from fake_hub import serve
 from foreign import write_folder
-from jaxq._src.cli import bench, quantize
+from jaxq._src.cli import bench
 from jaxq._src.cli.main import main
 from jaxq._src.runtime import native
 
@@ -119,7 +119,7 @@ def test_quantize_to_a_folder(cli, source, tensors, tmp_path):
 
 
 def test_quantize_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantize, "_PIECE_WEIGHTS", 64 * 32)
+    monkeypatch.setattr("jaxq._src.quantize.pieces.PIECE_WEIGHTS", 64 * 32)
     monkeypatch.setattr("jaxq._src.io.own.plain_layout._BYTES_AT_ONCE", 64 * 32)
     out = tmp_path / "small.safetensors"
     options = "--format", "int8", "--group-size", 32, "--asymmetric", "--embeddings", "float"

@@ -1,6 +1,5 @@
 """Quantizes a kernel, wherever it is and however large, and places the result."""
 
-import collections
 import dataclasses
 import math
 import warnings
@@ -10,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
-from jaxq._src.accelerate import pieces
 from jaxq._src.accelerate.kernels import PackedKernel
+from jaxq._src.accelerate.pieces import each_matrix
 from jaxq._src.array.codes import dequantize, dequantize_channels
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import shard
 from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import TileFormat
 from jaxq._src.ops.contraction import Folding
-from jaxq._src.quantize.rounding import round_weights, warn_if_too_dense
+from jaxq._src.quantize import pieces
+from jaxq._src.quantize.rounding import round_from_host, round_weights, warn_if_too_dense
 from jaxq._src.quantize.rules import Scheme
 from jaxq._src.runtime.checks import as_float_array, is_finite_float32, require
 from jaxq._src.runtime.meshes import constrain, known_sharding, with_auto_axes
@@ -106,11 +105,13 @@ def rounding_error(original: Any, packed: PackedKernel) -> float | None:
                 _norms_of_matrices(packed.folding.fold(original), qw.storage.at_common_size(qw))
             )
         else:
-            for index, channels, weights in pieces.cut(original, packed.folding):
-                matrix = jax.tree.map(lambda leaf, index=index: leaf[index], qw) if index else qw
-                run, matrix = jax.device_put((weights, matrix), home)
-                norms.append(_norms_of_run(run, qw.storage.at_common_size(matrix), channels.start))
-                jax.block_until_ready(norms[-1])  # Or the host would queue every piece at once.
+            for index, weights in each_matrix(original, packed.folding):
+                matrix = jax.device_put(qw[index], home)
+                matrix = matrix.storage.at_common_size(matrix)
+                for run in pieces.channel_runs(*weights.shape):
+                    piece = jax.device_put(weights[:, run], home)
+                    # Waiting keeps the host from queueing every piece at once.
+                    norms.append(jax.block_until_ready(_norms_of_run(piece, matrix, run.start)))
         scaled = [(float(peak) * float(a), float(peak) * float(b)) for peak, a, b in norms]
     error, size = (math.hypot(*column) for column in zip(*scaled, strict=True))
     return error / size if size else 0.0
@@ -121,17 +122,24 @@ def _round_in_pieces(
 ) -> QArray:
     if kernel.size <= pieces.PIECE_WEIGHTS:
         return _round(jax.device_put(kernel, device), folding, scheme, name)
-    runs = collections.defaultdict(list)
-    for index, _, weights in pieces.cut(kernel, folding, whole_matrices=not _has_tiles(scheme)):
-        run = _round(jax.device_put(weights, device), Folding(weights.shape, (0,)), scheme, name)
-        # Joining them on the device would hold a stack's result twice.
-        runs[index].append(jax.device_get(run))
+
+    def fetch(part: Any) -> jax.Array:
+        return _finite(as_float_array(jax.device_put(part, device), "the kernel"), name)
+
+    options = get_format(scheme.format), scheme.group_size, scheme.symmetric
+    # Joining them on the device would hold a stack's result twice.
+    matrices = [round_from_host(w, *options, fetch) for _, w in each_matrix(kernel, folding)]
     stack_shape = kernel.shape[: -len(folding.shape)] + folding.sizes(folding.batch)
-    return pieces.join_matrices([pieces.join_channels(run) for run in runs.values()], stack_shape)
+    return pieces.join_matrices(matrices, stack_shape)
+
+
+def _finite(kernel: jax.Array, name: str) -> jax.Array:
+    require(kernel, is_finite_float32, f"{name} holds NaN or Inf, or values too large for float32")
+    return kernel
 
 
 def _round(kernel: jax.Array, folding: Folding, scheme: Scheme, name: str) -> QArray:
-    require(kernel, is_finite_float32, f"{name} holds NaN or Inf, or values too large for float32")
+    kernel = _finite(kernel, name)
     if not _is_split(kernel):  # Folded first, so that all matrices of a shape share one program.
         return _round_matrices(folding.fold(kernel), scheme)
     sharding: Any = known_sharding(kernel)
@@ -146,11 +154,6 @@ def _round(kernel: jax.Array, folding: Folding, scheme: Scheme, name: str) -> QA
 def _round_matrices(matrices: jax.Array, scheme: Scheme) -> QArray:
     matrices = as_float_array(matrices, "the kernel")
     return round_weights(matrices, get_format(scheme.format), scheme.group_size, scheme.symmetric)
-
-
-def _has_tiles(scheme: Scheme) -> bool:
-    """Only tiles have a size that is known without the values."""
-    return isinstance(get_format(scheme.format), TileFormat)
 
 
 def _is_split(array: Any) -> bool:

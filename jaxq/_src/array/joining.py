@@ -24,7 +24,8 @@ def stack(arrays: Sequence[QArray]) -> QArray:
 def concatenate(arrays: Sequence[QArray], axis: int = -1) -> QArray:
     """Joins QArrays of one format along N, as for fused projections, or along a stack's axis.
 
-    Every weight keeps its value. Along N, the arrays must have the same input transform, if any.
+    Every weight keeps its value. Along N, the arrays must have the same input transform, and in
+    lut4 the same table.
     """
     arrays = _alike(arrays, "concatenate", axis)
     first = arrays[0]
@@ -39,10 +40,10 @@ def concatenate(arrays: Sequence[QArray], axis: int = -1) -> QArray:
             "channel; add their products instead: x1 @ qw1 + x2 @ qw2"
         )
     for index, qw in enumerate(arrays):
-        if not _known_equal(qw.transform, first.transform):
+        if not _known_equal((qw.transform, qw.levels), (first.transform, first.levels)):
             raise ValueError(
-                f"arrays[{index}] and arrays[0] must have the same input transform, which under "
-                "jit cannot be seen; multiply by each and concatenate the products"
+                f"arrays[{index}] and arrays[0] must have the same input transform and table of "
+                "levels, which under jit cannot be seen; multiply by each and concatenate the products"
             )
     return first.storage.join_channels(arrays)
 

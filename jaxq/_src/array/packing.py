@@ -11,26 +11,46 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.array.streams import Streams
 from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats import sub1
+from jaxq._src.formats.floats import exponent_of, power_of_two
 from jaxq._src.formats.layout import PER_CHANNEL, TILE_N, TileFormat, pad_axis
-from jaxq._src.formats.scales import split_scales
+from jaxq._src.formats.levels import TABLE_SIZE
+from jaxq._src.formats.scales import ByteScales
+
+_E2M1_SIGN = 8
 
 
 @functools.partial(jax.jit, static_argnames=("codec", "group_size"))
 def pack(
-    codes: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat, group_size: int
+    codes: jax.Array,
+    scales: jax.Array,
+    zeros: jax.Array | None,
+    codec: TileFormat,
+    group_size: int,
+    levels: jax.Array | None = None,
+    tensor_scale: jax.Array | None = None,
 ) -> QArray:
-    """`from_codes` for arguments that are known to be valid."""
-    k, n = codes.shape[-2:]
+    """`from_codes` for arguments that are known to be valid. It rounds scales to their type."""
+    *stack, k, n = codes.shape
+    scales = scales.astype(jnp.float32)
     if jnp.issubdtype(codes.dtype, jnp.floating):
         # A traced NaN cannot be refused, and kernels do not decode one. It spoils the scales.
         spoiled = jnp.isnan(codes)
         scales = jnp.where(spoiled.any(axis=-2, keepdims=True), jnp.nan, scales)
-        codes = jnp.where(spoiled, 0, codes).astype(codec.code_dtype)
-    channel_scales, group_scales = split_scales(
-        scales.astype(jnp.float32), zeros, codec, group_size
-    )
+        codes = jnp.where(spoiled, jnp.zeros_like(codes), codes)
+    if levels is not None:
+        levels = jnp.broadcast_to(levels.astype(jnp.float32), (*stack, TABLE_SIZE))
+    fields = codec.levels.encode(codes, levels)
+    if levels is not None:
+        levels, scales = _in_kernels_range(levels, scales)
+    if isinstance(codec.scale_type, ByteScales):
+        is_negative = jnp.repeat(scales < 0, group_size, axis=-2)[..., :k, :]
+        fields = jnp.where(is_negative, fields ^ _E2M1_SIGN, fields)
+    channel_scales, group_scales = codec.split_scales(scales, zeros, group_size)
+    if tensor_scale is not None:
+        missing = range(tensor_scale.ndim, channel_scales.ndim)
+        channel_scales *= jnp.expand_dims(tensor_scale.astype(jnp.float32), missing)
     return QArray(
-        codes=codec.pack(pad_axis(pad_axis(codes, -2, codec.tile_k), -1, TILE_N)),
+        codes=codec.packing.pack(pad_axis(pad_axis(fields, -2, codec.tile_k), -1, TILE_N)),
         channel_scales=channel_scales,
         group_scales=None if group_scales is None else pad_axis(group_scales, -1, TILE_N),
         zeros=None if zeros is None else pad_axis(zeros.astype(jnp.float16), -1, TILE_N),
@@ -39,7 +59,16 @@ def pack(
         group_size=group_size,
         k_padding=-k % codec.tile_k,
         n_padding=-n % TILE_N,
+        levels=levels,
     )
+
+
+def _in_kernels_range(table: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Moves a power of two into the scales, unless the largest level suits 16-bit floats."""
+    peak = jnp.abs(table).max(axis=-1, keepdims=True)
+    suits = (peak == 0) | ((peak >= 0.5) & (peak <= 128))
+    exponent = jnp.where(suits, 0, jnp.minimum(exponent_of(peak), 126))
+    return table * power_of_two(-exponent), scales * power_of_two(exponent)[..., None]
 
 
 def pack_streams(codes: jax.Array, scales: jax.Array) -> QArray:

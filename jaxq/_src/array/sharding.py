@@ -10,8 +10,9 @@ from jaxq._src.runtime.meshes import MeshAxes, constrain, count_shards, known_sh
 def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
     """Places `qw` as `jax.device_put` would place the float matrix that it stands for.
 
-    Shards must be whole tiles and groups: any other split is refused, with the sizes that would
-    work. sub1 cannot be split along K.
+    Shards must be whole tiles: any other split is refused, with the sizes that would work. If one
+    ends inside a group of 128, the result holds the same weights in groups of 64. sub1 cannot be
+    split along K.
 
     Args:
         qw: [..., K, N]. Its leaves may be traced, or ShapeDtypeStructs, except where sub1 is
@@ -29,13 +30,18 @@ def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
             )
         placed: QArray = jax.device_put(qw, sharding)
         return placed
-    channel_shards = count_shards(_logical_axes(qw, sharding.spec)[-1], sharding.mesh)
-    qw = qw.storage.for_shards(qw, channel_shards)
+    qw = laid_out_for(qw, sharding)
     specs = leaf_specs(qw, sharding.spec, sharding.mesh)
     sharded: QArray = jax.tree.map(
         lambda leaf, spec: constrain(leaf, sharding.update(spec=spec)), qw, specs
     )
     return sharded
+
+
+def laid_out_for(qw: QArray, sharding: NamedSharding) -> QArray:
+    """The same weights, in the form that `shard` gives them, but not yet placed."""
+    *_, inputs, channels = _logical_axes(qw, sharding.spec)
+    return qw.storage.for_shards(qw, *(count_shards(a, sharding.mesh) for a in (inputs, channels)))
 
 
 def leaf_specs(qw: QArray, spec: jax.P, mesh: Mesh | AbstractMesh | None = None) -> QArray:
@@ -95,11 +101,12 @@ def _check_split(qw: QArray, axes: tuple[MeshAxes, ...], mesh: Mesh | AbstractMe
             f"that divides {n}, or use ternary"
         )
     _check_axis(qw, "N", n, n_shards, qw.storage.channel_step)
-    if qw._blocks[1] % n_shards:
-        raise ValueError(
-            f"the codes of {qw!r} are not laid out for {n_shards} shards along N; place it with "
-            "jaxq.shard first, outside jit"
-        )
+    for name, blocks, shards in zip("KN", qw._blocks, (k_shards, n_shards), strict=True):
+        if blocks % shards:
+            raise ValueError(
+                f"the codes of {qw!r} are not laid out for {shards} shards along {name}; place it "
+                "with jaxq.shard first, outside jit"
+            )
 
 
 def _check_axis(qw: QArray, name: str, size: int, shards: int, step: int) -> None:
@@ -111,9 +118,7 @@ def _check_axis(qw: QArray, name: str, size: int, shards: int, step: int) -> Non
     counts = [count for count in range(2, 65) if size % (count * step) == 0]
     reason = f"each shard must be a multiple of {step}" if step > 1 else "shards must be equal"
     fitting = f", and so would {', '.join(map(str, counts))} devices" if counts else ""
-    smaller = name == "K" and step > qw.codec.tile_k
     raise ValueError(
         f"{qw!r} cannot be split along {name} over {shards} devices, because {reason}. "
         f"A size of {sizes} (any multiple of {multiple}) would work in place of {size}{fitting}"
-        + (f". Smaller groups allow multiples of {qw.codec.tile_k} a shard" if smaller else "")
     )

@@ -34,6 +34,7 @@ class Fields:
 
     _: dataclasses.KW_ONLY
     storage: "Storage"
+    levels: jax.Array | None = None  # float32 [..., 16], in a format whose matrices have their own
     # Streams alone have these. A weight is 0, its channel's low level, or its channel's scale.
     lows: jax.Array | None = None  # float32 [..., N]
     starts: jax.Array | None = None  # int32 [..., N]: where each channel's codes begin
@@ -101,11 +102,11 @@ class Storage(abc.ABC):
     def logical_spec(self, qw: Fields, of_codes: jax.P) -> jax.P:
         """The inverse of `leaf_specs`."""
 
-    # These return the same weights. They matter where the leaves' sizes depend on the values.
+    @abc.abstractmethod
+    def for_shards(self, qw: Q, k_shards: int, n_shards: int) -> Q:
+        """The same weights, with leaves whose equal slices are such shards, if that can be done."""
 
-    def for_shards(self, qw: Q, shards: int) -> Q:
-        """Laid out so that equal slices of the leaves are shards of N, if that can be done."""
-        return qw
+    # These return the same weights too. They matter where the leaves' sizes depend on the values.
 
     def unsharded(self, qw: Q) -> Q:
         """Without any claim about shards, which other leaves put in its place might not meet."""

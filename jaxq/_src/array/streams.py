@@ -102,13 +102,13 @@ class Streams(Storage):
         *stack, n = mesh_axes(of_codes, len(qw.shape) - 1)
         return jax.P(*stack, None, n)
 
-    def for_shards(self, qw: Q, shards: int) -> Q:
+    def for_shards(self, qw: Q, k_shards: int, n_shards: int) -> Q:
         n = qw.shape[-1]
         is_abstract = isinstance(qw.codes, jax.core.Tracer | jax.ShapeDtypeStruct)
-        if n % shards or self.blocks(qw)[1] % shards == 0 or is_abstract:
+        if n % n_shards or self.blocks(qw)[1] % n_shards == 0 or is_abstract:
             return qw
-        codes, starts = self._lay_out(qw, np.arange(n), shards)
-        storage = Streams(self.k, n // shards)
+        codes, starts = self._lay_out(qw, np.arange(n), n_shards)
+        storage = Streams(self.k, n // n_shards)
         return dataclasses.replace(qw, codes=codes, starts=starts, storage=storage)
 
     def unsharded(self, qw: Q) -> Q:

@@ -18,7 +18,7 @@ from jaxq._src.formats.layout import (
     count_groups,
     pad_axis,
 )
-from jaxq._src.formats.scales import join_scales
+from jaxq._src.formats.levels import NORMAL_FLOAT, TABLE_SIZE
 from jaxq._src.runtime.meshes import mesh_axes
 
 _CHANNEL_AXES = {"codes": -2, "channel_scales": -1, "group_scales": -1, "zeros": -1}
@@ -31,7 +31,8 @@ class Tiles(Storage):
     dequantizes_to_half = True
 
     def leaf_names(self, codec: Format) -> tuple[str, ...]:
-        return "codes", "channel_scales", "group_scales", "zeros", "transform"
+        names = "codes", "channel_scales", "group_scales", "zeros", "transform"
+        return (*names, "levels") if codec.levels.has_own_table else names
 
     def shape(self, qw: Fields) -> tuple[int, ...]:
         *stack, k_tiles, n_tiles, _ = qw.codes.shape
@@ -45,30 +46,35 @@ class Tiles(Storage):
             "channel_scales": (jnp.float32, (*stack, n)),
         }
         if qw.group_size != PER_CHANNEL:
-            leaves["group_scales"] = jnp.float16, per_group
+            leaves["group_scales"] = _codec(qw).scale_type.dtype, per_group
         if qw.zeros is not None:
             leaves["zeros"] = jnp.float16, per_group
+        if qw.codec.levels.has_own_table:
+            leaves["levels"] = jnp.float32, (*stack, TABLE_SIZE)
         return leaves
 
     def handler_operands(self, qw: Fields) -> tuple[jax.Array, ...]:
-        per_group = (qw.group_scales, qw.zeros)
-        filled = (jnp.zeros(0, jnp.float16) if leaf is None else leaf for leaf in per_group)
+        # Formats with a table have no zeros, so it goes in their place.
+        table = jnp.asarray(NORMAL_FLOAT.values) if qw.codec.levels is NORMAL_FLOAT else qw.levels
+        last = qw.group_scales, qw.zeros if table is None else table
+        filled = (jnp.zeros(0, jnp.float16) if leaf is None else leaf for leaf in last)
         return qw.codes, qw.channel_scales, *filled
 
     def unpack(self, qw: Fields) -> Codes:
         k, n = qw.shape[-2:]
-        group_scales, zeros = jax.tree.map(
-            lambda padded: padded[..., :n].astype(jnp.float32), (qw.group_scales, qw.zeros)
-        )
-        codes = _codec(qw).unpack(qw.codes)[..., :k, :n]
-        return codes, join_scales(qw.channel_scales, group_scales), zeros
+        group_scales = None if qw.group_scales is None else qw.group_scales[..., :n]
+        zeros = None if qw.zeros is None else qw.zeros[..., :n].astype(jnp.float32)
+        codes = _codec(qw).unpack(qw.codes, qw.levels)[..., :k, :n]
+        return codes, _codec(qw).join_scales(qw.channel_scales, group_scales), zeros
 
     def unpack_channels(self, qw: Fields, channels: jax.Array) -> Codes:
         group_scales, zeros = jax.tree.map(
             lambda per_group: per_group[:, channels], (qw.group_scales, qw.zeros)
         )
-        codes = _codec(qw).unpack_channels(qw.codes, channels)[:, : qw.shape[0]].T
-        return codes, join_scales(qw.channel_scales[channels], group_scales), zeros
+        codec = _codec(qw)
+        fields = codec.packing.unpack_channels(qw.codes, channels)[:, : qw.shape[0]].T
+        codes = codec.levels.decode(fields, qw.levels)
+        return codes, codec.join_scales(qw.channel_scales[channels], group_scales), zeros
 
     def weights(self, qw: Fields, unpacked: Codes) -> jax.Array:
         codes, scales, zeros = unpacked
@@ -120,12 +126,27 @@ class Tiles(Storage):
         )
         return self.take_channels(joined, np.flatnonzero(is_real))
 
+    def for_shards(self, qw: Q, k_shards: int, n_shards: int) -> Q:
+        """A shard of K that ends between two tiles but inside a group gets smaller groups."""
+        k, tile_k = qw.shape[-2], _codec(qw).tile_k
+        if self.blocks(qw)[0] % k_shards == 0 or k % (k_shards * tile_k):
+            return qw
+
+        def repeat(leaf: Any) -> Any:
+            shape = (*leaf.shape[:-2], k // tile_k, leaf.shape[-1])
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                return jax.ShapeDtypeStruct(shape, leaf.dtype)
+            return leaf.repeat(qw.group_size // tile_k, axis=-2)[..., : shape[-2], :]
+
+        group_scales, zeros = jax.tree.map(repeat, (qw.group_scales, qw.zeros))
+        return dataclasses.replace(qw, group_scales=group_scales, zeros=zeros, group_size=tile_k)
+
     def blocks(self, qw: Fields) -> tuple[int, int]:
-        (k, n), step = qw.shape[-2:], self.input_step(qw)
+        (k, n), step = qw.shape[-2:], max(self.input_step(qw), qw.group_size)
         return 1 if k % step else k // step, 1 if n % TILE_N else n // TILE_N
 
     def input_step(self, qw: Fields) -> int:
-        return max(_codec(qw).tile_k, qw.group_size)
+        return _codec(qw).tile_k
 
     def leaf_specs(self, qw: Fields, *axes: Any) -> dict[str, Any]:
         *stack, k, n = axes
@@ -135,6 +156,7 @@ class Tiles(Storage):
             "channel_scales": jax.P(*stack, n),
             "group_scales": None if qw.group_scales is None else per_group,
             "zeros": None if qw.zeros is None else per_group,
+            "levels": None if qw.levels is None else jax.P(*stack, None),
         }
 
     def logical_spec(self, qw: Fields, of_codes: jax.P) -> jax.P:
@@ -155,11 +177,11 @@ def _are_whole_tiles(channels: Channels, n: int) -> bool:
 @jax.jit
 def _gather_channels(qw: Q, channels: jax.Array) -> Q:
     """Packs the codes anew, and keeps the scales as they are stored."""
-    codec = _codec(qw)
+    packing = _codec(qw).packing
 
     @functools.partial(jnp.vectorize, signature="(k,n,w)->(k,c,w)")
     def repack(words: jax.Array) -> jax.Array:
-        return codec.pack(pad_axis(codec.unpack_channels(words, channels).T, -1, TILE_N))
+        return packing.pack(pad_axis(packing.unpack_channels(words, channels).T, -1, TILE_N))
 
     group_scales, zeros = jax.tree.map(
         lambda leaf: pad_axis(leaf[..., channels], -1, TILE_N), (qw.group_scales, qw.zeros)

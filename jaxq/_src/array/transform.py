@@ -23,7 +23,12 @@ class InputTransform:
     hadamard_block: int = dataclasses.field(default=1, metadata={"static": True})
 
     def apply(self, x: jax.Array) -> jax.Array:
-        """Transforms the rows of x, [..., M, K], whose leading axes are those of the leaves."""
+        """Transforms the rows of x, [..., M, K], whose leading axes are those of the leaves.
+
+        A float16 x that is rotated becomes float32, since the result may be many times larger.
+        """
+        if x.dtype == jnp.float16 and self.hadamard_block > 1:
+            x = x.astype(jnp.float32)
         if self.permutation is not None:
             x = _take(x, self.permutation)
         return _hadamard(self._flip(x), self.hadamard_block)
@@ -44,9 +49,12 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
 def _hadamard(x: jax.Array, block: int) -> jax.Array:
     if block == 1:
         return x
-    y = x.astype(jnp.float32)
-    for level in range(block.bit_length() - 1):
+    levels = block.bit_length() - 1
+    # Shrinking first, which is exact, keeps the sums in range wherever the result is.
+    shrink = 2.0 ** -((levels + 1) // 2)
+    y = x.astype(jnp.float32) * shrink
+    for level in range(levels):
         pairs = y.reshape(*x.shape[:-1], x.shape[-1] >> (level + 1), 2, 1 << level)
         low, high = pairs[..., 0, :], pairs[..., 1, :]
         y = jnp.stack([low + high, low - high], axis=-2)
-    return (y.reshape(x.shape) * math.pow(block, -0.5)).astype(x.dtype)
+    return (y.reshape(x.shape) * (math.pow(block, -0.5) / shrink)).astype(x.dtype)

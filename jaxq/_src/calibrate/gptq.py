@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from jaxq._src.array.packing import pack, pack_streams
 from jaxq._src.array.qarray import QArray
-from jaxq._src.calibrate.grid import Grid, divide, search_grid
+from jaxq._src.calibrate.grid import Grid, search_grid
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis
 from jaxq._src.quantize.rules import Scheme
+from jaxq._src.quantize.search import divide
 
 _BLOCK = 32  # Rows that are rounded between two large matmuls.
 _ROUNDS = 3  # Of refitting the grid and choosing the codes again.
@@ -29,7 +30,7 @@ def round_matrix(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
         ridge = _FALLBACK_DAMPING * hessian.diagonal().mean() * jnp.eye(len(w), dtype=jnp.float32)
         codes, grid, _ = _solve(w, hessian + ridge, scheme.weights_only)
     if isinstance(codec, TileFormat):
-        qw: QArray = pack(codes, grid.scales, grid.zeros, codec, scheme.group_size)
+        qw: QArray = pack(codes, grid.scales, grid.zeros, codec, scheme.group_size, grid.table)
         return qw
     return pack_streams(codes, jnp.concatenate([grid.negative_scales, grid.scales]))
 
@@ -84,7 +85,8 @@ def _solve(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> tuple[jax.Array,
     has_strayed = distance(grouped(codes), grid) > limit
     grid = grid[:, 0]
     negative_scales = None if grid.negative_scales is None else grid.negative_scales * units
-    return codes[:k], Grid(codec, grid.scales * units, grid.zeros, negative_scales), has_strayed
+    grid = Grid(codec, grid.scales * units, grid.zeros, negative_scales, grid.tables)
+    return codes[:k], grid, has_strayed
 
 
 def _sweep(

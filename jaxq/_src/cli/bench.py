@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.array.codes import from_codes
+from jaxq._src.array.from_codes import from_codes
 from jaxq._src.array.qarray import QArray
 from jaxq._src.cli.common import add_format_arguments, print_table
 from jaxq._src.formats import get_format

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxq._src.array.codes import from_codes
+from jaxq._src.array.from_codes import from_codes
 from jaxq._src.cli.common import print_table
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain

@@ -7,16 +7,13 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from jaxq._src.accelerate.pieces import join_channels, join_matrices
 from jaxq._src.array.qarray import QArray
 from jaxq._src.cli.common import add_format_arguments, format_bytes
 from jaxq._src.formats import FORMATS, get_format
-from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
 from jaxq._src.io.errors import printable
 from jaxq._src.io.hub import download
 from jaxq._src.io.names import INDEX_SUFFIX
@@ -25,7 +22,7 @@ from jaxq._src.io.own.nest import Stored
 from jaxq._src.io.reading import open_source
 from jaxq._src.io.repack import decoding
 from jaxq._src.io.source import Entry, Source, copy_from_file
-from jaxq._src.quantize.rounding import round_weights
+from jaxq._src.quantize.rounding import round_from_host
 from jaxq._src.quantize.rules import Policy, Scheme, Weight
 from jaxq._src.runtime.checks import is_finite_float32, require
 
@@ -43,8 +40,6 @@ _TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
-# The scale search needs several float32 copies of what it works on.
-_PIECE_WEIGHTS = 2**23
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -158,24 +153,14 @@ def _convert(source: Source, name: str, scheme: Scheme | None) -> QArray | np.nd
     if scheme is None or isinstance(tensor, QArray):
         return tensor
     with decoding(source.path, name):
-        if tensor.ndim == 2:
-            return _quantize(tensor, scheme)
-        stack = tensor.shape[:-2]
-        return join_matrices([_quantize(tensor[i], scheme) for i in np.ndindex(stack)], stack)
+        codec = get_format(scheme.format)
+        return round_from_host(tensor, codec, scheme.group_size, scheme.symmetric, _fetch)
 
 
-def _quantize(w: np.ndarray, scheme: Scheme) -> QArray:
-    """The result has NumPy leaves."""
-    codec, n = get_format(scheme.format), w.shape[1]
-    count = ceil_div(w.size, _PIECE_WEIGHTS) if isinstance(codec, TileFormat) else 1
-    step = TILE_N * ceil_div(n, count * TILE_N)
-
-    def round_piece(start: int) -> Any:
-        piece = jax.device_put(copy_from_file(w[:, start : start + step]))
-        require(piece, is_finite_float32, "it holds NaN or Inf, or values too large for float32")
-        return jax.device_get(round_weights(piece, codec, scheme.group_size, scheme.symmetric))
-
-    return join_channels([round_piece(start) for start in range(0, n, step)])
+def _fetch(part: np.ndarray) -> jax.Array:
+    piece: jax.Array = jax.device_put(copy_from_file(part))
+    require(piece, is_finite_float32, "it holds NaN or Inf, or values too large for float32")
+    return piece
 
 
 def _copy_companions(source: Source, folder: Path) -> None:

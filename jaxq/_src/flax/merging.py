@@ -13,8 +13,11 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.flax.apply import Adapter
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis
+from jaxq._src.formats.scales import E4M3_SCALES
+from jaxq._src.quantize.pieces import Rounding
 from jaxq._src.quantize.rounding import round_weights
 from jaxq._src.quantize.rules import Scheme
+from jaxq._src.quantize.search import divide
 
 # Rounding to the nearest code keeps over 90% of a Gaussian update of this many steps, in RMS.
 _LARGE_UPDATE = 0.4
@@ -39,14 +42,30 @@ def _merge_matrix(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) 
         a = qw.transform.apply(a.T).T
     update = jnp.matmul(a, b, precision="highest")
     old, codec = dataclasses.replace(qw, transform=None), get_format(scheme.format)
-    new = round_weights(dequantize(old) + update, codec, scheme.group_size, scheme.symmetric)
-    same_grid = old.format == new.format and old.group_size == new.group_size
-    if same_grid and (old.zeros is None) == scheme.symmetric and isinstance(codec, TileFormat):
-        new = _keep_small_updates(old, new, update, key)
+    old_scheme = old.format, old.group_size, old.zeros is None
+    same_grid = old_scheme == (scheme.format, scheme.group_size, scheme.symmetric)
+    if same_grid and isinstance(codec, TileFormat):
+        new = _on_same_levels(old, codec, update, key)
+    else:
+        new = round_weights(dequantize(old) + update, codec, scheme.group_size, scheme.symmetric)
     return dataclasses.replace(new, transform=qw.transform)
 
 
 _traced_merge: Callable[..., QArray] = jax.jit(_merge_matrix, static_argnums=2)
+
+
+def _on_same_levels(old: QArray, codec: TileFormat, update: jax.Array, key: jax.Array) -> QArray:
+    """Old and new groups are mixed, so they must share lut4's table and nvfp4's float scale."""
+    factors = jnp.ones_like(old.channel_scales)
+    if codec.scale_type is E4M3_SCALES:
+        factors = jnp.frexp(old.channel_scales)[0]
+        factors = jnp.where(factors == 0, 1, factors)
+    old = dataclasses.replace(old, channel_scales=old.channel_scales / factors)
+    update /= factors[None]
+    rounding = Rounding(codec, old.group_size, old.zeros is None)
+    new = rounding.on_device(dequantize(old) + update, old.levels)
+    merged = _keep_small_updates(old, new, update, key)
+    return dataclasses.replace(merged, channel_scales=merged.channel_scales * factors)
 
 
 def _keep_small_updates(old: QArray, new: QArray, update: jax.Array, key: jax.Array) -> QArray:
@@ -61,20 +80,26 @@ def _keep_small_updates(old: QArray, new: QArray, update: jax.Array, key: jax.Ar
         pad_axis(values.astype(jnp.float32), 0, length).reshape(-1, length, n)
         for values in (codes, new_codes, update)
     )
-    gap = jnp.ones_like(codes)
-    if jnp.issubdtype(codec.code_dtype, jnp.floating):
-        info = jnp.finfo(codec.code_dtype)  # type: ignore[no-untyped-call]
-        exponents = jnp.frexp(jnp.maximum(jnp.abs(codes), float(info.smallest_normal)))[1]
-        gap = jnp.ldexp(gap, exponents - 1 - info.nmant)
-    steps = jnp.where(update == 0, 0, update / (gap * scales[:, None]))
-    moves = jnp.floor(steps + jax.random.uniform(key, steps.shape, jnp.float32))
-    units = jnp.square(gap * scales[:, None]).sum(axis=1)
+    aims = codes + divide(update, scales[:, None])
+    below, above = codec.levels.around(aims, old.levels)
+    chances = jax.random.uniform(key, aims.shape, jnp.float32)
+    moved = jnp.where(chances * (above - below) < aims - below, above, below)
+    units = jnp.square(_step_at(codes, old) * scales[:, None]).sum(axis=1)
     is_small = jnp.square(update).sum(axis=1) <= _LARGE_UPDATE**2 * units
-    codes = jnp.where(is_small[:, None], codec.round(codes + gap * moves), new_codes)
+    codes = jnp.where(is_small[:, None], moved, new_codes)
     scales, zeros = jax.tree.map(
         lambda kept, found: jnp.where(is_small, kept, found),
         (scales, zeros),
         (new_scales, new_zeros),
     )
-    merged: QArray = pack(codes.reshape(-1, n)[:k], scales, zeros, codec, old.group_size)
+    codes = codes.reshape(-1, n)[:k]
+    merged: QArray = pack(codes, scales, zeros, codec, old.group_size, old.levels)
     return merged
+
+
+def _step_at(codes: jax.Array, qw: QArray) -> jax.Array:
+    """The distance to the next level up, or from the highest, to the next one down."""
+    around = qw.codec.levels.around
+    _, above = around(codes, qw.levels)
+    below, _ = around(codes - 2.0**-10 * jnp.abs(codes), qw.levels)
+    return jnp.where(above > codes, above - codes, codes - below)

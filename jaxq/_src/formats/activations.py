@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.formats import FORMATS
-from jaxq._src.formats.fp8 import FP8
+from jaxq._src.formats import FORMATS, FP8
 from jaxq._src.formats.layout import Format
 from jaxq._src.runtime.meshes import MeshAxes
 

@@ -13,16 +13,11 @@ import numpy as np
 
 from jaxq._src.formats import dictionary
 from jaxq._src.formats.layout import PER_CHANNEL, Format, ceil_div
+from jaxq._src.formats.levels import Integers
 
 _HIGH = 2  # The symbol of the code 1. That of -1 is 1.
 
-
-class Sub1(Format):
-    allows_zeros = False
-    group_sizes = (PER_CHANNEL,)
-
-
-SUB1 = Sub1("sub1", min_code=-1, max_code=1, default_group_size=PER_CHANNEL, activations=())
+SUB1 = Format("sub1", Integers(-1, 1), PER_CHANNEL, activations=())
 
 
 @functools.cache

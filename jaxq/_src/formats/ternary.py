@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.formats.layout import TILE_N, TileFormat
+from jaxq._src.formats.layout import TILE_N, Packing
 
 DIGITS_PER_BYTE = 5
 
@@ -26,20 +26,21 @@ def split_digits(fractions: jax.Array, axis: int) -> jax.Array:
     return 3 * (fractions * _along(_POWERS, axis, fractions.ndim) & 255) >> 8
 
 
-class Ternary(TileFormat):
+class Digits(Packing):
     """Lane 4g + t has 16 quads of digits, [chunk: 8][r: 2], each for channel 2g + r alone.
 
     Place 2h + i of a quad is input 8i + 2t + h of its chunk. Quad 5w + n is digit n of the four
     bytes of the lane's word w, and the last quad is the 2-bit fields of the lane's byte.
     """
 
-    allows_zeros = False
-    keeps_shared_scales = True
+    bits = 2
+    tile_k = 128
+    tile_words = 104
 
-    def pack(self, codes: jax.Array) -> jax.Array:
-        *stack, k, n = codes.shape
+    def pack(self, fields: jax.Array) -> jax.Array:
+        *stack, k, n = fields.shape
         # [matrix and K tile, chunk, i, t, h, N tile, g, r]
-        digits = (codes + 1).astype(jnp.uint8).reshape(-1, 8, 2, 4, 2, n // TILE_N, 8, 2)
+        digits = (fields + 1).astype(jnp.uint8).reshape(-1, 8, 2, 4, 2, n // TILE_N, 8, 2)
         quads = digits.transpose(0, 5, 1, 7, 6, 3, 4, 2).reshape(-1, 16, 32, 4)
         fractions = join_digits(quads[:, :15].reshape(-1, 3, DIGITS_PER_BYTE, 32, 4), 2)
         last = _join_fields(quads[:, 15], _FIELD_SHIFTS).reshape(-1, 8, 4)
@@ -78,7 +79,7 @@ def _unpack_pairs(dense: jax.Array, last: jax.Array) -> jax.Array:
     )
     # [pair of channels, K tile, chunk, r, t, h, i]
     codes = quads.reshape(-1, k_tiles, 8, 2, 4, 2, 2) - 1
-    return codes.transpose(0, 3, 1, 2, 6, 4, 5).reshape(*pairs, 2, k_tiles * TERNARY.tile_k)
+    return codes.transpose(0, 3, 1, 2, 6, 4, 5).reshape(*pairs, 2, k_tiles * Digits.tile_k)
 
 
 def _join_fields(fields: jax.Array, shifts: np.ndarray) -> jax.Array:
@@ -91,14 +92,3 @@ def _split_fields(words: jax.Array, shifts: np.ndarray, mask: int) -> jax.Array:
 
 def _along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
     return values.reshape([-1 if index == axis % rank else 1 for index in range(rank)])
-
-
-TERNARY = Ternary(
-    "ternary",
-    tile_k=128,
-    tile_words=104,
-    min_code=-1,
-    max_code=1,
-    default_group_size=128,
-    activations=("int8",),
-)

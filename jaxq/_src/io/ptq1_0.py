@@ -8,8 +8,9 @@ from jax.typing import ArrayLike
 from jaxq._src.array.codes import to_codes
 from jaxq._src.array.packing import pack
 from jaxq._src.array.qarray import QArray
+from jaxq._src.formats import TERNARY
 from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, pad_axis
-from jaxq._src.formats.ternary import DIGITS_PER_BYTE, TERNARY, join_digits
+from jaxq._src.formats.ternary import DIGITS_PER_BYTE, join_digits
 from jaxq._src.io.checks import as_size, check_exportable, narrow_scales
 from jaxq._src.io.gguf import blocks as gguf_blocks
 

@@ -2,23 +2,31 @@
 
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
-from jaxq._src.array.packing import pack, pack_streams, require_concrete
+from jaxq._src.array.packing import pack_streams, require_concrete
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.sharding import leaf_specs, shard
-from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, Format, TileFormat, pad_axis
-from jaxq._src.formats.scales import join_scales, round_to_half, split_scales
+from jaxq._src.array.sharding import laid_out_for, leaf_specs, shard
+from jaxq._src.formats import TERNARY, get_format
+from jaxq._src.formats.layout import Format, TileFormat
 from jaxq._src.formats.sub1 import SUB1
-from jaxq._src.formats.ternary import TERNARY
-from jaxq._src.quantize.search import nearest_codes, search_asymmetric, search_symmetric
+from jaxq._src.quantize.pieces import Rounding, join_matrices
 from jaxq._src.runtime.checks import as_float_array, check_matrix, is_finite_float32, require
-from jaxq._src.runtime.meshes import MeshAxes, constrain, count_shards, known_sharding, mesh_axes
+from jaxq._src.runtime.meshes import (
+    MeshAxes,
+    constrain,
+    count_shards,
+    known_sharding,
+    mesh_axes,
+    with_auto_axes,
+)
 
 
 def quantize(
@@ -32,11 +40,13 @@ def quantize(
     Args:
         w: floats [..., K, N], as Flax stores a kernel. NaN and Inf are refused. Under `jit`,
             where they cannot be seen, they make their channel's outputs NaN.
-        format: "int8", "fp8", "int4", "int2", "ternary" or "sub1". The last three ruin weights
+        format: "int8", "int6", "int5", "int4", "int3", "fp8", "nf4", "lut4" (16 levels fitted to
+            each matrix), "mxfp4", "nvfp4", "int2", "ternary" or "sub1". The last three ruin weights
             that were not trained or calibrated for them. sub1 needs a concrete `w`.
-        group_size: how many inputs share a scale: 32, 64, 128, or -1 for all of them. The
-            default is -1 for 8-bit formats and 128 for the others. sub1 has only -1.
-        symmetric: if False, each group also gets a zero point. Only for int8, int4 and int2.
+        group_size: how many inputs share a scale: 16, 32, 64, 128, or -1 for all of them. The
+            default is -1 for 8-bit formats, 64 for nf4, 32 for lut4 and mxfp4, 16 for nvfp4 and
+            128 for the others. sub1 has only -1, which mxfp4 and nvfp4 lack.
+        symmetric: if False, each group also gets a zero point. Only for int2 to int8.
     """
     w, codec, group_size = check_arguments(w, format, group_size, symmetric)
     qw = round_weights(w, codec, group_size, bool(symmetric))
@@ -49,7 +59,7 @@ def check_arguments(
 ) -> tuple[jax.Array, Format, int]:
     """Raises unless they suit `quantize`. Gives the array, the format and the group size."""
     codec = get_format(format)
-    group_size = resolve_group_size(codec, group_size)
+    group_size = codec.resolve_group_size(group_size)
     check_symmetric(codec, symmetric)
     w = as_float_array(w, "w")
     check_matrix(w, "w")
@@ -61,15 +71,35 @@ def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool)
     """`quantize` for arguments that are known to be valid, without its warning."""
     sharding = known_sharding(w)
     if isinstance(codec, TileFormat):
+        rounding = Rounding(codec, group_size, symmetric)
         if sharding is None or not any(sharding.spec):
-            qw: QArray = _quantize_stack(w, codec, group_size, symmetric)
+            qw: QArray = _quantize_whole(w, rounding)
         else:
-            qw = _quantize_shards(w, codec, group_size, symmetric, sharding)
+            qw = _quantize_shards(w, rounding, sharding)
         return qw
     require_concrete(w, "weights")
     with jax.ensure_compile_time_eval():
         qw = pack_streams(*round_to_extremes(w))
         return qw if sharding is None else shard(qw, sharding)
+
+
+def round_from_host(
+    w: Any, codec: Format, group_size: int, symmetric: bool, fetch: Callable[[Any], jax.Array]
+) -> QArray:
+    """`round_weights` for weights that need not fit a device. The result has NumPy leaves.
+
+    `w` [..., K, N] is only indexed, and `fetch` puts each part that is taken on a device.
+    """
+
+    def round_matrix(matrix: Any) -> QArray:
+        if isinstance(codec, TileFormat):
+            return Rounding(codec, group_size, symmetric).from_host(matrix, fetch)
+        qw: QArray = jax.device_get(pack_streams(*round_to_extremes(fetch(matrix))))
+        return qw
+
+    if not (stack := w.shape[:-2]):
+        return round_matrix(w)
+    return join_matrices([round_matrix(w[index]) for index in np.ndindex(stack)], stack)
 
 
 def compare_with_ternary(qw: QArray) -> str | None:
@@ -97,16 +127,6 @@ def warn_if_too_dense(qw: QArray) -> None:
         )
 
 
-def resolve_group_size(codec: Format, group_size: int | None) -> int:
-    if group_size is None:
-        return codec.default_group_size
-    if group_size not in GROUP_SIZES:
-        raise ValueError(f"group_size must be 32, 64, 128 or -1 (per channel); got {group_size!r}")
-    if group_size not in codec.group_sizes:
-        raise ValueError(f"group_size must be -1 for {codec.name}, which has no groups")
-    return int(group_size)
-
-
 def check_symmetric(codec: Format, symmetric: bool) -> None:
     if not symmetric and not codec.allows_zeros:
         raise ValueError(f"symmetric must be True for {codec.name}, which has no zero points")
@@ -121,58 +141,40 @@ def round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
     return codes, jnp.where(low == high, 1, jnp.concatenate([-low, high], axis=-2))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _quantize_shards(
-    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, sharding: NamedSharding
-) -> QArray:
+@functools.partial(jax.jit, static_argnums=1)
+def _quantize_whole(w: jax.Array, rounding: Rounding) -> QArray:
+    w = jax.lax.stop_gradient(w)
+    return _each_matrix(w, rounding.table_for(w), rounding)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize_shards(w: jax.Array, rounding: Rounding, sharding: NamedSharding) -> QArray:
     """Each device quantizes whole channels, so a split of K becomes one of N for a while."""
-    mesh = sharding.mesh
-    whole = jax.ShapeDtypeStruct(w.shape, w.dtype)
-    abstract = _quantize_stack.eval_shape(whole, codec, group_size, symmetric)
+    w, mesh = jax.lax.stop_gradient(w), sharding.mesh
+    abstract = _quantize_whole.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), rounding)
     *stack, inputs, channels = mesh_axes(sharding.spec, w.ndim)
     if abstract._blocks[1] % count_shards(channels + inputs, mesh) == 0:
         channels += inputs
-    leaf_specs(abstract, sharding.spec, mesh)  # Refuses a bad split.
+    leaf_specs(laid_out_for(abstract, sharding), sharding.spec, mesh)  # Refuses a bad split.
     by_channels = jax.P(*stack, None, channels)
+    specs = leaf_specs(abstract, by_channels)
+    table = None if specs.levels is None else with_auto_axes(rounding.table_for, specs.levels, w)
     qw = jax.shard_map(
-        lambda own: _quantize_stack(own, codec, group_size, symmetric, channels),
+        lambda own, table: _each_matrix(own, table, rounding, channels),
         mesh=mesh,
-        in_specs=by_channels,
-        out_specs=leaf_specs(abstract, by_channels),
+        in_specs=(by_channels, specs.levels),
+        out_specs=specs,
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
-    )(constrain(w, sharding.update(spec=by_channels)))
+    )(constrain(w, sharding.update(spec=by_channels)), table)
     return shard(qw, sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _quantize_stack(
-    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, split_over: MeshAxes = ()
+def _each_matrix(
+    w: jax.Array, table: jax.Array | None, rounding: Rounding, split_over: MeshAxes = ()
 ) -> QArray:
-    options = codec, group_size, symmetric, split_over
     if w.ndim == 2:
-        return _quantize_matrix(jax.lax.stop_gradient(w), *options)
+        return rounding.on_device(w, table, split_over)
     # One matrix at a time, so that the search's temporaries stay small.
-    qw: QArray = jax.lax.map(lambda inner: _quantize_stack(inner, *options), w)
-    return qw
-
-
-def _quantize_matrix(
-    w: jax.Array, codec: TileFormat, group_size: int, symmetric: bool, split_over: MeshAxes = ()
-) -> QArray:
-    k, n = w.shape
-    length = k if group_size == PER_CHANNEL else group_size
-    groups = pad_axis(w, 0, length).reshape(-1, length, n).astype(jnp.float32)
-
-    if symmetric:
-        scales, zeros = search_symmetric(groups, codec, split_over), None
-    else:
-        scales, zeros = search_asymmetric(groups, codec, split_over)
-        zeros = round_to_half(zeros).astype(jnp.float32)
-    scales = jnp.where(jnp.isfinite(groups).all(axis=1), scales, jnp.nan)
-
-    # Choose the codes for the scales as they will be stored.
-    scales = join_scales(*split_scales(scales, zeros, codec, group_size))
-    codes = nearest_codes(groups, scales, zeros, codec).reshape(-1, n)[:k]
-    qw: QArray = pack(codes, scales, zeros, codec, group_size)
+    qw: QArray = jax.lax.map(lambda one: _each_matrix(*one, rounding, split_over), (w, table))
     return qw

@@ -10,7 +10,7 @@ from jaxq._src.formats import get_format
 from jaxq._src.formats.activations import check_activations
 from jaxq._src.formats.layout import PER_CHANNEL
 from jaxq._src.quantize.patterns import Patterns, layer_of
-from jaxq._src.quantize.rounding import check_symmetric, resolve_group_size
+from jaxq._src.quantize.rounding import check_symmetric
 
 # A format's name, a dict with any of Scheme's fields, or None for float.
 Rule = str | Mapping[str, Any] | None
@@ -40,7 +40,7 @@ class Scheme:
         codec = get_format(format)
         check_symmetric(codec, symmetric)
         check_activations(activations, codec)
-        return cls(format, resolve_group_size(codec, group_size), bool(symmetric), activations)
+        return cls(format, codec.resolve_group_size(group_size), bool(symmetric), activations)
 
     @property
     def weights_only(self) -> "Scheme":

@@ -1,84 +1,134 @@
-"""The search for each group's scale and zero.
+"""The search for each group's scale and zero, which plain rounding and calibration share.
 
-Functions take `groups`, float32 [groups, group size, N], and give values [groups, N]. Under
-shard_map, the devices along `split_over` hold the matrix's other channels.
+Functions take `groups`, float32 [groups, group size, N], and give values [groups, N].
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.formats.layout import TileFormat
-from jaxq._src.runtime.meshes import MeshAxes
+from jaxq._src.formats.scales import ByteScales
 
 Grid = tuple[jax.Array, jax.Array | None]  # Scales, and zeros if there are any.
-
-# A row's mean square is mostly noise in a matrix of fewer channels than this.
-_NOISY_CHANNELS = 32
-# Keeps a dead input, whose row is nearly zero, from outweighing the rest of its group.
-_ENERGY_FLOOR = 1 / 16
+Weigh = Callable[[jax.Array], jax.Array]  # The cost of each squared error, from `in_peaks(groups)`.
+_Best = tuple[jax.Array, Grid]  # The least error so far, and its grid.
 
 
 def nearest_codes(
-    groups: jax.Array, scales: jax.Array, zeros: jax.Array | None, codec: TileFormat
+    groups: jax.Array, grid: Grid, codec: TileFormat, table: jax.Array | None = None
 ) -> jax.Array:
     """The codes, as floats, whose values lie nearest to the weights."""
+    scales, zeros = grid
     steps = _in_units(groups, scales[:, None])
     if zeros is not None:
         steps += zeros[:, None]
-    return codec.round(steps)
+    return codec.round(steps, table)
 
 
-def search_symmetric(groups: jax.Array, codec: TileFormat, split_over: MeshAxes = ()) -> jax.Array:
-    """Scales, signed so that a group's largest weight can use an extra negative code."""
-    if codec.max_code == -codec.min_code == 1:
-        return _least_squares_ternary(groups)
+def in_peaks(groups: jax.Array, codec: TileFormat) -> tuple[jax.Array, jax.Array]:
+    """Each group over its largest weight, and that weight. It has a sign if scales should."""
     low, high = groups.min(axis=1), groups.max(axis=1)
-    peak = jnp.where(high > -low, high, low if codec.min_code < -codec.max_code else -low)
-    unit = _in_units(groups, peak[:, None])
-    importance = _importance(unit, codec, split_over)
-
-    def refit(peak_code: jax.Array) -> Grid:
-        codes = nearest_codes(unit, jnp.full_like(peak, 1 / peak_code), None, codec)
-        weighted = importance * codes
-        return _divide((weighted * unit).sum(axis=1), (weighted * codes).sum(axis=1)), None
-
-    max_abs = jnp.full_like(peak, 1 / codec.max_code), None
-    scales, _ = _best_grid(unit, importance, codec, max_abs, refit, codec.peak_codes)
-    return scales * peak
+    peak = jnp.where(high > -low, high, low if codec.levels.is_lopsided else -low)
+    return _in_units(groups, peak[:, None]), peak
 
 
-def search_asymmetric(
-    groups: jax.Array, codec: TileFormat, split_over: MeshAxes = ()
-) -> tuple[jax.Array, jax.Array]:
-    """Scales and fractional zeros, starting from a range that includes 0."""
-    peak = jnp.abs(groups).max(axis=1)
-    unit = _in_units(groups, peak[:, None])
-    importance = _importance(unit, codec, split_over)
-    low, high = jnp.minimum(unit.min(axis=1), 0), jnp.maximum(unit.max(axis=1), 0)
-    full_steps = codec.max_code - codec.min_code
+def search_grid(
+    groups: jax.Array,
+    codec: TileFormat,
+    symmetric: bool,
+    weigh: Weigh,
+    table: jax.Array | None = None,
+    is_guess: bool = True,
+) -> Grid:
+    """The grid of least weighted error, among the format's candidates.
 
-    def spanning(steps: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-        scales = (high - low) / steps
-        return scales, (codec.min_code + codec.max_code - _divide(high + low, scales)) / 2
-
-    def refit(steps: jax.Array) -> Grid:
-        scales, zeros = spanning(steps)
-        codes = nearest_codes(unit, scales, zeros, codec)
-        offsets = codes - zeros[:, None]
-        weighted = importance * offsets
-        scales = _divide((weighted * unit).sum(axis=1), (weighted * offsets).sum(axis=1))
-        drift = importance * (offsets - _divide(unit, scales[:, None]))
-        return scales, zeros + _divide(drift.sum(axis=1), importance.sum(axis=1))
-
-    baseline = spanning(full_steps)
-    if codec.is_coarse:  # An outlier drags so few levels away from the rest of its group.
-        baseline = search_symmetric(unit, codec, split_over), jnp.zeros_like(peak)
-    scales, zeros = _best_grid(unit, importance, codec, baseline, refit, codec.range_steps)
-    assert zeros is not None
+    If the weighting `is_guess`, the plain error may not exceed that of the usual grid.
+    """
+    if codec.levels.count == 3:
+        return _least_squares_ternary(groups), None
+    unit, peak = in_peaks(groups, codec)
+    if not symmetric:
+        unit, peak = unit * jnp.sign(peak)[:, None], jnp.abs(peak)
+    search = _Search(unit, peak, weigh(unit), codec, table, is_guess)
+    scales, zeros = search.symmetric() if symmetric else search.with_zeros()
     return scales * peak, zeros
+
+
+class _Search(NamedTuple):
+    unit: jax.Array  # The groups over their peaks, which keeps every square in range.
+    peak: jax.Array
+    importance: jax.Array
+    codec: TileFormat
+    table: jax.Array | None
+    is_guess: bool
+
+    def symmetric(self) -> Grid:
+        def refit(peak_code: jax.Array) -> Grid:
+            codes = self._nearest((jnp.full_like(self.peak, 1 / peak_code), None))
+            return self._storable(self._best_scales(codes)), None
+
+        usual = self._storable(jnp.full_like(self.peak, 1 / self.codec.search.usual_peak))
+        return self._best((usual, None), refit, self.codec.search.peaks)
+
+    def with_zeros(self) -> Grid:
+        """Fractional zeros, starting from a range that includes 0."""
+        unit, codec = self.unit, self.codec
+        low, high = jnp.minimum(unit.min(axis=1), 0), jnp.maximum(unit.max(axis=1), 0)
+
+        def spanning(steps: jax.Array | float) -> tuple[jax.Array, jax.Array]:
+            scales = (high - low) / steps
+            return scales, (codec.min_code + codec.max_code - divide(high + low, scales)) / 2
+
+        def refit(steps: jax.Array) -> Grid:
+            scales, zeros = spanning(steps)
+            offsets = self._nearest((scales, zeros)) - zeros[:, None]
+            scales = self._best_scales(offsets)
+            drift = self.importance * (offsets - divide(unit, scales[:, None]))
+            return scales, zeros + divide(drift.sum(axis=1), self.importance.sum(axis=1))
+
+        usual = spanning(codec.max_code - codec.min_code)
+        if codec.is_coarse:  # An outlier drags so few levels away from the rest of its group.
+            signed, sign = in_peaks(unit, codec)
+            usual = self._replace(unit=signed).symmetric()[0] * sign, jnp.zeros_like(self.peak)
+        return self._best(usual, refit, codec.search.steps)
+
+    def _nearest(self, grid: Grid) -> jax.Array:
+        return nearest_codes(self.unit, grid, self.codec, self.table)
+
+    def _best_scales(self, offsets: jax.Array) -> jax.Array:
+        """By weighted least squares, for codes less their zeros."""
+        weighted = self.importance * offsets
+        return divide((weighted * self.unit).sum(axis=1), (weighted * offsets).sum(axis=1))
+
+    def _storable(self, scales: jax.Array) -> jax.Array:
+        """A byte rounds a scale so far that only the rounded one is worth judging."""
+        if not isinstance(scale_type := self.codec.scale_type, ByteScales):
+            return scales
+        return _in_units(scale_type.round(scales * self.peak), self.peak)
+
+    def _errors(self, grid: Grid) -> tuple[jax.Array, jax.Array]:
+        (scales, zeros), codes = grid, self._nearest(grid)
+        offsets = codes if zeros is None else codes - zeros[:, None]
+        squared = jnp.square(offsets * scales[:, None] - self.unit)
+        return (squared * self.importance).sum(axis=1), squared.sum(axis=1)
+
+    def _best(
+        self, usual: Grid, propose: Callable[[jax.Array], Grid], candidates: tuple[float, ...]
+    ) -> Grid:
+        least, limit = self._errors(usual)
+
+        def keep_better(best: _Best, candidate: jax.Array) -> tuple[_Best, None]:
+            grid = propose(candidate)
+            weighted, plain = self._errors(grid)
+            wins = (weighted < best[0]) & ((plain <= limit) | (not self.is_guess))
+            return jax.tree.map(lambda a, b: jnp.where(wins, a, b), (weighted, grid), best), None
+
+        (_, grid), _ = jax.lax.scan(keep_better, (least, usual), np.array(candidates, np.float32))
+        return grid
 
 
 def _least_squares_ternary(groups: jax.Array) -> jax.Array:
@@ -98,57 +148,6 @@ def _least_squares_ternary(groups: jax.Array) -> jax.Array:
     return jnp.where(is_ternary, peak, best * peak)[..., 0]
 
 
-def _importance(unit: jax.Array, codec: TileFormat, split_over: MeshAxes = ()) -> jax.Array:
-    """A guess, without data, at how much each weight's squared error costs the model.
-
-    Large weights matter more, though a coarse grid cannot afford to follow them. So do rows that
-    are small in every channel: in the trained model of docs/accuracy.md, favouring them lowers the
-    error of its predictions.
-    """
-    # A channel that holds NaN must not spoil the others.
-    energy = jnp.square(jnp.where(jnp.isfinite(unit), unit, 0)).mean(axis=2, keepdims=True)
-    channels = unit.shape[2]
-    if split_over:
-        energy = jax.lax.pmean(energy, split_over)
-        channels *= jax.lax.axis_size(split_over)
-    relative = _divide(energy, energy.mean(axis=1, keepdims=True))
-    size = jnp.ones_like(unit) if codec.is_coarse else jnp.abs(unit)
-    return size / jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / channels)
-
-
-def _best_grid(
-    unit: jax.Array,
-    importance: jax.Array,
-    codec: TileFormat,
-    baseline: Grid,
-    propose: Callable[[jax.Array], Grid],
-    candidates: np.ndarray,
-) -> Grid:
-    """The grid of least weighted error, among those no worse than `baseline` unweighted."""
-
-    def errors(grid: Grid) -> tuple[jax.Array, jax.Array]:
-        scales, zeros = grid
-        codes = nearest_codes(unit, scales, zeros, codec)
-        offsets = codes if zeros is None else codes - zeros[:, None]
-        squared = jnp.square(offsets * scales[:, None] - unit)
-        return (squared * importance).sum(axis=1), squared.sum(axis=1)
-
-    least, limit = errors(baseline)
-
-    def keep_better(
-        best: tuple[jax.Array, Grid], candidate: jax.Array
-    ) -> tuple[tuple[jax.Array, Grid], None]:
-        grid = propose(candidate)
-        weighted, plain = errors(grid)
-        wins = (weighted < best[0]) & (plain <= limit)
-        return jax.tree.map(
-            lambda new, old: jnp.where(wins, new, old), (weighted, grid), best
-        ), None
-
-    (_, grid), _ = jax.lax.scan(keep_better, (least, baseline), jnp.asarray(candidates))
-    return grid
-
-
 def _in_units(values: jax.Array, units: jax.Array) -> jax.Array:
     """values / units, where a unit of 0 counts as 1."""
     # XLA multiplies by the reciprocal, which it flushes to zero for the largest floats.
@@ -156,6 +155,6 @@ def _in_units(values: jax.Array, units: jax.Array) -> jax.Array:
     return values * shrink / jnp.where(units == 0, 1, units * shrink)
 
 
-def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+def divide(a: jax.Array | float, b: jax.Array) -> jax.Array:
     """a / b, or 0 where b is 0."""
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))

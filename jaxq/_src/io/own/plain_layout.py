@@ -25,7 +25,7 @@ from jaxq._src.formats.layout import (
 )
 from jaxq._src.formats.scales import HALF_HEADROOM
 from jaxq._src.io.streams import join_streams, split_streams
-from jaxq._src.quantize.rounding import check_symmetric, resolve_group_size
+from jaxq._src.quantize.rounding import check_symmetric
 
 Parts = dict[str, np.ndarray]
 
@@ -65,7 +65,7 @@ class Record:
             raise ValueError(f"its shape must be [..., K, N] and not empty, got {self.shape}")
         if type(self.group_size) is not int:
             raise ValueError(f"group_size must be an integer, got {self.group_size!r}")
-        resolve_group_size(codec, self.group_size)
+        codec.resolve_group_size(self.group_size)
         check_symmetric(codec, not self.zeros)
         block, k = self.hadamard_block, self.shape[-2]
         if block is None and not (self.permutation or self.signs):

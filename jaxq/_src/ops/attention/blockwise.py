@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.array.transform import InputTransform
+from jaxq._src.formats import FP8
 from jaxq._src.formats.activations import quantize_groups
-from jaxq._src.formats.fp8 import FP8
 from jaxq._src.formats.layout import pad_axis
 from jaxq._src.ops.attention.operands import (
     Operands,
