@@ -31,11 +31,13 @@ def test_round_trip_and_dequantize(rng, scheme):
     weights = random_weights(rng, (2, 333, 41), scheme)
 
     @jax.jit
-    def round_trip(codes, scales, zeros):
-        qw = jaxq.from_codes(codes, scales, scheme.format, zeros)
+    def round_trip(codes, scales, zeros, levels):
+        qw = jaxq.from_codes(
+            codes, scales, scheme.format, zeros, levels=levels, group_size=scheme.group_size
+        )
         return qw, jaxq.to_codes(qw), jaxq.dequantize(qw)
 
-    arrays = weights.codes, weights.scales, weights.zeros
+    arrays = weights.codes, weights.scales, weights.zeros, weights.levels
     qw, (codes, scales, zeros), dense = jax.device_get(round_trip(*arrays))
     jax.tree.map(assert_same_bits, qw, weights.qw)
     assert_same_bits(codes, weights.codes)

@@ -166,7 +166,7 @@ def test_traced_non_finite_weights_spoil_their_channel(rng, scheme):
 @pytest.mark.parametrize(
     ("w", "options", "error", "message"),
     [
-        (np.ones((4, 4), F32), {"format": "int3"}, ValueError, "format must be one of .*'int3'"),
+        (np.ones((4, 4), F32), {"format": "int7"}, ValueError, "format must be one of .*'int7'"),
         (np.ones((4, 4), F32), {"format": np.int8}, ValueError, "format must be one of"),
         (np.ones((4, 4), F32), {"group_size": 48}, ValueError, "group_size must .* 48"),
         (np.ones((4, 4), F32), {"group_size": 0}, ValueError, "group_size must"),

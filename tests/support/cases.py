@@ -6,6 +6,7 @@ import numpy as np
 
 from oracle import (
     ACTIVATIONS,
+    ALL_SCHEMES,
     BF16,
     CODE_BITS,
     DTYPES,
@@ -18,7 +19,6 @@ from oracle import (
     INTEGER_DTYPES,
     LARGEST_CODES,
     PAIRS,
-    SCHEMES,
     WITHOUT_ZEROS,
     Call,
     Scheme,
@@ -34,6 +34,13 @@ USUAL_SCHEMES = {
     "fp8": Scheme("fp8", -1),
     "int2": Scheme("int2", 128),
     "ternary": Scheme("ternary", 128),
+    "int3": Scheme("int3", 128),
+    "int5": Scheme("int5", 128),
+    "int6": Scheme("int6", 128),
+    "nf4": Scheme("nf4", 64),
+    "lut4": Scheme("lut4", 32),
+    "mxfp4": Scheme("mxfp4", 32),
+    "nvfp4": Scheme("nvfp4", 16),
 }
 FLOAT_AND_QUANTIZED = [(format, None) for format in FORMATS] + PAIRS
 
@@ -57,8 +64,8 @@ def unit_weights(codes, format):
     return Weights(codes, np.ones((1, codes.shape[1]), F32), None, Scheme(format, -1))
 
 
-def every_input(rng, format, m, k, n):
-    matrices = [random_weights(rng, (k, n), s) for s in SCHEMES if s.format == format]
+def every_input(rng, format, m, k, n, schemes=ALL_SCHEMES):
+    matrices = [random_weights(rng, (k, n), s) for s in schemes if s.format == format]
     return [random_call(rng, w, m, *kind) for w in matrices for kind in inputs_of(format)]
 
 
@@ -75,7 +82,8 @@ def every_bias_and_result(rng, m):
 
 def stacks(rng, m):
     calls = []
-    for scheme in [Scheme("int4", 64, False), Scheme("int8", -1), Scheme("fp8", 128)]:
+    schemes = Scheme("int4", 64, False), Scheme("int8", -1), Scheme("fp8", 128), Scheme("lut4")
+    for scheme in schemes:
         weights, bias = random_weights(rng, (3, 201, 41), scheme), normal(rng, (3, 41))
         kinds = [kind for kind in inputs_of(scheme.format) if kind[1] != F16]
         calls += [random_call(rng, weights, m, *kind)._replace(bias=bias) for kind in kinds]

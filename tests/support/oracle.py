@@ -17,11 +17,15 @@ from jaxq._src.formats import dictionary, get_format
 
 BF16, F16, F32 = DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, np.float16, np.float32)]
 E4M3, INT8, INT16 = (np.dtype(dtype) for dtype in (jnp.float8_e4m3fn, np.int8, np.int16))
-CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "int2": 2}
-FORMATS = [*CODE_BITS, "ternary"]  # Those in tiles, which is all but sub1.
-TILE_K = {"int4": 64, "int8": 64, "fp8": 64, "int2": 128, "ternary": 128}
-WITHOUT_ZEROS = ["fp8", "ternary", "sub1"]
-GROUP_SIZES = [32, 64, 128, -1]
+CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "int2": 2}  # Those whose codes are plain bit fields.
+DENSE_BITS = {"int3": 3, "int5": 5, "int6": 6}
+TABLE_FORMATS, FP4_FORMATS = ["nf4", "lut4"], ["mxfp4", "nvfp4"]
+# Kernels multiply these by quantized activations, in groups of 32 or more.
+CODE_PRODUCT_FORMATS = [*CODE_BITS, "ternary"]
+FORMATS = [*CODE_PRODUCT_FORMATS, *DENSE_BITS, *TABLE_FORMATS, *FP4_FORMATS]  # All but sub1.
+TILE_K = dict.fromkeys(FORMATS, 64) | {"int2": 128, "ternary": 128}
+WITHOUT_ZEROS = ["fp8", "ternary", "sub1", *TABLE_FORMATS, *FP4_FORMATS]
+GROUP_SIZES = [16, 32, 64, 128, -1]
 MANY_TOKENS = 300  # More than any back end streams the weights for.
 ACTIVATIONS = {
     "int4": ["int8", "int4", "fp8"],
@@ -30,17 +34,26 @@ ACTIVATIONS = {
     "int2": ["int8"],
     "ternary": ["int8"],
     "sub1": [],
+    **{format: ["int8", "int16", "fp8"] for format in DENSE_BITS},
+    **{format: ["int8", "fp8"] for format in TABLE_FORMATS + FP4_FORMATS},
 }
-PAIRS = [(format, activations) for format in FORMATS for activations in ACTIVATIONS[format]]
+ALL_PAIRS = [(format, activations) for format in FORMATS for activations in ACTIVATIONS[format]]
+PAIRS = [pair for pair in ALL_PAIRS if pair[0] in CODE_PRODUCT_FORMATS]
 INTEGER_DTYPES = {
-    "int4": [INT8],
-    "int8": [INT8, INT16],
-    "fp8": [],
-    "int2": [INT8],
-    "ternary": [INT8],
-    "sub1": [],
+    format: [dtype for dtype in (INT8, INT16) if dtype.name in activations]
+    for format, activations in ACTIVATIONS.items()
 }
 LARGEST_CODES = {"int4": 7, "int8": 127, "int16": 32767, "fp8": 448}
+
+E2M1_LEVELS = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(F32)
+NF4_LEVELS = np.array(
+    [
+        *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+        *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+    ],
+    F32,
+)
+FIXED_LEVELS = {"nf4": NF4_LEVELS, "mxfp4": E2M1_LEVELS, "nvfp4": E2M1_LEVELS}
 
 
 class Scheme(NamedTuple):
@@ -53,10 +66,25 @@ class Scheme(NamedTuple):
         return f"{self.format}-{groups}-{'symmetric' if self.symmetric else 'zeros'}"
 
 
-SCHEMES = [
+ALL_SCHEMES = [
     Scheme(format, group_size, symmetric)
     for format, group_size, symmetric in itertools.product(FORMATS, GROUP_SIZES, [True, False])
     if symmetric or format not in WITHOUT_ZEROS
+    if group_size != -1 or format not in FP4_FORMATS
+]
+# Every format and every group size, and both kinds of zeros, in a fraction of the time.
+SCHEMES = [
+    *(Scheme("int4", size, symmetric) for size in GROUP_SIZES for symmetric in (True, False)),
+    *(Scheme("int8", 16), Scheme("int8", 32, False), Scheme("int8", 128)),
+    *(Scheme("int8", -1), Scheme("int8", -1, False)),
+    *(Scheme("fp8", 16), Scheme("fp8", 32), Scheme("fp8", 128), Scheme("fp8", -1)),
+    *(Scheme("int2", 16, False), Scheme("int2", 32), Scheme("int2", 64, False)),
+    *(Scheme("int2", 128), Scheme("int2", -1, False)),
+    *(Scheme("ternary", 16), Scheme("ternary", 64), Scheme("ternary", 128), Scheme("ternary", -1)),
+    *(Scheme("int3", 16), Scheme("int3", 128, False), Scheme("int5", 32, False)),
+    *(Scheme("int5", -1), Scheme("int6", 16), Scheme("int6", 64, False)),
+    *(Scheme("nf4", 64), Scheme("nf4", -1), Scheme("lut4", 16), Scheme("lut4", 32)),
+    *(Scheme("mxfp4", 32), Scheme("mxfp4", 128), Scheme("nvfp4", 16), Scheme("nvfp4", 64)),
 ]
 SUB1 = Scheme("sub1", -1)
 # Between them, each integer format in groups and per channel, with and without zeros.
@@ -71,10 +99,11 @@ LOW_BIT_SCHEMES = [Scheme("int2", 64, False), Scheme("ternary", 128), SUB1]
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    codes: np.ndarray  # [..., K, N]
+    codes: np.ndarray  # [..., K, N]. In a format with a table, the levels themselves.
     scales: np.ndarray  # [..., groups, N]
     zeros: np.ndarray | None
     scheme: Scheme
+    levels: np.ndarray | None = None  # lut4's, [..., 16]
 
     @functools.cached_property
     def dense(self):
@@ -91,18 +120,29 @@ class Weights:
         """Packed in NumPy, which compiles nothing. test_codes.py holds `from_codes` to it."""
         *_, k, n = self.codes.shape
         format, tile_k = self.scheme.format, TILE_K[self.scheme.format]
-        channel_scales, group_scales = self.scales[..., 0, :], None
-        if self.scheme.group_size != -1:
+        channel_scales, group_scales = self.scales[..., 0, :].copy(), None
+        if format in FP4_FORMATS:
+            channel_scales, group_scales = _byte_scales(self.scales, format)
+        elif self.scheme.group_size != -1:
             channel_scales = _channel_scales(self.scales, self.zeros)
-            group_scales = self.scales / channel_scales[..., None, :]
-        per_group = [
-            None if array is None else _pad(array.astype(F16), 1, 16)
-            for array in (group_scales, self.zeros)
-        ]
-        fields = _pad(self.codes.view(np.uint8), tile_k, 16)
-        words = _pack_digits(fields) if format == "ternary" else _pack_words(fields, format)
+            group_scales = (self.scales / channel_scales[..., None, :]).astype(F16)
+        zeros = None if self.zeros is None else self.zeros.astype(F16)
+        per_group = [None if leaf is None else _pad(leaf, 1, 16) for leaf in (group_scales, zeros)]
+        words = _pack(_pad(self.fields, tile_k, 16), format)
         static = get_format(format), self.scheme.group_size, -k % tile_k, -n % 16
-        return jax.device_put(jaxq.QArray(words, channel_scales.copy(), *per_group, None, *static))
+        qw = jaxq.QArray(words, channel_scales, *per_group, None, *static, levels=self.levels)
+        return jax.device_put(qw)
+
+    @property
+    def fields(self):
+        """uint8 [..., K, N]: the codes' bits, or their places in the table."""
+        table = FIXED_LEVELS.get(self.scheme.format, self.levels)
+        if table is None:
+            return self.codes.view(np.uint8)
+        bits, fields = self.codes.astype(F32).view(np.int32), np.zeros(self.codes.shape, np.uint8)
+        for index in reversed(range(16)):
+            fields[bits == table.view(np.int32)[..., index, None, None]] = index
+        return fields
 
 
 class SparseWeights(Weights):
@@ -167,20 +207,54 @@ def _channel_scales(scales, zeros):
     return np.ldexp(np.float32(1), np.where(peak <= 65504, np.minimum(exponent, 0), exponent))
 
 
-def _pack_words(fields, format):
+def _byte_scales(scales, format):
+    """Each channel's power of two brings its largest scale as near to 448 as it can."""
+    peak = float64(scales).max(axis=-2)
+    channel_scales = 2.0 ** np.ceil(np.log2(np.maximum(peak / 448, 2.0**-126)))
+    sizes = (scales / channel_scales[..., None, :]).astype(F32)
+    stored = sizes.view(np.uint32) >> 23 if format == "mxfp4" else sizes.astype(E4M3).view(np.uint8)
+    return channel_scales.astype(F32), stored.astype(np.uint8)
+
+
+def _pack(fields, format):
+    if format == "ternary":
+        return _pack_digits(fields)
+    if format in DENSE_BITS:
+        return _pack_densely(fields, DENSE_BITS[format])
+    return _pack_words(fields, CODE_BITS.get(format, 4), TILE_K[format], format in TABLE_FORMATS)
+
+
+def _pack_words(fields, bits, tile_k, pairs_share_bytes=False):
     *stack, k, n = fields.shape
-    bits, tile_k = CODE_BITS[format], TILE_K[format]
     pairs = 16 // bits
     # [matrix and K tile, vector, c, pair, t, half, N tile, g, r]
     fields = (fields & (2**bits - 1)).reshape(
         -1, bits * tile_k // 256, 2, pairs, 4, 2, n // 16, 8, 2
     )
+
+    def shift(pair, half):
+        if pairs_share_bytes:
+            return 8 * pair + 4 * half
+        return 16 * half + 8 * (pair % 2) + bits * (pair // 2)
+
     words = sum(
-        fields[:, :, :, pair, :, half].astype(np.uint32)
-        << (16 * half + 8 * (pair % 2) + bits * (pair // 2))
+        fields[:, :, :, pair, :, half].astype(np.uint32) << shift(pair, half)
         for pair, half in np.ndindex(pairs, 2)
     )
     return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, k // tile_k, n // 16, -1)
+
+
+def _pack_densely(fields, width):
+    bits = 4 if width <= 4 else 8
+    wide = _pack_words(fields & (2**width - 1), bits, 64)
+    tiles = wide.shape[:-1]
+    words = wide.reshape(*tiles, -1, 32, 4).swapaxes(-1, -2).reshape(*tiles, bits, 32)
+    stored, every_field = words[..., :width, :].copy(), 0xFFFFFFFF // (2**bits - 1)
+    spare = itertools.product(range(width), range(width, bits))
+    left_over = itertools.product(range(width, bits), range(width))
+    for (carrier, place), (word, bit) in zip(spare, left_over, strict=True):
+        stored[..., carrier, :] |= (words[..., word, :] >> bit & every_field) << place
+    return stored.reshape(*tiles, -1)
 
 
 def _pack_digits(fields):
@@ -213,24 +287,40 @@ def random_weights(rng, shape, scheme=None, magnitude=None):
     if scheme.format == "sub1":
         return sparse_weights(rng, shape, magnitude)
     *stack, k, n = shape
-    is_ternary = scheme.format == "ternary"
-    limit = 1 if is_ternary else 2 ** (CODE_BITS[scheme.format] - 1)
     groups = (*stack, 1 if scheme.group_size == -1 else -(-k // scheme.group_size), n)
-    codes = rng.integers(-limit, limit, shape, np.int8, endpoint=is_ternary)
-    if scheme.format == "fp8":
-        codes = np.where(codes & 127 == 127, codes - 1, codes).view(E4M3)  # All but NaN.
+    codes, limit, levels = _random_codes(rng, shape, scheme.format)
     mantissas = (rng.uniform(0.5, 2.5, groups) * rng.choice([-1, 1], groups)).astype(F16)
+    if scheme.format == "mxfp4":
+        mantissas = 2.0 ** rng.integers(-1, 2, groups)
+    elif scheme.format == "nvfp4":
+        mantissas = np.abs(mantissas).astype(E4M3)
     unit = 2.0 ** round(np.log2((magnitude or k**-0.5) / limit))
     zeros = (rng.uniform(-0.4, 0.4, groups) * limit).astype(F16).astype(F32)
     scales = (mantissas.astype(np.float64) * unit).astype(F32)
-    return Weights(codes, scales, None if scheme.symmetric else zeros, scheme)
+    return Weights(codes, scales, None if scheme.symmetric else zeros, scheme, levels)
+
+
+def _random_codes(rng, shape, format):
+    """The codes, about their largest size, and lut4's tables, which are in no order."""
+    if format == "lut4":
+        levels = rng.uniform(-4, 4, (*shape[:-2], 16)).astype(F32)
+        codes = np.take_along_axis(levels[..., None, :], rng.integers(16, size=shape), axis=-1)
+        return codes, 4, levels
+    if format in FIXED_LEVELS:
+        return rng.choice(FIXED_LEVELS[format], shape), float(FIXED_LEVELS[format].max()), None
+    limit = 1 if format == "ternary" else 2 ** ((CODE_BITS | DENSE_BITS)[format] - 1)
+    codes = rng.integers(-limit, limit, shape, np.int8, endpoint=format == "ternary")
+    if format == "fp8":
+        codes = np.where(codes & 127 == 127, codes - 1, codes).view(E4M3)  # All but NaN.
+    return codes, limit, None
 
 
 def weights_of(qw):
     """For QArrays that `quantize` made. test_codes.py checks `to_codes` itself."""
     codes, scales, zeros = jax.device_get(jax.jit(jaxq.to_codes)(qw))
     kind = SparseWeights if qw.format == "sub1" else Weights
-    return kind(codes, scales, zeros, Scheme(qw.format, qw.group_size, zeros is None))
+    scheme = Scheme(qw.format, qw.group_size, zeros is None)
+    return kind(codes, scales, zeros, scheme, jax.device_get(qw.levels))
 
 
 def normal(rng, shape, dtype=F32):
@@ -270,7 +360,7 @@ def tolerance(dtype, platform=None):
     return {BF16: 8e-3, F16: 1e-3}.get(np.dtype(dtype), in_float32)
 
 
-def _rounding_reach(x, w, bias, exact):
+def _rounding_reach(x, w, bias, exact, roundings):
     """How far each output can move, for each unit of relative error in the terms of its sum.
 
     The sum of the terms' magnitudes is the worst case, but in a long sum it dwarfs the result.
@@ -280,7 +370,7 @@ def _rounding_reach(x, w, bias, exact):
     equal weights, which round alike and so follow the mean of x.
     """
     sizes = np.abs(w)
-    worst = np.abs(x) @ sizes
+    worst = np.abs(x) @ sizes * (roundings / 2)
     independent = 4 * np.sqrt(np.square(x) @ np.square(w))
     mean = np.abs(x.sum(axis=-1, keepdims=True)) / max(x.shape[-1], 1)
     alike = mean @ sizes.sum(axis=-2, keepdims=True)
@@ -293,7 +383,7 @@ def _ulp(values, dtype):
     return np.ldexp(float(info.eps), exponent - 1)
 
 
-def product_mismatch(y, x, w, bias=None, platform=None):
+def product_mismatch(y, x, w, bias=None, platform=None, has_table=False):
     """How y differs from x @ w + bias by more than rounding can explain, or None."""
     platform = platform or jax.default_backend()
     allowed = max(tolerance(x.dtype, platform), tolerance(y.dtype, platform))
@@ -308,7 +398,9 @@ def product_mismatch(y, x, w, bias=None, platform=None):
     drift = 0 if platform == "cpu" else x.shape[-1] / 16 * 2.0**-25
     actual = float64(y)
     error = np.abs(actual - exact)
-    bound = (allowed + drift) * _rounding_reach(x, w, bias, product)
+    # A GPU also rounds a table's levels, and float32 x beside them. Only a short sum shows that.
+    roundings = 4 if has_table and platform != "cpu" else 2
+    bound = (allowed + drift) * _rounding_reach(x, w, bias, product, roundings)
     right = error <= bound
     if not right.all():
         right = error <= bound + _ulp(exact, y.dtype)
@@ -331,7 +423,8 @@ def _locate(wrong, actual, expected):
 def assert_product(y, x, w, bias=None, label=""):
     """Asserts that y is x @ w + bias, within the error promised for the dtypes of x and y."""
     mismatch = product_mismatch(y, x, w, bias)
-    assert mismatch is None, f"{label} {x.dtype}{list(x.shape)} @ {list(w.shape)} -> {y.dtype}"
+    call = f"{x.dtype}{list(x.shape)} @ {list(w.shape)} -> {y.dtype}"
+    assert mismatch is None, f"{label} {call}: {mismatch}"
 
 
 def assert_same_bits(actual, expected, label=""):
@@ -389,7 +482,8 @@ class Call(NamedTuple):
                 None if (y == expected).all() else "inexact" + _locate(y != expected, y, expected)
             )
         bias = self.bias if self.bias is None or self.bias.ndim == 1 else self.bias[..., None, :]
-        return product_mismatch(y, self.effective_x(), self.weights.dense, bias)
+        has_table = self.weights.scheme.format in TABLE_FORMATS
+        return product_mismatch(y, self.effective_x(), self.weights.dense, bias, None, has_table)
 
 
 def run_calls(calls):

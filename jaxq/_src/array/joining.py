@@ -43,7 +43,7 @@ def concatenate(arrays: Sequence[QArray], axis: int = -1) -> QArray:
         if not _known_equal((qw.transform, qw.levels), (first.transform, first.levels)):
             raise ValueError(
                 f"arrays[{index}] and arrays[0] must have the same input transform and table of "
-                "levels, which under jit cannot be seen; multiply by each and concatenate the products"
+                "levels, which under jit cannot be seen; concatenate their products instead"
             )
     return first.storage.join_channels(arrays)
 

@@ -13,10 +13,8 @@ from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats import sub1
 from jaxq._src.formats.floats import exponent_of, power_of_two
 from jaxq._src.formats.layout import PER_CHANNEL, TILE_N, TileFormat, pad_axis
-from jaxq._src.formats.levels import TABLE_SIZE
+from jaxq._src.formats.levels import E2M1_SIGN, TABLE_SIZE
 from jaxq._src.formats.scales import ByteScales
-
-_E2M1_SIGN = 8
 
 
 @functools.partial(jax.jit, static_argnames=("codec", "group_size"))
@@ -44,7 +42,7 @@ def pack(
         levels, scales = _in_kernels_range(levels, scales)
     if isinstance(codec.scale_type, ByteScales):
         is_negative = jnp.repeat(scales < 0, group_size, axis=-2)[..., :k, :]
-        fields = jnp.where(is_negative, fields ^ _E2M1_SIGN, fields)
+        fields = jnp.where(is_negative, fields ^ E2M1_SIGN, fields)
     channel_scales, group_scales = codec.split_scales(scales, zeros, group_size)
     if tensor_scale is not None:
         missing = range(tensor_scale.ndim, channel_scales.ndim)

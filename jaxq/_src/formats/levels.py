@@ -16,6 +16,7 @@ import numpy as np
 from jaxq._src.formats.floats import power_of_two, round_mantissa, spacing
 
 TABLE_SIZE = 16
+E2M1_SIGN = 8  # The bit of a field.
 _CANDIDATES = 17
 
 Table = jax.Array | None
@@ -209,6 +210,13 @@ class _OwnTable(LookedUp):
 class _E2m1(LookedUp):
     def round(self, values: jax.Array, table: Table) -> jax.Array:
         return jnp.clip(round_mantissa(values, 1, 0), self.low, self.high)
+
+    def encode(self, codes: jax.Array, table: Table) -> jax.Array:
+        if jnp.issubdtype(codes.dtype, jnp.integer):
+            return codes.astype(jnp.int8)
+        codes = codes.astype(jnp.float32)
+        sizes = super().encode(jnp.abs(codes), None)
+        return jnp.where(jnp.signbit(codes), sizes | E2M1_SIGN, sizes)
 
 
 E4M3 = _E4m3()
