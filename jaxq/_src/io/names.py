@@ -21,6 +21,7 @@ SETTINGS_FILES = {
     "quantization_config.json": None,
 }
 
+SHARD_ENDING = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 _SPLIT_GGUF = re.compile(r"(.*-)\d{5}(-of-(\d{5})\.gguf)", re.IGNORECASE)
 
 
@@ -46,6 +47,16 @@ def read_index(index: Path) -> dict[str, str]:
         if PureWindowsPath(shard).name != shard or shard in ("", ".."):
             raise BadFileError(index, f"it points outside its folder, to '{printable(shard)}'")
     return homes
+
+
+def is_one_of_several(path: Path) -> bool:
+    """Whether it is a safetensors file that its name, or an index beside it, marks as a shard."""
+    if not path.is_file() or path.suffix.lower() != ".safetensors":
+        return False
+    indexes = path.parent.glob(f"[!.]*.safetensors{INDEX_SUFFIX}")
+    return bool(SHARD_ENDING.search(path.name)) or any(
+        set(read_index(index).values()) > {path.name} for index in indexes
+    )
 
 
 def file_or_index(file: Path | None, index: Path | None) -> Path | None:

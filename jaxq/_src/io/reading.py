@@ -1,6 +1,5 @@
 """Opens a checkpoint of any supported layout."""
 
-import re
 from pathlib import Path
 
 from jaxq._src.io.errors import BadFileError, PathLike, printable
@@ -12,6 +11,7 @@ from jaxq._src.io.hugging_face.source import open_hugging_face, read_config
 from jaxq._src.io.mapped_file import MappedFile
 from jaxq._src.io.names import (
     INDEX_SUFFIX,
+    SHARD_ENDING,
     USUAL_WEIGHTS,
     file_or_index,
     gguf_parts,
@@ -19,8 +19,6 @@ from jaxq._src.io.names import (
 )
 from jaxq._src.io.own.file import OwnFile, is_own_file
 from jaxq._src.io.source import Source, Tensor
-
-_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
 
 def read(
@@ -52,7 +50,8 @@ def open_source(
     shards = Shards(file)
     if len(shards.files) == 1 and is_own_file(shards.files[0]):
         config = read_config(path) if path.is_dir() else {}
-        return Source(path, "jaxq", config, OwnFile(shards.files[0]).entries)
+        own = OwnFile(shards.files[0])
+        return Source(path, "jaxq", config, own.entries, shards.paths, own.tree)
     return open_hugging_face(path, shards)
 
 
@@ -75,8 +74,8 @@ def _find_weights(folder: Path) -> Path:
     singles = [name for name in files if name.lower().endswith(".safetensors")]
     if usual := next(filter(None, map(saved_as, USUAL_WEIGHTS)), None):
         return usual
-    if not indexed and (shard := next(filter(_ONE_OF_SEVERAL.search, singles), None)):
-        index = _ONE_OF_SEVERAL.sub(".safetensors", shard) + INDEX_SUFFIX
+    if not indexed and (shard := next(filter(SHARD_ENDING.search, singles), None)):
+        index = SHARD_ENDING.sub(".safetensors", shard) + INDEX_SUFFIX
         raise BadFileError(folder, f"it has shards, but {printable(index)} is missing")
     if (indexed or singles) and (weights := saved_as(only(indexed or singles, "checkpoints"))):
         return weights

@@ -34,6 +34,8 @@ class Source(Mapping[str, Tensor]):
     layout: str  # Such as "GGUF" or "GPTQ".
     metadata: dict[str, Any]  # GGUF's keys and values, or config.json.
     entries: dict[str, Entry]
+    files: tuple[Path, ...] = ()  # Those that hold the tensors, and then their index if any.
+    tree: Any = None  # In jaxq's own files, the nest that the tensors came from.
 
     def __getitem__(self, name: str) -> Tensor:
         tensor = self.entries[name].load()

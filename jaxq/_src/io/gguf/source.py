@@ -51,7 +51,7 @@ def open_gguf(file: MappedFile) -> Source:
     others = ", ".join(sorted({f"{kind.name} ({kind.loss})" for kind in kinds if kind.loss}))
     warn = notice(path, f"jaxq has no format for {others}, so those tensors grow to int8")
     entries = {name: _entry(t, rotations.get(name), warn) for name, t in tensors.items()}
-    return Source(path, "GGUF", metadata, entries)
+    return Source(path, "GGUF", metadata, entries, tuple(part.path for part in files))
 
 
 def _open_parts(file: GgufFile) -> list[GgufFile]:

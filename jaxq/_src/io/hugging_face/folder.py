@@ -25,6 +25,7 @@ class Shards:
             self.files = [SafetensorsFile(file)]
             self.homes = dict.fromkeys(self.files[0].tensors, self.files[0])
         self.tensors = {name: file.tensors[name] for name, file in self.homes.items()}
+        self.paths = tuple(dict.fromkeys([*(shard.path for shard in self.files), self.path]))
 
     def read(self, name: str) -> np.ndarray:
         return self.homes[name].read(name)

@@ -52,7 +52,7 @@ def open_hugging_face(path: Path, shards: Shards) -> Source:
             entries[name] = _plain_entry(shards, name, name.endswith(upright))
         elif (weight := owners[name] + "weight") not in entries:
             entries[weight] = _layer_entry(shards, owners[name], layers[owners[name]], warn)
-    return Source(path, layout, config, entries)
+    return Source(path, layout, config, entries, shards.paths)
 
 
 def _find_layers(shards: Shards, config: Settings) -> tuple[str, dict[str, Layer]]:
