@@ -106,9 +106,14 @@ JAXQ_INLINE void store_up_to(void* array, DType dtype, int64_t index, int count,
   std::memcpy(to, padded, count * size_of(dtype));
 }
 
-// Without a bias this gives -0, and adding that changes nothing, not even the sign of a zero.
-JAXQ_INLINE Floats load_bias(const Matmul& matmul, int64_t index, int count) {
-  return matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, index, count) : -Floats{};
+// An e4m3's bits, moved to their places in a float16, are too small by the exponent biases.
+constexpr float kE4m3OverF16 = 0x1p8f;
+
+// Of kLanes channels in a group.
+JAXQ_INLINE Floats load_scales(const void* from, ScaleType type) {
+  if (type == ScaleType::kF16) return from_f16(load<Shorts>(from));
+  const Shorts bytes = __builtin_convertvector(load<UnsignedBytes>(from), Shorts);
+  return type == ScaleType::kE8m0 ? from_bf16(bytes << 7) : from_f16(bytes << 7) * kE4m3OverF16;
 }
 
 }  // namespace jaxq::cpu::JAXQ_ISA

@@ -1,4 +1,4 @@
-// Hands a block's tokens to the kernels, kDepth inputs at a time, quantized if the call asks.
+// Hands a block's tokens to every kernel, as floats or quantized if the call asks.
 #pragma once
 
 #include "cpu/convert.h"
@@ -6,7 +6,7 @@
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-constexpr int kMaxGroups = kDepth / 32;  // In kDepth inputs.
+constexpr int kMaxGroups = kDepth / kSmallestQuantizedGroup;  // In kDepth inputs.
 
 // How many of kDepth inputs share a scale.
 JAXQ_INLINE int group_depth(const Weights& w) {
@@ -25,7 +25,7 @@ static_assert(sizeof(CodeRow) <= sizeof(float) * kRowStride, "a row must fit Scr
 // and no copy of x is kept.
 class Inputs {
  public:
-  Inputs(const Matmul& matmul, const Block& block)
+  JAXQ_NOINLINE Inputs(const Matmul& matmul, const Block& block)
       : matmul_(matmul),
         first_row_(first_row(matmul, block)),
         tokens_(block.tokens),
@@ -36,21 +36,34 @@ class Inputs {
   // What remains to be applied to the token's sums over all of K.
   float token_scale(int token) const { return per_token_[token].scale; }
 
-  // Fills rows[token][kRowStride] from input `begin` on. Past K come zeros.
-  JAXQ_NOINLINE void gather(int begin, float* rows) const {
+  // kLanes of a token's inputs as they are, from `input` on. Past K come zeros.
+  JAXQ_INLINE Floats at(int token, int input) const {
+    const int k = matmul_.weights.k;
+    return load_up_to(matmul_.x, matmul_.x_dtype, (first_row_ + token) * k + input, k - input);
+  }
+
+  // Fills rows[token][kRowStride] with kDepth inputs from `begin` on.
+  JAXQ_NOINLINE void gather(int begin, float* rows) {
     for (int token = 0; token < tokens_; ++token) {
       float* row = rows + token * kRowStride;
-      read(token, begin, row);
+      read_in_range(token, begin, row);
       if (quantizes_) round_to_fp8(token, row);
     }
   }
 
-  JAXQ_NOINLINE void gather(int begin, CodeRow* rows) const {
+  JAXQ_NOINLINE void gather(int begin, CodeRow* rows) {
     for (int token = 0; token < tokens_; ++token) {
       float values[kDepth];
-      read(token, begin, values);
+      read_in_range(token, begin, values);
       round_to_integers(token, values, rows[token]);
     }
+  }
+
+  // Whether a token has changed its scale since this was last asked, which voids the sums so far.
+  JAXQ_INLINE bool must_start_again() {
+    const bool changed = rescaled_;
+    rescaled_ = false;
+    return changed;
   }
 
  private:
@@ -58,14 +71,23 @@ class Inputs {
     float multiplier, scale;
   };
 
-  void read(int token, int begin, float* values) const {
-    const int64_t first = (first_row_ + token) * matmul_.weights.k + begin;
-    const int count = matmul_.weights.k - begin;
-    const void* x = matmul_.x;
-    const DType dtype = matmul_.x_dtype;
-    for (int i = 0; i < kDepth; i += kLanes) {
-      store(values + i, load_up_to(x, dtype, first + i, count - i));
+  JAXQ_NOINLINE void read(int token, int begin, float* __restrict values) const {
+    for (int i = 0; i < kDepth; i += kLanes) store(values + i, at(token, begin + i));
+  }
+
+  // Sums are taken before the channel's scale, and can be 2^55 times the largest input while the
+  // result is far smaller. So a token with a huge input is divided by a power of two, which changes
+  // no bits. Such tokens are too rare to look for in a pass of its own.
+  JAXQ_INLINE void read_in_range(int token, int begin, float* values) {
+    constexpr float kHuge = 0x1p64f;
+    read(token, begin, values);
+    if (is_integer(matmul_.x_dtype) || (quantizes_ && !matmul_.weights.group_scales)) return;
+    if (per_token_[token].scale == kHuge) {
+      for (int i = 0; i < kDepth; ++i) values[i] *= 1 / kHuge;
+      return;
     }
+    const float peak = largest(raise_peaks(Ints{}, values, kDepth));
+    if (peak > kHuge && peak < __builtin_inff()) per_token_[token].scale = kHuge, rescaled_ = true;
   }
 
   // Magnitudes are compared by their bits, which puts NaN above all others.
@@ -74,10 +96,14 @@ class Inputs {
     return peaks;
   }
 
-  JAXQ_INLINE Scaling scaling_for(Ints peaks) const {
+  JAXQ_INLINE static float largest(Ints peaks) {
     int32_t peak = 0;
     for (int lane = 0; lane < kLanes; ++lane) peak = max(peak, peaks[lane]);
-    const ActivationScale scaling(matmul_.activations, load<float>(&peak));
+    return load<float>(&peak);
+  }
+
+  JAXQ_INLINE Scaling scaling_for(Ints peaks) const {
+    const ActivationScale scaling(matmul_.activations, largest(peaks));
     return {scaling.multiplier, scaling.scale};
   }
 
@@ -130,6 +156,7 @@ class Inputs {
   const int64_t first_row_;
   const int tokens_;
   const bool quantizes_;
+  bool rescaled_ = false;
   Scaling per_token_[kMaxBlockTokens];
 };
 

@@ -12,36 +12,32 @@ namespace jaxq::cpu::JAXQ_ISA {
 
 static_assert(int64_t{kDepth} * 32768 * 128 <= INT32_MAX, "a panel's sums must fit int32");
 
+// A region's codes, for two neighbouring inputs in each lane.
 struct CodePanel {
-  ShortPairs pairs[kDepth / 2][kPanelVectors];
-  Floats scales[kMaxGroups][kPanelVectors], zeros[kMaxGroups][kPanelVectors];
-};
-
-template <class Encoding>
-void decode_panel(const Region& region, CodePanel& panel) {
-  using Codes = TilePairs<typename Encoding::Decoder>;
-  Strip<Encoding, kPanelVectors, TilePairs> strip(region);
-  const int group_shift = region.weights.group_shift;
-  strip.for_each_span([&](Span span) {
-    const int group = (span.tile_offset + span.first_run * Codes::kRunK) >> group_shift;
-    JAXQ_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      panel.scales[group][v] = strip.scale(v);
-      panel.zeros[group][v] = strip.zero(v);
-    }
-    for (int run = span.first_run; run < span.end_run; ++run) {
-      strip.prefetch(run);
-      auto* rows = panel.pairs + unsigned(span.tile_offset + Codes::first_input(run)) / 2;
+  template <class Unpacker>
+  JAXQ_NOINLINE CodePanel(const Unpacker& unpacker, const Region& region) : groups(region) {
+    Strip<Unpacker, kPanelVectors> strip(unpacker, region, groups);
+    strip.for_each_slab([&](int first) {
       JAXQ_UNROLL
-      for (int i = 0; i < Codes::kRunK / 2; ++i) {
+      for (int index = 0; index < kSlabRuns; ++index) {
+        const int input = first + index * kRunK;
+        const auto run = strip.run(input);
         JAXQ_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          rows[Codes::input_offset(i) / 2][v] = strip.codes(v).pair(run, i);
+        for (int t = 0; t < kQuads; ++t) {
+          run.prefetch(t);
+          JAXQ_UNROLL
+          for (int i = 0; i < 2 * kPanelVectors; ++i) {
+            const int v = i / 2, pair = i % 2;
+            pairs[input / 2 + input_of(t, 2 * pair) / 2][v] = run.pair(v, t, pair);
+          }
         }
       }
-    }
-  });
-}
+    });
+  }
+
+  const Groups<kPanelVectors> groups;
+  alignas(64) ShortPairs pairs[kDepth / 2][kPanelVectors];
+};
 
 // dots[kTokens] += x[kTokens][begin:end] @ panel[begin:end]
 template <int kTokens>
@@ -65,7 +61,7 @@ JAXQ_INLINE void add_dots(const CodePanel& panel, const CodeRow* x, int begin, i
 template <class Lane>
 struct Lanes {
   template <class Vector>
-  JAXQ_INLINE explicit Lanes(const Vector (&row)[kPanelVectors]) {
+  JAXQ_INLINE explicit Lanes(const Vector* row) {
     JAXQ_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) store(values + v * kLanes, row[v]);
   }
@@ -82,7 +78,7 @@ JAXQ_NOINLINE void multiply_per_channel(const CodePanel& panel, int depth, const
   prefetch_sums<kTokens>(sums);
   Ints dots[kTokens][kPanelVectors] = {};
   add_dots(panel, x, 0, depth, dots);
-  const Lanes<float> zeros(panel.zeros[0]);
+  const Lanes<float> zeros(panel.groups.zeros(0));
   JAXQ_UNROLL
   for (int token = 0; token < kTokens; ++token, sums += kPanelChannels) {
     const Lanes<int32_t> dot(dots[token]);
@@ -105,9 +101,9 @@ JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int gro
       JAXQ_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const Floats dot =
-            multiply_add(-panel.zeros[group][v], broadcast(x[token].code_sums[group]),
+            multiply_add(-panel.groups.zeros(group)[v], broadcast(x[token].code_sums[group]),
                          __builtin_convertvector(dots[token][v], Floats));
-        totals[token][v] = multiply_add(dot * panel.scales[group][v],
+        totals[token][v] = multiply_add(dot * panel.groups.scales(group)[v],
                                         broadcast(x[token].scales[group]), totals[token][v]);
       }
     }
@@ -118,7 +114,6 @@ JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int gro
   }
 }
 
-template <class Encoding>
 class IntegerKernel {
   // The other registers hold a row of the panel, a pair of activations and a product.
   static constexpr int kMaxTokens = min(8, (kRegisters - kPanelVectors - 2) / kPanelVectors);
@@ -129,9 +124,15 @@ class IntegerKernel {
   static constexpr int kChannels = kPanelChannels;
 
   // sums[tokens][kChannels] += x[tokens] @ region
-  static void accumulate(const Region& region, const CodeRow* x, int tokens, double* sums) {
-    alignas(64) CodePanel panel;
-    decode_panel<Encoding>(region, panel);
+  template <class Unpacker>
+  static void accumulate(const Unpacker& unpacker, const Region& region, const CodeRow* x,
+                         int tokens, double* sums) {
+    multiply(CodePanel(unpacker, region), region, x, tokens, sums);
+  }
+
+ private:
+  JAXQ_NOINLINE static void multiply(const CodePanel& panel, const Region& region, const CodeRow* x,
+                                     int tokens, double* sums) {
     const Weights& w = region.weights;
     for_each_pass<kMaxTokens>(tokens, [&](int first, auto count) {
       constexpr int kTokens = decltype(count)::value;

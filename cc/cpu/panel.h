@@ -10,22 +10,28 @@ constexpr int kPanelVectors = 2 * kLanes < kTileN ? kTileN / kLanes : 2;
 
 constexpr int kPanelChannels = kPanelVectors * kLanes;
 
-// (code - zero) * group scale, by input and channel.
+// (level - zero) * group scale, by input and channel.
 using Panel = Floats[kDepth][kPanelVectors];
 
-template <class Encoding>
-void decode_panel(const Region& region, Panel& panel) {
-  using Codes = TileCodes<typename Encoding::Decoder>;
-  Strip<Encoding, kPanelVectors> strip(region);
-  strip.for_each_span([&](Span span) {
-    for (int run = span.first_run; run < span.end_run; ++run) {
-      strip.prefetch(run);
-      auto* rows = panel + span.tile_offset + Codes::first_input(run);
+template <class Unpacker>
+JAXQ_NOINLINE void decode_panel(const Unpacker& unpacker, const Region& region, Panel& panel) {
+  const Groups<kPanelVectors> groups(region);
+  Strip<Unpacker, kPanelVectors> strip(unpacker, region, groups);
+  strip.for_each_slab([&](int first) {
+    JAXQ_KEEP_LOOP
+    for (int input = first; input < first + kSlabK; input += kRunK) {
+      const auto run = strip.run(input);
+      const Floats* scales = groups.scales(groups.of(input));
       JAXQ_UNROLL
-      for (int i = 0; i < Codes::kRunK; ++i) {
+      for (int t = 0; t < kQuads; ++t) {
+        run.prefetch(t);
         JAXQ_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          rows[Codes::input_offset(i)][v] = strip.unscaled(v, run, i) * strip.scale(v);
+          Floats quad[4];
+          JAXQ_UNROLL
+          for (int i = 0; i < 4; ++i) quad[i] = run.unscaled(v, t, i) * scales[v];
+          JAXQ_UNROLL
+          for (int i = 0; i < 4; ++i) panel[input + input_of(t, i)][v] = quad[i];
         }
       }
     }
@@ -59,7 +65,6 @@ JAXQ_NOINLINE void multiply_panel(const Panel& panel, int depth, const float* x,
   }
 }
 
-template <class Encoding>
 class PanelKernel {
   // Three quarters of the registers accumulate.
   static constexpr int kMaxTokens = kRegisters * 3 / 4 / kPanelVectors;
@@ -70,11 +75,19 @@ class PanelKernel {
   static constexpr int kChannels = kPanelChannels;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region
-  static void accumulate(const Region& region, const float* x, int tokens, float* sums) {
+  template <class Unpacker>
+  static void accumulate(const Unpacker& unpacker, const Region& region, const float* x, int tokens,
+                         float* sums) {
     alignas(64) Panel panel;
-    decode_panel<Encoding>(region, panel);
+    decode_panel(unpacker, region, panel);
+    multiply(panel, region.depth(), x, tokens, sums);
+  }
+
+ private:
+  JAXQ_NOINLINE static void multiply(const Panel& panel, int depth, const float* x, int tokens,
+                                     float* sums) {
     for_each_pass<kMaxTokens>(tokens, [&](int first, auto count) {
-      multiply_panel<decltype(count)::value>(panel, region.depth(), x + first * kRowStride,
+      multiply_panel<decltype(count)::value>(panel, depth, x + first * kRowStride,
                                              sums + first * kChannels);
     });
   }

@@ -18,8 +18,9 @@
 
 #include "portable.h"
 
-// Arrays of vectors stay in registers only if the loops over them are unrolled.
-#define JAXQ_UNROLL _Pragma("GCC unroll 16")
+// Arrays of vectors stay in registers only if the loops over them have JAXQ_UNROLL. This is for
+// the loops around those, whose copies would cost build time and gain nothing.
+#define JAXQ_KEEP_LOOP _Pragma("GCC unroll 1")
 // Gives a microkernel the registers to itself.
 #define JAXQ_NOINLINE __attribute__((noinline))
 
@@ -40,11 +41,15 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using UnsignedBytes = uint8_t __attribute__((vector_size(kLanes)));
 using SignedShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 using ShortPairs = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
 using HalfOfWords = uint32_t __attribute__((vector_size(2 * kLanes)));
 using WordPairs = uint64_t __attribute__((vector_size(4 * kLanes)));
+using ByteLanes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr std::make_index_sequence<kLanes> kEachLane{};
 
 template <class T>
 JAXQ_INLINE constexpr T min(T a, T b) {
@@ -143,45 +148,6 @@ JAXQ_INLINE void add_outer_product(const float* scalars, int stride,
     for (int column = 0; column < kColumns; ++column) {
       sums[row][column] = multiply_add(scalar, vectors[column], sums[row][column]);
     }
-  }
-}
-
-// Lane i of the result is lane kFrom[i] of a and b laid end to end.
-template <size_t... kFrom, class Vector>
-JAXQ_INLINE Vector shuffle(Vector a, Vector b) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, kFrom...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){kFrom...});
-#endif
-}
-
-// Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.
-template <int kSize, int kOdd, size_t... kLane>
-JAXQ_INLINE WordPairs interleave(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
-  constexpr int kFromB = kLanes / 2 - kSize;
-  return shuffle<(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...>(a, b);
-}
-
-// The first of every pair, and then the second of every pair.
-template <size_t... kLane>
-JAXQ_INLINE ShortPairs unzip(ShortPairs pairs, std::index_sequence<kLane...>) {
-  return shuffle<2 * kLane..., (2 * kLane + 1)...>(pairs, pairs);
-}
-
-// Transposes a square matrix of 64-bit elements.
-template <int kSize = 1>
-JAXQ_INLINE void transpose(WordPairs (&rows)[kLanes / 2]) {
-  if constexpr (kSize < kLanes / 2) {
-    constexpr std::make_index_sequence<kLanes / 2> kEachLane{};
-    JAXQ_UNROLL
-    for (int row = 0; row < kLanes / 2; ++row) {
-      if (row & kSize) continue;
-      const WordPairs a = rows[row], b = rows[row + kSize];
-      rows[row] = interleave<kSize, 0>(a, b, kEachLane);
-      rows[row + kSize] = interleave<kSize, 1>(a, b, kEachLane);
-    }
-    transpose<2 * kSize>(rows);
   }
 }
 

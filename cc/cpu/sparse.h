@@ -4,8 +4,7 @@
 // an entry, in an order that is the same for any number of tokens.
 #pragma once
 
-#include "cpu/convert.h"
-#include "cpu/kernels.h"
+#include "cpu/epilogue.h"
 #include "cpu/sub1_codec.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
@@ -23,6 +22,22 @@ struct Levels {
 
   alignas(64) float by_byte[(sub1::kHigh + 1) * kPlaces];
 };
+
+// For sums[channel][stride]. A token's results are NaN if any lane of its spoiler is.
+inline void write_sparse_outputs(const Matmul& matmul, const Block& block, const Inputs& inputs,
+                                 const float* sums, int stride, const Floats* spoilers) {
+  float spoiled[kSparseTokens] = {};
+  for (int token = 0; token < block.tokens; ++token) {
+    for (int lane = 0; lane < kLanes; ++lane) spoiled[token] += spoilers[token][lane];
+  }
+  write_outputs(matmul, block, inputs, [&](int token, int i) {
+    Floats y{};
+    for (int lane = 0; lane < min(kLanes, block.channels - i); ++lane) {
+      y[lane] = sums[(i + lane) * stride + token];
+    }
+    return y + spoiled[token];
+  });
+}
 
 // Multiplies up to kTokens tokens, which fill kCount of `Lanes`: vectors, or a single float.
 template <class Lanes, int kCount>
@@ -43,11 +58,12 @@ class SparseKernel {
       const auto [codes, count] = w.streams.channel(block.matrix, w.n, block.first_channel + i);
       cursors[i] = {codes, codes + count, 0};
     }
+    const Inputs inputs(matmul, block);
     Floats spoilers[kTokens] = {};
     Levels levels{};
     const int64_t first = block.matrix * w.n + block.first_channel;
     for (int begin = 0; begin < w.k; begin += kSparseDepth) {
-      gather(matmul, block, begin, x, spoilers);
+      gather(inputs, block.tokens, begin, w.k, x, spoilers);
       for (int i = 0; i < block.channels; ++i) {
         const char* ahead =
             reinterpret_cast<const char*>(cursors[min(i + 4, block.channels - 1)].next);
@@ -58,7 +74,7 @@ class SparseKernel {
         add_codes(cursors[i], levels, min(kSparseDepth, w.k - begin), x, sums + i * kTokens);
       }
     }
-    write_outputs(matmul, block, sums, spoilers);
+    write_sparse_outputs(matmul, block, inputs, sums, kTokens, spoilers);
   }
 
  private:
@@ -70,13 +86,12 @@ class SparseKernel {
 
   // Fills x[kSparseWindow][kTokens] from input `begin` on. Past K come zeros.
   // Skipped zeros would hide a NaN or Inf, so either turns a lane of its token's spoiler into NaN.
-  JAXQ_INLINE static void gather(const Matmul& matmul, const Block& block, int begin, float* x,
+  JAXQ_INLINE static void gather(const Inputs& inputs, int tokens, int begin, int k, float* x,
                                  Floats* spoilers) {
-    const int k = matmul.weights.k, count = min(kSparseWindow, k - begin + sub1::kMaxLength);
+    const int count = min(kSparseWindow, k - begin + sub1::kMaxLength);
     for (int i = 0; i < count; i += kLanes) {
-      for (int token = 0; token < block.tokens; ++token) {
-        const int64_t at = (first_row(matmul, block) + token) * k + begin + i;
-        const Floats values = load_up_to(matmul.x, matmul.x_dtype, at, k - begin - i);
+      for (int token = 0; token < tokens; ++token) {
+        const Floats values = inputs.at(token, begin + i);
         spoilers[token] += values * 0;
         JAXQ_UNROLL
         for (int lane = 0; lane < kLanes; ++lane) x[(i + lane) * kTokens + token] = values[lane];
@@ -111,23 +126,6 @@ class SparseKernel {
     for (int v = 0; v < kCount; ++v) {
       const Lanes total = chains[0][v] + chains[1][v] + chains[2][v];
       store(sums + v * kLanes, load<Lanes>(sums + v * kLanes) + total);
-    }
-  }
-
-  JAXQ_INLINE static void write_outputs(const Matmul& matmul, const Block& block, const float* sums,
-                                        const Floats* spoilers) {
-    const int n = matmul.weights.n;
-    for (int token = 0; token < block.tokens; ++token) {
-      float spoiler = 0;
-      for (int lane = 0; lane < kLanes; ++lane) spoiler += spoilers[token][lane];
-      const int64_t row = first_row(matmul, block) + token;
-      for (int i = 0; i < block.channels; i += kLanes) {
-        const int channel = block.first_channel + i, count = min(kLanes, block.channels - i);
-        Floats y{};
-        for (int lane = 0; lane < count; ++lane) y[lane] = sums[(i + lane) * kTokens + token];
-        y = y + spoiler + load_bias(matmul, block.matrix * n + channel, count);
-        store_up_to(matmul.out, matmul.out_dtype, row * n + channel, count, y);
-      }
     }
   }
 };

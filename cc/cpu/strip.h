@@ -1,149 +1,96 @@
-// Walks down K through a few neighbouring channels of a quantized matrix.
+// Walks down a region's tiles, unpacking them and prefetching those of the next region.
 #pragma once
 
-#include "cpu/convert.h"
-#include "cpu/decode.h"
-#include "cpu/kernels.h"
-#include "cpu/ternary.h"
+#include "cpu/region.h"
+#include "cpu/unpack/tile.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-// A format, and whether the weights have zeros: what the inner loops are compiled for.
-template <class CodeFormat, bool kHasZeros>
-struct Encoding {
-  using Decoder = CodeFormat;
-  static constexpr bool kZeros = kHasZeros;
-};
+constexpr int kSlabRuns = kSlabK / kRunK;
 
-// Where a region starts. `k` is a multiple of kDepth.
-struct Corner {
-  int channel, k;
-};
-
-// A strip of one matrix's channels, by kDepth inputs or what is left of K.
-struct Region {
-  const Weights& weights;
-  int64_t matrix;
-  Corner corner;
-  Corner next;  // Of the region to prefetch.
-
-  JAXQ_INLINE int depth() const { return min(kDepth, weights.k - corner.k); }
-};
-
-// A block's regions are taken in the order of memory: across its channels, then down K.
-JAXQ_INLINE Region region_at(const Weights& w, const Block& block, Corner corner, int channels) {
-  Corner next{corner.channel + channels, corner.k};
-  if (next.channel >= block.first_channel + block.channels) {
-    next = {block.first_channel, corner.k + kDepth};
-  }
-  return {w, block.matrix, corner, next};
-}
-
-constexpr int kMaxSpanK = 64;  // Decoded ahead, a longer span would crowd the L1 cache.
-
-// Inputs that share a tile and a group. The last span may reach past K, into the padding.
-struct Span {
-  int tile_offset;  // The tile's first input, counted from the region's.
-  int first_run, end_run;
-};
-
-// A region that is kVectors vectors wide, one span at a time.
-template <class Encoding, int kVectors, template <class> class Decoder = TileCodes>
+// A region that is kVectors vectors wide, one slab at a time.
+template <class Unpacker, int kVectors>
 class Strip {
+  using Tile = typename Unpacker::Tile;
+  static constexpr int kTiles = Groups<kVectors>::kTiles;
+
  public:
-  using Decoder = typename Encoding::Decoder;
-  using Codes = Decoder<Decoder>;
-  static constexpr int kChannels = kVectors * kLanes;
-  static_assert(kChannels % kTileN == 0, "a strip is made of whole tiles");
-  static_assert(kChannelStep % kChannels == 0, "a block is made of whole strips");
-  static_assert(Decoder::kTileK % kMaxSpanK == 0, "a tile is made of whole spans");
-  static_assert(kDepth % Decoder::kTileK == 0, "a region is made of whole tiles");
+  // kRunK inputs of the current slab.
+  struct Run {
+    // level - zero. Taking zero * sum(x) off afterwards would be cheaper, but cancels badly.
+    JAXQ_INLINE Floats unscaled(int vector, int t, int i) const {
+      const Floats level = codes.level(strip.tiles_[vector], t, i);
+      return Unpacker::kZeros ? level - zeros[vector] : level;
+    }
 
-  JAXQ_INLINE explicit Strip(const Region& region) : w_(region.weights), region_(region) {}
+    JAXQ_INLINE ShortPairs pair(int vector, int t, int pair) const {
+      return codes.pair(strip.tiles_[vector], t, pair);
+    }
 
-  // Calls body(span) for each span, in order.
+    // Fetches a quad's share of the next region. Whole tiles at once would stall on memory.
+    template <int kCount = kVectors>
+    JAXQ_INLINE void prefetch(int t, int first_vector = 0) const {
+      JAXQ_UNROLL
+      for (int channel = 0; channel < kCount * kLanes; channel += kTileN) {
+        const char* tile = strip.upcoming_[(first_vector * kLanes + channel) / kTileN];
+        __builtin_prefetch(tile + (index * kQuads + t) * strip.quad_bytes_);
+      }
+    }
+
+    const Strip& strip;
+    const typename Unpacker::Run codes;
+    const Floats* zeros;
+    int index;  // In its tile.
+  };
+
+  JAXQ_INLINE Strip(const Unpacker& unpacker, const Region& region, const Groups<kVectors>& groups)
+      : unpacker_(unpacker),
+        region_(region),
+        groups_(groups),
+        tile_shift_(__builtin_ctz(unpacker.tile_k)),
+        quad_bytes_(4 * unpacker.tile_words * (kRunK / kQuads) >> tile_shift_) {}
+
+  // Calls body(first input) for each slab, in order. The last may reach past K, into the padding.
   template <class Body>
-  JAXQ_INLINE void for_each_span(Body&& body) {
-    const int span_k = int(min<int64_t>(int64_t{1} << w_.group_shift, kMaxSpanK));
-    for (int offset = 0, depth = region_.depth(); offset < depth; offset += span_k) {
-      const int in_tile = unsigned(offset) % Decoder::kTileK;
-      if (in_tile == 0) read_tiles(region_.corner.k + offset);
-      read_group(region_.corner.k + offset);
-      look_ahead(min(region_.next.k + offset, w_.k - 1));
-      body(Span{offset - in_tile, in_tile / Codes::kRunK, (in_tile + span_k) / Codes::kRunK});
+  JAXQ_INLINE void for_each_slab(Body body) {
+    for (int first = 0, depth = region_.depth(); first < depth; first += kSlabK) {
+      if ((first & (unpacker_.tile_k - 1)) == 0) read_tiles(first);
+      body(first);
     }
   }
 
-  // code - zero. Taking zero * sum(x) off afterwards would be cheaper, but cancels badly.
-  JAXQ_INLINE Floats unscaled(int vector, int run, int i) const {
-    const Floats code = codes_[vector].code(run, i);
-    return Encoding::kZeros ? code - zeros_[vector] : code;
-  }
-
-  JAXQ_INLINE const Codes& codes(int vector) const { return codes_[vector]; }
-  JAXQ_INLINE Floats scale(int vector) const { return scales_[vector]; }
-  JAXQ_INLINE Floats zero(int vector) const { return Encoding::kZeros ? zeros_[vector] : Floats{}; }
-
-  // Fetches a run's share of the next region. Whole tiles at once would stall on the memory queue.
-  template <int kCount = kVectors>
-  JAXQ_INLINE void prefetch(int run, int first_vector = 0) const {
-    constexpr int kRunWords = Decoder::kTileWords * Codes::kRunK / Decoder::kTileK;
-    JAXQ_UNROLL
-    for (int channel = 0; channel < kCount * kLanes; channel += kTileN) {
-      __builtin_prefetch(upcoming_[(first_vector * kLanes + channel) / kTileN] + run * kRunWords);
-    }
+  // The one that starts at an input, counted from the region's first.
+  JAXQ_INLINE Run run(int input) const {
+    const int index = unsigned(input & (unpacker_.tile_k - 1)) / kRunK;
+    return {*this, unpacker_.run(index), groups_.zeros(groups_.of(input)), index};
   }
 
  private:
-  static constexpr int kTiles = kChannels / kTileN;
-
-  // The i-th tile across from a corner. Past N the last one stands in; its sums are never stored.
-  JAXQ_INLINE int n_tile(Corner corner, int i) const {
-    return min(int(unsigned(corner.channel) / kTileN) + i, w_.n_tiles - 1);
+  JAXQ_INLINE const uint32_t* tile_at(Corner corner, int offset, int across) const {
+    const Weights& w = region_.weights;
+    const int k_tile = min(corner.k + offset, w.k - 1) >> tile_shift_;
+    const int64_t index = w.tile_index(region_.matrix, k_tile, region_.n_tile(corner, across));
+    return w.codes + index * unpacker_.tile_words;
   }
 
-  JAXQ_INLINE const uint32_t* tile_at(int n_tile, int k) const {
-    const int64_t k_tile = region_.matrix * w_.k_tiles + unsigned(k) / Decoder::kTileK;
-    return w_.codes + (k_tile * w_.n_tiles + n_tile) * Decoder::kTileWords;
-  }
-
-  JAXQ_INLINE int64_t group_at(int n_tile, int k) const {
-    return ((region_.matrix * w_.groups + (k >> w_.group_shift)) * w_.n_tiles + n_tile) * kTileN;
-  }
-
-  JAXQ_INLINE void read_tiles(int k) {
+  JAXQ_INLINE void read_tiles(int offset) {
     JAXQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      codes_[v].read(tile_at(n_tile(region_.corner, v * kLanes / kTileN), k), v * kLanes % kTileN);
+    for (int across = 0; across < kTiles; ++across) {
+      const uint32_t* words = tile_at(region_.corner, offset, across);
+      upcoming_[across] = reinterpret_cast<const char*>(tile_at(region_.next, offset, across));
+      JAXQ_UNROLL
+      for (int channel = 0; channel < kTileN; channel += kLanes) {
+        unpacker_.read(words, channel, tiles_[(across * kTileN + channel) / kLanes]);
+      }
     }
   }
 
-  JAXQ_INLINE void read_group(int k) {
-    JAXQ_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int64_t at =
-          group_at(n_tile(region_.corner, v * kLanes / kTileN), k) + v * kLanes % kTileN;
-      scales_[v] = w_.group_scales ? from_f16(load<Shorts>(w_.group_scales + at)) : broadcast(1);
-      if constexpr (Encoding::kZeros) zeros_[v] = from_f16(load<Shorts>(w_.zeros + at));
-    }
-  }
-
-  // Finds the next region's tiles at input k, and prefetches their scales.
-  JAXQ_INLINE void look_ahead(int k) {
-    JAXQ_UNROLL
-    for (int i = 0; i < kTiles; ++i) {
-      const int tile = n_tile(region_.next, i);
-      upcoming_[i] = tile_at(tile, k);
-      if (w_.group_scales) __builtin_prefetch(w_.group_scales + group_at(tile, k));
-      if constexpr (Encoding::kZeros) __builtin_prefetch(w_.zeros + group_at(tile, k));
-    }
-  }
-
-  const Weights w_;
+  const Unpacker& unpacker_;
   const Region region_;
-  const uint32_t* upcoming_[kTiles];
-  Codes codes_[kVectors];
-  Floats scales_[kVectors], zeros_[kVectors];
+  const Groups<kVectors>& groups_;
+  const int tile_shift_, quad_bytes_;
+  const char* upcoming_[kTiles];
+  Tile tiles_[kVectors];
 };
 
 }  // namespace jaxq::cpu::JAXQ_ISA

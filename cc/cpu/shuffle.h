@@ -1,0 +1,95 @@
+// Moves lanes about, and looks them up in tables.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace jaxq::cpu::JAXQ_ISA {
+
+// Lane i of the result is lane kFrom[i] of a and b laid end to end.
+template <size_t... kFrom, class Vector>
+JAXQ_INLINE Vector shuffle(Vector a, Vector b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kFrom...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kFrom...});
+#endif
+}
+
+// Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.
+template <int kSize, int kOdd, size_t... kLane>
+JAXQ_INLINE WordPairs interleave(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
+  constexpr int kFromB = kLanes / 2 - kSize;
+  return shuffle<(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...>(a, b);
+}
+
+// The first of every pair, and then the second of every pair.
+template <size_t... kLane>
+JAXQ_INLINE ShortPairs unzip(ShortPairs pairs, std::index_sequence<kLane...>) {
+  return shuffle<2 * kLane..., (2 * kLane + 1)...>(pairs, pairs);
+}
+
+// Transposes a square matrix of 64-bit elements.
+template <int kSize = 1>
+JAXQ_INLINE void transpose(WordPairs (&rows)[kLanes / 2]) {
+  if constexpr (kSize < kLanes / 2) {
+    constexpr std::make_index_sequence<kLanes / 2> kEachPair{};
+    JAXQ_UNROLL
+    for (int row = 0; row < kLanes / 2; ++row) {
+      if (row & kSize) continue;
+      const WordPairs a = rows[row], b = rows[row + kSize];
+      rows[row] = interleave<kSize, 0>(a, b, kEachPair);
+      rows[row + kSize] = interleave<kSize, 1>(a, b, kEachPair);
+    }
+    transpose<2 * kSize>(rows);
+  }
+}
+
+// The lanes of a and b in turn, from the first and from the second half of each 16 bytes.
+template <class Vector>
+struct Zipped {
+  JAXQ_INLINE Zipped(Vector a, Vector b)
+      : halves{zip<0>(a, b, std::make_index_sequence<kCount>{}),
+               zip<1>(a, b, std::make_index_sequence<kCount>{})} {}
+
+  Vector halves[2];
+
+ private:
+  static constexpr size_t kCount = sizeof(Vector) / sizeof(Vector{}[0]);
+  static constexpr size_t kBlock = kCount * 16 / sizeof(Vector);
+
+  template <int kHalf, size_t... kLane>
+  JAXQ_INLINE static Vector zip(Vector a, Vector b, std::index_sequence<kLane...>) {
+    return shuffle<(kLane / kBlock * kBlock + (kHalf * kBlock + kLane % kBlock) / 2 +
+                    kLane % 2 * kCount)...>(a, b);
+  }
+};
+
+// The best way to use a table of 16 floats: a byte at a time, or else whole.
+#if (defined(__AVX2__) && !defined(__AVX512F__)) || defined(__aarch64__)
+#define JAXQ_LOOKS_UP_BYTES 1
+
+// Indices are below 16, and `table` repeats its 16 bytes.
+JAXQ_INLINE ByteLanes look_up_bytes(ByteLanes table, ByteLanes indices) {
+#if defined(__aarch64__)
+  return ByteLanes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
+#else
+  return ByteLanes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#endif
+}
+
+#else
+#define JAXQ_LOOKS_UP_BYTES 0
+
+// Only the low four bits of an index count.
+JAXQ_INLINE Floats look_up_floats(const float* table, Words indices) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(indices), load<Floats>(table));
+#else
+  indices &= 15;
+  return Floats{table[indices[0]], table[indices[1]], table[indices[2]], table[indices[3]]};
+#endif
+}
+
+#endif
+
+}  // namespace jaxq::cpu::JAXQ_ISA
