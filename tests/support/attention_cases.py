@@ -53,6 +53,10 @@ class Call:
             pv=self.pv,
         )
 
+    @property
+    def result_shape(self):
+        return *self.q.shape[:-1], self.v.shape[-1]
+
     def valid(self):
         """For each sequence, how many queries give a result and how many keys they see."""
         batch, tokens = self.q.shape[:2]
@@ -74,6 +78,32 @@ def gaussian(rng, queries, keys, *, batch=1, heads=(2, 1), dim=64, dtype=BF16, *
     return Call(q, k, v, **options)
 
 
+def with_value_width(rng, call, width):
+    return call.but(v=rng.standard_normal((*call.v.shape[:-1], width)).astype(call.v.dtype))
+
+
+def long_tail(keys=100_000, **options):
+    """One key, the first, the middle or the last, has a large logit, and all the others are equal.
+
+    From query to query it is 0 to 21 above theirs. Channel 0 of the result is the sum of all the
+    weights, and channel 1 that of the equal keys.
+    """
+    q = np.zeros((3, 16, 1, 4), F32)
+    k, v = np.zeros((2, 3, keys, 1, 4), F32)
+    q[:, :, 0, 0] = np.linspace(0, 21, 16)
+    v[..., :2] = 1
+    for index, large in enumerate((0, keys // 2, keys - 1)):
+        k[index, large, 0, 0], v[index, large, 0, 1] = 2, 0
+    return Call(*(x.astype(F16) for x in (q, k, v)), **options)
+
+
+def check_long_tail(call, result):
+    expected = exact(call)
+    np.testing.assert_allclose(result[..., 0], 1, rtol=0, atol=2**-10, err_msg=str(call))
+    # Only the equal keys in the large one's tile, about one in 800, may round to nothing.
+    np.testing.assert_allclose(result[..., 1], expected[..., 1], rtol=0.01, err_msg=str(call))
+
+
 def with_key_offset(rng, call, size=30):
     offset = size * rng.standard_normal((len(call.k), 1, *call.k.shape[2:]))
     return call.but(k=(call.k.astype(np.float64) + offset).astype(call.k.dtype))
@@ -81,7 +111,7 @@ def with_key_offset(rng, call, size=30):
 
 def for_each_head(call, attend):
     """`attend(q, k, v, visible, scale)` sees only the valid tokens of one head, in float64."""
-    result = np.zeros(call.q.shape)
+    result = np.zeros(call.result_shape)
     heads, dim = call.q.shape[2:]
     scale = dim**-0.5 if call.scale is None else call.scale
     for index, (queries, keys) in enumerate(call.valid()):
@@ -129,11 +159,13 @@ def quantized(call, pv):
         v = to_grid(v, np.abs(v).max(0), 448, narrow)
 
         logits = np.where(visible, q @ k.T * scale, -np.inf)
-        # Each weight is rounded relative to the largest logit up to the end of its tile.
-        tile_ends = np.minimum(index // 128 * 128 + 127, len(k) - 1)
-        tops = np.maximum.accumulate(logits, axis=1)[:, tile_ends]
-        weights, shrink = 448 * np.exp(logits - tops), np.exp(tops - tops[:, -1:])
-        return (narrow(weights) * shrink) @ v / (weights * shrink).sum(1, keepdims=True)
+        # Each weight is rounded relative to the largest of its tile, unless that is more than 40
+        # octaves under the largest so far.
+        tops = np.maximum.reduceat(logits, index[::128], axis=1)
+        tops = np.maximum(tops, np.maximum.accumulate(tops, axis=1) - 40 * np.log(2))
+        tops = tops[:, index // 128]
+        weights = narrow(448 * np.exp(logits - tops)) * np.exp(tops - tops.max(1, keepdims=True))
+        return weights @ v / weights.sum(1, keepdims=True)
 
     return for_each_head(call, attend)
 
@@ -198,7 +230,7 @@ def pv_used(call):
 
 def check(call, result, with_model=True):
     """Against exact attention, and more closely against the model of the quantization."""
-    assert (result.shape, result.dtype) == (call.q.shape, call.q.dtype), str(call)
+    assert (result.shape, result.dtype) == (call.result_shape, call.q.dtype), str(call)
     result, expected = result.astype(np.float64), exact(call)
     assert np.isfinite(result).all(), str(call)
     assert not result[~expected.any(axis=-1)].any(), f"{call}: some rows should be zero"

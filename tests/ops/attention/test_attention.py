@@ -59,6 +59,28 @@ def test_huge_logits_stay_finite(call):
         assert np.isfinite(run_alone(huge).astype(F32)).all()
 
 
+@pytest.mark.parametrize("pv", ["fp8", "f16"])
+def test_one_large_logit_among_many_equal_ones(pv):
+    call = cases.long_tail(pv=pv)
+    cases.check_long_tail(call, run_alone(call))
+
+
+def test_exact_attention_in_float16_keeps_a_long_tail():
+    call = cases.long_tail()
+    call = call.but(q=call.q[:1], k=call.k[:1], v=call.v[:1])
+    options = Options(1 / 2, False, "f16", "auto")
+    attend = jax.jit(functools.partial(exact_attention, options=options, on_gpu=True))
+    cases.check_long_tail(call, np.asarray(attend(Operands(*call.arrays()))))
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(128, 40), (24, 128)])
+def test_values_of_another_width(rng, dim, value_dim):
+    lengths = {"q_lengths": [270, 270, 70], "kv_lengths": [300, 300, 131]}
+    call = gaussian(rng, 270, 300, batch=3, heads=(4, 2), dim=dim, **lengths)
+    call = cases.with_value_width(rng, call, value_dim)
+    check(call, run_alone(call))
+
+
 def test_nan_in_a_query_spoils_only_its_own_result(call):
     expected = run_alone(call).astype(F32)
     call.q[1, 7, 1, 3] = expected[1, 7, 1] = np.nan

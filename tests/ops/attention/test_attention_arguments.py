@@ -79,6 +79,46 @@ def test_exact_attention_takes_two_batch_axes_and_ignores_padding(rng, dim, keyw
     np.testing.assert_allclose(result.reshape(call.q.shape), cases.exact(call), **CLOSE)
 
 
+@pytest.mark.filterwarnings("ignore:.*exact attention:RuntimeWarning")
+@pytest.mark.parametrize("keywords", [{}, {"precision": "highest"}], ids=["jax", "flax"])
+def test_a_mask_of_numbers_is_flags_or_a_bias(rng, call, keywords):
+    if keywords:
+        pytest.importorskip("flax")
+    attend = jax.jit(functools.partial(jaxq.dot_product_attention, **keywords))
+    seen = MASK[0, 0] | np.eye(6, 7, dtype=bool)
+    hiding, slopes = np.where(seen, 0, -np.inf), rng.random((6, 7))
+    masks_and_biases = [
+        (seen, hiding),
+        (seen * rng.integers(1, 4, seen.shape), hiding),
+        *((np.where(seen, 0, low), hiding) for low in (-np.inf, np.finfo(F32).min, -1e9, -1e4)),
+        (np.zeros((6, 7)), 0),
+        (slopes, slopes),
+        (slopes + hiding, slopes + hiding),
+    ]
+    masks_and_biases = [(mask.astype(F32), bias) for mask, bias in masks_and_biases]
+    masks_and_biases += [(np.int32(seen), hiding), (np.int32(seen) * 10000 - 10000, hiding)]
+    for mask, bias in masks_and_biases:
+        expected = cases.for_each_head(
+            call, lambda q, k, v, _, scale, bias=bias: cases.softmax(q @ k.T * scale + bias) @ v
+        )
+        np.testing.assert_allclose(attend(call.q, call.k, call.v, mask=mask), expected, **CLOSE)
+
+    seen[2] = False  # Such a row is not NaN, in either form.
+    flags, added = (
+        attend(call.q, call.k, call.v, mask=mask.astype(F32))
+        for mask in (seen, np.where(seen, 0, -np.inf))
+    )
+    np.testing.assert_allclose(added, flags, equal_nan=False)
+
+
+def test_exact_attention_takes_values_of_another_width(rng):
+    call = cases.with_value_width(rng, gaussian(rng, 6, 7, dim=192, dtype=F32), 128)
+    with pytest.warns(RuntimeWarning, match="head dimensions up to 128|`return_residual`"):
+        result, residual = jitted(jaxq.dot_product_attention, call, return_residual=True)
+    assert residual.shape == call.q.shape[:-1]
+    np.testing.assert_allclose(result, cases.exact(call), **CLOSE)
+
+
 def test_dropout_is_the_same_as_in_flax(call):
     nnx = pytest.importorskip("flax.nnx")
     keywords = {
@@ -162,12 +202,14 @@ def test_dtypes_are_promoted_or_converted(call):
         ({"query": np.zeros((2, 6, 3, 8))}, ValueError, "multiple of key's"),
         ({"query": np.zeros((2, 6, 4, 9))}, ValueError, "head dimensions must be the same"),
         ({"query": np.zeros((1, 6, 4, 8))}, ValueError, "batch axes"),
-        ({"value": np.zeros((2, 8, 2, 8))}, ValueError, "key and value must have the same"),
+        ({"value": np.zeros((2, 8, 2, 8))}, ValueError, "differ only in their last axis"),
         ({"query_seq_lengths": [1.0, 2.0]}, TypeError, "query_seq_lengths must have an integer"),
         ({"key_value_seq_lengths": [1]}, ValueError, "key_value_seq_lengths has shape"),
         ({"scale": np.nan}, ValueError, "scale must be finite"),
         ({"scale": np.ones(2)}, ValueError, "scale must be a real scalar"),
         ({"mask": np.ones((7, 6), bool)}, ValueError, "mask has shape"),
+        ({"mask": np.ones((6, 7), np.complex64)}, TypeError, "mask must be real"),
+        ({"bias": np.ones((6, 7), bool)}, TypeError, "pass it as mask"),
         ({"dtype": jnp.int8}, TypeError, "dtype must be a floating"),
         ({"dropout_rate": 0.1}, ValueError, "needs a dropout_rng"),
         ({"precision": "highest", "return_residual": True}, ValueError, "cannot be used with"),

@@ -98,7 +98,14 @@ def test_offsets_zeros_scales_and_padded_heads(rng, kernel):
     calls += cases.zero_inputs(call)
     calls += [call.but(scale=scale, causal=True) for scale in (0.0, -0.09, 0.02)]
     calls += [gaussian(rng, 100, 140, dim=dim) for dim in (40, 80)]
+    calls += [cases.with_value_width(rng, calls[-2], width) for width in (24, 96)]
     check_calls(calls, kernel)
+
+
+def test_one_large_logit_among_many_equal_ones(kernel):
+    calls = [cases.long_tail(pv=pv) for pv in ("fp8", "f16")]
+    for call, result in zip(calls, run(calls, kernel), strict=True):
+        cases.check_long_tail(call, result)
 
 
 def test_float32_keeps_the_bits_under_a_key_offset(rng, kernel):

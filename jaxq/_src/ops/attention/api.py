@@ -16,6 +16,7 @@ from jaxq._src.ops.attention.checks import (
 )
 from jaxq._src.ops.attention.fallback import Logits, through_flax, through_jax
 from jaxq._src.ops.attention.lowering import HEAD_DIMS, KERNELS, warn_of_exact_attention
+from jaxq._src.ops.attention.masks import split_mask
 from jaxq._src.ops.attention.operands import Operands, Options, clear_padding
 from jaxq._src.ops.attention.primitive import attention_op
 from jaxq._src.ops.override import AUTO, forced_kernel
@@ -63,7 +64,10 @@ def dot_product_attention(
     Args:
         query: floats [..., queries, heads, dim].
         key: [..., keys, kv_heads, dim], where `heads` is a multiple of `kv_heads`.
-        value: of the same shape as `key`.
+        value: [..., keys, kv_heads, value_dim].
+        bias: added to the logits. It broadcasts to [..., heads, queries, keys], as does `mask`.
+        mask: True where a query sees a key. Numbers mean the same if they are whole, none is
+            negative and not all are 0, as Flax's are. Others, such as 0 and -inf, are a bias.
         scale: of the logits; by default 1 / sqrt(dim).
         is_causal: query i sees keys 0 to i.
         query_seq_lengths: integers [...]. Later queries are padding, and give zeros.
@@ -73,14 +77,15 @@ def dot_product_attention(
         dtype: what the inputs are converted to; by default their common type.
 
     Returns:
-        An array of the shape of `query`. With `return_residual`, also each query's log-sum-exp.
+        [..., queries, heads, value_dim]. With `return_residual`, also each query's log-sum-exp.
     """
     if not isinstance(pv, str) or pv not in ("fp8", "f16"):
         raise ValueError(f"pv must be 'fp8' or 'f16', got {pv!r}")
     is_causal = check_flag(is_causal, "is_causal")
     operands = check_operands(query, key, value, query_seq_lengths, key_value_seq_lengths, dtype)
-    dtype, dim = operands.query.dtype, operands.query.shape[-1]
-    scale = check_scale(scale, dim)
+    dtype, value_dim = operands.query.dtype, operands.value.shape[-1]
+    scale = check_scale(scale, operands.query.shape[-1])
+    operands = _of_one_width(operands)
     if isinstance(scale, jax.Array):  # Traced, so it goes into the queries.
         operands = clear_padding(_widened(operands), is_causal)
         operands, scale = operands._replace(query=operands.query * scale), 1.0
@@ -89,8 +94,11 @@ def dot_product_attention(
     if isinstance(local_window_size, int):
         local_window_size = (local_window_size, local_window_size)
     bias = None if bias is None else check_like_logits(bias, "bias", operands)
-    mask = None if mask is None else check_like_logits(mask, "mask", operands).astype(bool)
+    mask = None if mask is None else check_like_logits(mask, "mask", operands)
     logits = Logits(scale, is_causal, bias, mask, local_window_size)
+    if mask is not None and mask.dtype != bool:
+        mask, added = split_mask(mask, dtype if implementation == "cudnn" else jnp.float32)
+        logits = logits._replace(mask=mask, bias=added if bias is None else bias + added)
 
     for_jax = _given(implementation=implementation, return_residual=return_residual or None)
     for_flax = _given(
@@ -106,7 +114,7 @@ def dot_product_attention(
         raise ValueError(f"dropout_rate={dropout_rate} needs a dropout_rng, or deterministic=True")
     unserved = _given(bias=bias, mask=mask, local_window_size=local_window_size, **for_jax)
     reasons = [f"its kernels cannot serve `{name}`" for name in unserved | for_flax]
-    if dim > max(HEAD_DIMS):
+    if operands.query.shape[-1] > max(HEAD_DIMS):
         reasons.append(f"its kernels serve head dimensions up to {max(HEAD_DIMS)}")
     for reason in reasons:
         warn_of_exact_attention(reason)
@@ -118,8 +126,11 @@ def dot_product_attention(
         results = through_jax(operands, logits, **for_jax)
     else:
         results = _quantized(operands, scale, is_causal, pv)
-    unbatched = np.ndim(query) == 3
-    return jax.tree.map(lambda x: (x[0] if unbatched else x).astype(dtype), results)
+    if np.ndim(query) == 3:
+        results = jax.tree.map(lambda x: x[0], results)
+    if return_residual:
+        return results[0][..., :value_dim].astype(dtype), results[1].astype(dtype)
+    return results[..., :value_dim].astype(dtype)
 
 
 def _quantized(operands: Operands, scale: float, is_causal: bool, pv: str) -> jax.Array:
@@ -130,6 +141,18 @@ def _quantized(operands: Operands, scale: float, is_causal: bool, pv: str) -> ja
     kernel = forced_kernel()
     options = Options(scale, is_causal, pv, kernel if kernel in KERNELS else AUTO)
     return attention_op(vary_with(operands, ()), options)
+
+
+def _of_one_width(operands: Operands) -> Operands:
+    """Pads the narrower heads with zeros, which change no logit and no channel of the result."""
+    width = max(operands.key.shape[-1], operands.value.shape[-1])
+
+    def pad(array: jax.Array) -> jax.Array:
+        missing = width - array.shape[-1]
+        return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+
+    query, key, value = map(pad, operands[:3])
+    return operands._replace(query=query, key=key, value=value)
 
 
 def _widened(operands: Operands) -> Operands:

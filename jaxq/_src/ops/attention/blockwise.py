@@ -4,6 +4,7 @@ Axes: b batch, t query, s key in its tile, k key-value head, g query head in its
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +27,16 @@ TILE_KEYS = 128
 _KEY_SCALES = 4  # In a tile. Key j has scale j % 8 // 2.
 _MIX = 4  # Neighbouring channels that are rotated together.
 _LARGEST_FACTOR = np.float32(2.0**100)  # Times any sum of int8 products, it stays finite.
+_MOST_OCTAVES_DOWN = 40  # From the largest weight to a tile's scale, so that no sum overflows.
 
-_State = tuple[jax.Array, jax.Array, jax.Array]  # Largest score, sum of P, and sum of P times V.
+
+class _State(NamedTuple):
+    """For each query. Scores are in base 2, and P is the softmax before it is normalised."""
+
+    largest: jax.Array  # Of the scores so far.
+    top: jax.Array  # The score that has a P of 448 in the two sums.
+    total: jax.Array  # The sum of P.
+    sums: jax.Array  # The sum of P times V.
 
 
 def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
@@ -49,30 +58,34 @@ def blockwise_attention(operands: Operands, options: Options) -> jax.Array:
         seen = jnp.minimum(seen, jnp.arange(1, tokens + 1, dtype=jnp.int32)[None])
 
     def add_tile(state: _State, tile: tuple[jax.Array, ...]) -> tuple[_State, None]:
-        old_top, total, sums = state
         index, key_codes, key_scales, value_codes = tile
         factors = jnp.minimum(query_factors * key_scales[:, :, None, None], _LARGEST_FACTOR)
         scores = jnp.einsum("bkgtd,bksd->bkgts", query_codes, key_codes) * factors
         positions = index * TILE_KEYS + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 4)
         scores = jnp.where(positions < seen[:, None, None, :, None], scores, -jnp.inf)
-        top = jnp.maximum(old_top, scores.max(axis=-1, keepdims=True))
-        weights, shrink = jnp.exp2(scores - top) * FP8.max_code, jnp.exp2(old_top - top)
+        # P follows the tile's own largest score, since beside the largest of all, a long tail of
+        # small weights would round to zero.
+        top = scores.max(axis=-1, keepdims=True)
+        largest = jnp.maximum(state.largest, top)
+        top = jnp.maximum(top, largest - _MOST_OCTAVES_DOWN)
+        weights = _round(jnp.exp2(scores - top) * FP8.max_code, options.pv)
         # A TPU's default precision holds every e4m3, but not every float16.
         precision = "highest" if options.pv == "f16" else None
-        rounded = _round(weights, options.pv)
-        added = jnp.einsum("bkgts,bskd->bkgtd", rounded, value_codes, precision=precision)
-        total = total * shrink + weights.sum(axis=-1, keepdims=True)
-        return (top, total, sums * shrink + added), None
+        added = jnp.einsum("bkgts,bskd->bkgtd", weights, value_codes, precision=precision)
+        rescale = jnp.exp2(state.top - top)
+        # Summed as they were rounded, the weights make 1.
+        total = state.total * rescale + weights.sum(axis=-1, keepdims=True)
+        return _State(largest, top, total, state.sums * rescale + added), None
 
     lowest = jnp.full_like(query_scales, np.finfo(np.float32).min)
-    start = lowest, jnp.zeros_like(query_scales), jnp.zeros_like(query_codes[..., :dim])
+    start = _State(lowest, lowest, jnp.zeros_like(lowest), jnp.zeros_like(query_codes[..., :dim]))
     indices = jnp.arange(key_codes.shape[0], dtype=jnp.int32)
     tiles = indices, key_codes, key_scales, split_tokens(value_codes, TILE_KEYS)
-    (_, total, sums), _ = jax.lax.scan(add_tile, start, tiles)
+    (_, _, total, sums), _ = jax.lax.scan(add_tile, start, tiles)
 
     result = sums / jnp.maximum(total, 1) * value_scales[:, :, None, None]
     result = result.transpose(0, 3, 1, 2, 4).reshape(query.shape)
-    # Rounding P up can carry the largest values past the end of their type.
+    # Rounding can carry the largest values past the end of their type.
     largest = float(jnp.finfo(query.dtype).max)  # type: ignore[no-untyped-call]
     return keep_first(jnp.clip(result, -largest, largest), queries).astype(query.dtype)
 

@@ -24,8 +24,8 @@ def check_operands(
     shapes = f"query has shape {q.shape}, key {k.shape} and value {v.shape}"
     if min(q.ndim, k.ndim) < 3:
         raise ValueError(f"{shapes}, but each must be [..., tokens, heads, dim]")
-    if k.shape != v.shape:
-        raise ValueError(f"{shapes}, but key and value must have the same shape")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"{shapes}, but key and value may differ only in their last axis")
     dtype = jnp.result_type(q, k, v) if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"dtype must be a floating-point type, got {dtype}")
@@ -67,6 +67,10 @@ def check_flag(flag: Any, name: str) -> bool:
 def check_like_logits(value: ArrayLike, name: str, operands: Operands) -> jax.Array:
     """A mask or a bias, with as many axes as the logits."""
     array = as_array(value, name)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    if name == "bias" and array.dtype == bool:
+        raise TypeError("bias is added to the logits, so it cannot be boolean; pass it as mask")
     *batch, queries, heads, _ = operands.query.shape
     logits = (*batch, heads, queries, operands.key.shape[-3])
     shape = (1,) * (len(logits) - array.ndim) + array.shape

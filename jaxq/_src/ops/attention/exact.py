@@ -15,6 +15,8 @@ from jaxq._src.ops.attention.operands import (
 )
 
 _BLOCK_QUERIES = 256
+# JAX rounds the weights to the values' type. In float16 each may lose 2^-25, however small it is.
+_MOST_KEYS_IN_FLOAT16 = 2**14
 
 
 def exact_attention(operands: Operands, options: Options, on_gpu: bool = False) -> jax.Array:
@@ -27,7 +29,8 @@ def exact_attention(operands: Operands, options: Options, on_gpu: bool = False) 
     if options.is_causal:  # No query sees the keys after the last query.
         seen = jax.core.min_dim(tokens, key.shape[1])
         key, value = key[:, :seen], value[:, :seen]
-    function = jax.nn.dot_product_attention if on_gpu else jax_attention
+    few_keys = isinstance(key.shape[1], int) and key.shape[1] <= _MOST_KEYS_IN_FLOAT16
+    function = jax.nn.dot_product_attention if on_gpu and few_keys else jax_attention
     attend = functools.partial(function, scale=options.scale, key_value_seq_lengths=keys)
     if isinstance(tokens, int) and tokens <= _BLOCK_QUERIES:
         result = attend(query, key, value, is_causal=options.is_causal)
