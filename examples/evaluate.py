@@ -32,14 +32,8 @@ class Scheme(NamedTuple):
 
 
 def parse_scheme(name: str) -> Scheme:
-    match = re.fullmatch(
-        r"(int8|fp8|int4|int2|ternary|sub1)(?:-g(32|64|128))?(-zeros)?(?::(\w+))?", name
-    )
-    if not match:
-        raise argparse.ArgumentTypeError(
-            f"{name!r} is not int8|fp8|int4|int2|ternary|sub1"
-            "[-g32|-g64|-g128][-zeros][:activations]"
-        )
+    if not (match := re.fullmatch(r"(\w+)(?:-g(\d+))?(-zeros)?(?::(\w+))?", name)):
+        raise argparse.ArgumentTypeError(f"{name!r} is not FORMAT[-gSIZE][-zeros][:ACTIVATIONS]")
     return Scheme(name, match[1], int(match[2]) if match[2] else None, not match[3], match[4])
 
 

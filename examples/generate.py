@@ -14,7 +14,9 @@ from decoding import Sampling, decode, prefill
 from parallel import make_mesh, shard_model
 from tokenizer import Tokenizer
 
-LOW_BIT_FORMATS = "int2", "ternary", "sub1"  # Only for a model that was trained for them.
+# A small model needs small groups. These formats keep their own: nvfp4's are smaller still, and
+# the others are only for models that were trained for them.
+GROUP_SIZE, KEEP_THEIR_GROUPS = 32, ("nvfp4", "int2", "ternary", "sub1")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -25,14 +27,13 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--format",
-        choices=["int4", "int8", "fp8", *LOW_BIT_FORMATS, "none"],
-        help="by default int4, or none (as it is stored) for a model that is already quantized",
+        help="any of jaxq's formats, or none to run the model as it is stored; by default int4, "
+        "or none for a model that is already quantized",
     )
     parser.add_argument(
         "--group-size",
         type=int,
-        choices=[32, 64, 128, -1],
-        help="by default 32, or the format's own for 2 bits or fewer",
+        help=f"by default {GROUP_SIZE}, or the format's own for {', '.join(KEEP_THEIR_GROUPS)}",
     )
     parser.add_argument("--activations", choices=["int8", "int16", "int4", "fp8"])
     parser.add_argument("--mesh", type=int, metavar="DEVICES", help="run tensor-parallel")
@@ -64,7 +65,7 @@ def main(args: argparse.Namespace) -> None:
 
     model = load_model(checkpoint, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
     if format != "none":
-        group_size = args.group_size or (None if format in LOW_BIT_FORMATS else 32)
+        group_size = args.group_size or (None if format in KEEP_THEIR_GROUPS else GROUP_SIZE)
         model = jaxq.nnx.quantize_model(
             model, format, group_size=group_size, activations=args.activations
         )

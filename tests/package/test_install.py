@@ -74,6 +74,11 @@ def test_nothing_says_to_install_jaxq_by_name():
             assert not re.search(r"pip install\W+jaxq|jaxq\[", path.read_text("utf-8")), path
 
 
+def test_examples_use_public_names_and_download_through_jaxq():
+    for path in (ROOT / "examples").glob("*.py"):
+        assert not re.search(r"jaxq[\w.]*\._|import _|huggingface_hub", path.read_text("utf-8"))
+
+
 def test_ci_names_tests_that_exist():
     paths = re.findall(r"tests/[\w/.]+", (ROOT / ".ci" / "run").read_text())
     assert paths

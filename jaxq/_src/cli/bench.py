@@ -18,6 +18,7 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.cli.common import add_format_arguments, print_table
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import count_groups
+from jaxq._src.formats.levels import TABLE_SIZE, LookedUp
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
 from jaxq._src.quantize.rules import Scheme
@@ -85,13 +86,20 @@ def _shape(text: str) -> tuple[int, int]:
 def _random_weights(rng: np.random.Generator, k: int, n: int, scheme: Scheme) -> QArray:
     """From codes, since the quantizer's search would take longer than the measurement."""
     codec = get_format(scheme.format)
-    limit = min(codec.max_code, 127)
-    codes = rng.integers(-limit, limit, (k, n), np.int8, endpoint=True)
+    if isinstance(codec.levels, LookedUp):
+        codes = rng.integers(TABLE_SIZE, size=(k, n), dtype=np.int8)
+    else:
+        limit = min(int(codec.max_code), 127)
+        codes = rng.integers(-limit, limit, (k, n), np.int8, endpoint=True).astype(codec.code_dtype)
     if scheme.format == "sub1":
         codes = np.where(codes < 0, -1, 1) * (rng.random((k, n), np.float32) > _SUB1_ZEROS)
-    scales = np.full((count_groups(k, scheme.group_size), n), 1 / limit, np.float32)
+    # A power of two, which every type of scale holds.
+    scales = np.full((count_groups(k, scheme.group_size), n), 2.0**-6, np.float32)
     zeros = None if scheme.symmetric else np.ones_like(scales)
-    return from_codes(codes.astype(codec.code_dtype), scales, scheme.format, zeros)
+    levels = np.linspace(-1, 1, TABLE_SIZE) if codec.levels.has_own_table else None
+    return from_codes(
+        codes, scales, scheme.format, zeros, group_size=scheme.group_size, levels=levels
+    )
 
 
 def _copies(weights: Any) -> list[Any]:

@@ -2,9 +2,23 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from jaxq._src.formats import FORMATS
 from jaxq._src.formats.layout import GROUP_SIZES
+from jaxq._src.io.hub import download
+
+
+def add_source_arguments(parser: argparse.ArgumentParser, metavar: str) -> None:
+    parser.add_argument("source", metavar=metavar, help="anything that jaxq.io.read opens")
+    parser.add_argument("--revision", help="the branch, tag or commit of a name on the Hub")
+
+
+def find_source(arguments: argparse.Namespace) -> Path:
+    """Downloads a name on the Hub."""
+    name: str = arguments.source
+    source = Path(name).expanduser() if name.startswith("~") else name
+    return download(source, revision=arguments.revision)
 
 
 def add_format_arguments(parser: argparse.ArgumentParser) -> None:

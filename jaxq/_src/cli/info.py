@@ -18,7 +18,7 @@ from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
 from jaxq._src.runtime import extras, native
 
-_REQUIRED = ("jaxq", "jax", "jaxlib", "numpy", "safetensors")
+_REQUIRED = ("jaxq", "jax", "jaxlib", "numpy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

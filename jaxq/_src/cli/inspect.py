@@ -5,14 +5,14 @@ import collections
 import math
 from collections.abc import Sequence
 
-from jaxq._src.cli.common import format_bytes, print_table
+from jaxq._src.cli.common import add_source_arguments, find_source, format_bytes, print_table
 from jaxq._src.io.errors import printable
 from jaxq._src.io.reading import open_source
 from jaxq._src.io.source import Entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="anything that jaxq.io.read opens")
+    add_source_arguments(parser, "FILE")
     parser.add_argument("--summary", action="store_true", help="print only the totals")
     parser.add_argument(
         "--check", action="store_true", help="read every tensor, and not just the headers"
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    source = open_source(arguments.file)
+    source = open_source(find_source(arguments))
     print(f"{printable(source.path, 1000)}: {source.layout}\n")
     if not arguments.summary:
         rows = [("name", "shape", "stored as", "loads as", "size", "bits")]

@@ -4,12 +4,15 @@ import argparse
 import contextlib
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxq._src.cli import bench, info, inspect, quantize
+from jaxq._src.cli import bench, info, inspect
+from jaxq._src.cli.quantize import command as quantize
 from jaxq._src.io.errors import printable
 
 _COMMANDS = {"info": info, "inspect": inspect, "quantize": quantize, "bench": bench}
@@ -24,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _cleaning_up_when_stopped():
             warnings.showwarning = _show_warning
             _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
@@ -49,6 +52,19 @@ def _parser() -> argparse.ArgumentParser:
         summary = module.__doc__
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     return parser
+
+
+@contextlib.contextmanager
+def _cleaning_up_when_stopped() -> Iterator[None]:
+    """By default these signals end Python on the spot, which would leave partial files behind."""
+    with contextlib.ExitStack() as restorers:
+        for name in ("SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            can_handle = number and threading.current_thread() is threading.main_thread()
+            if can_handle and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one.
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restorers.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 def _describe(error: Exception) -> str:

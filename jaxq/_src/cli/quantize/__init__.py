@@ -1,0 +1,1 @@
+"""`jaxq quantize`: `plan` chooses the formats, and `destination` guards the files."""

@@ -1,0 +1,172 @@
+"""Quantize a float checkpoint, one tensor at a time."""
+
+import argparse
+import collections
+import dataclasses
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxq._src.array.qarray import QArray
+from jaxq._src.cli.common import (
+    add_format_arguments,
+    add_source_arguments,
+    find_source,
+    format_bytes,
+    print_table,
+)
+from jaxq._src.cli.quantize.companions import Companions
+from jaxq._src.cli.quantize.destination import Destination
+from jaxq._src.cli.quantize.plan import Plan, make_plan
+from jaxq._src.cli.quantize.stacks import AXIS_ORDERS
+from jaxq._src.formats import FORMATS, get_format
+from jaxq._src.io.errors import printable
+from jaxq._src.io.names import is_one_of_several
+from jaxq._src.io.own.file import write_own_file
+from jaxq._src.io.own.nest import Stored
+from jaxq._src.io.reading import open_source
+from jaxq._src.io.repack import decoding
+from jaxq._src.io.source import Source, copy_from_file
+from jaxq._src.quantize.rounding import round_from_host
+from jaxq._src.quantize.rules import Policy, Scheme
+from jaxq._src.runtime.checks import is_finite_float32, require
+
+_FLOAT = "float"
+_MOST_ALIKE = 4  # More tensors than this, which differ only in their numbers, are listed as one.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source_arguments(parser, "SRC")
+    parser.add_argument(
+        "destination",
+        metavar="DST",
+        type=Path,
+        help="a .safetensors file, or a folder, which also gets all of SRC that is not weights",
+    )
+    add_format_arguments(parser)
+    parser.add_argument(
+        "--embeddings", choices=[*FORMATS, _FLOAT], default="int8", help="default: int8"
+    )
+    parser.add_argument(
+        "--rule",
+        metavar="PATTERN=FORMAT",
+        type=_split_rule,
+        action="append",
+        default=[],
+        help="a format, or float, for the tensors that match a glob; the first match wins",
+    )
+    parser.add_argument(
+        "--stack-axes",
+        choices=AXIS_ORDERS,
+        help="the last two axes of stacked experts, for when their shapes do not tell",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    policy = _policy(arguments)
+    destination = Destination(arguments.destination)
+    location = find_source(arguments)
+    if is_one_of_several(location):
+        raise ValueError(
+            f"{location} is one shard, which holds only part of a model; name its folder or index"
+        )
+    source = open_source(location)
+    plan = make_plan(source, policy, arguments.stack_axes)
+    companions = Companions(location, source, destination)
+    destination.refuse_to_harm(source, location, companions.files)
+    if any(get_format(scheme.format).is_coarse for scheme in plan.schemes.values()):
+        warnings.warn(
+            "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=1
+        )
+
+    with destination.all_or_nothing():
+        companions.copy()
+        with destination.writing(destination.weights.name) as path:
+            _write_weights(path, source, plan)
+
+    _list_floats(source, plan)
+    if companions.other_weights:
+        names = printable(", ".join(companions.other_weights), 1000)
+        print(f"Other files of weights were not copied: {names}")
+    before = format_bytes(sum(entry.nbytes for entry in source.entries.values()))
+    after = format_bytes(destination.weights.stat().st_size)
+    print(
+        f"Quantized {len(plan.schemes)} of {len(source)} tensors, from {before} to {after}: "
+        f"{printable(destination.weights, 1000)}"
+    )
+
+
+def _split_rule(text: str) -> tuple[str, str]:
+    pattern, _, format = text.rpartition("=")
+    if not pattern or format not in (*FORMATS, _FLOAT):
+        formats = ", ".join([*FORMATS, _FLOAT])
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT, with one of {formats}")
+    return pattern, format
+
+
+def _policy(arguments: argparse.Namespace) -> Policy:
+    default = Scheme.create(arguments.format, arguments.group_size, not arguments.asymmetric)
+    rules: dict[str, str | None] = {}
+    for pattern, format in arguments.rule:
+        rules.setdefault(pattern, None if format == _FLOAT else format)
+    embeddings = None if arguments.embeddings == _FLOAT else arguments.embeddings
+    return Policy(default, rules, embeddings, "--rule {!r}")
+
+
+def _write_weights(path: Path, source: Source, plan: Plan) -> None:
+    total = sum(entry.nbytes for entry in source.entries.values())
+    progress = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
+    with progress, write_own_file(path) as writer:
+        names = {}
+        for name, entry in source.entries.items():
+            progress.set_description(printable(name, 40))
+            names[name] = writer.add(name, _convert(source, name, plan))
+            progress.update(entry.nbytes)
+        flat = {name: Stored(name) for name in names}
+        writer.tree = _renamed(flat if source.tree is None else source.tree, names)
+
+
+def _renamed(tree: Any, names: dict[str, str]) -> Any:
+    """A tensor's name in the file changes if one of a packed tensor's parts has taken it."""
+    if isinstance(tree, dict):
+        return {key: _renamed(child, names) for key, child in tree.items()}
+    if isinstance(tree, list | tuple):
+        return type(tree)(_renamed(child, names) for child in tree)
+    return dataclasses.replace(tree, name=names[tree.name]) if isinstance(tree, Stored) else tree
+
+
+def _convert(source: Source, name: str, plan: Plan) -> QArray | np.ndarray:
+    tensor = source.entries[name].load()
+    if (scheme := plan.schemes.get(name)) is None or isinstance(tensor, QArray):
+        return tensor
+    if name in plan.transposed:
+        tensor = tensor.mT
+    with decoding(source.path, name):
+        codec = get_format(scheme.format)
+        return round_from_host(tensor, codec, scheme.group_size, scheme.symmetric, _fetch)
+
+
+def _fetch(part: np.ndarray) -> jax.Array:
+    piece: jax.Array = jax.device_put(copy_from_file(part))
+    require(piece, is_finite_float32, "it holds NaN or Inf, or values too large for float32")
+    return piece
+
+
+def _list_floats(source: Source, plan: Plan) -> None:
+    alike = collections.defaultdict(list)
+    for name, reason in plan.floats.items():
+        alike[re.sub(r"\b\d+\b", "*", name), reason].append(name)
+    rows = [("left in float", "size", "because")]
+    for (pattern, reason), names in alike.items():
+        sizes = {name: source.entries[name].nbytes for name in names}
+        if len(names) > _MOST_ALIKE:
+            sizes = {f"{pattern} ({len(names)} tensors)": sum(sizes.values())}
+        rows += [(printable(name), format_bytes(size), reason) for name, size in sizes.items()]
+    if alike:
+        print_table(rows, "<><")
+        print()
