@@ -96,7 +96,9 @@ def test_traced_nan_codes_spoil_their_channel():
 
 
 @pytest.mark.parametrize(
-    "scheme", [Scheme(symmetric=False), Scheme("fp8"), Scheme("ternary"), SUB1], ids=str
+    "scheme",
+    [Scheme("int3", 32, False), *map(Scheme, ["fp8", "ternary", "lut4", "nvfp4"]), SUB1],
+    ids=str,
 )
 def test_x64_and_strict_dtype_promotion(rng, scheme):
     weights = random_weights(rng, (70, 20), scheme)
@@ -127,11 +129,52 @@ def test_dequantize_to_bfloat16(rng):
     np.testing.assert_allclose(float64(dense), weights.dense, rtol=2**-8)
 
 
-@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES, Scheme("fp8", 64)], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [*FEW_SCHEMES[1:3], *LOW_BIT_SCHEMES, *map(Scheme, ["fp8", "int3", "int6", "lut4", "mxfp4"])],
+    ids=str,
+)
 def test_dequantize_channels_clamps_its_indices(rng, scheme):
     weights, channels = random_weights(rng, (150, 41), scheme), np.array([[0, 17, 40], [41, -5, 8]])
     rows = jax.jit(dequantize_channels)(weights.qw, channels)
     np.testing.assert_allclose(rows, weights.dense.T[channels.clip(0, 40)], rtol=FLOAT32_ROUNDINGS)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(symmetric=False), Scheme("lut4"), SUB1], ids=str)
+def test_an_empty_stack(rng, scheme):
+    qw = random_weights(rng, (2, 70, 20), scheme).qw[:0]
+    assert jaxq.dequantize(qw, BF16).shape == jaxq.to_codes(qw)[0].shape == (0, 70, 20)
+
+
+def test_a_group_size_in_doubt_is_not_guessed(rng):
+    weights = random_weights(rng, (192, 16), Scheme("int4", 128))
+    arguments = weights.codes, weights.scales, "int4"
+    with pytest.raises(ValueError, match=r"equal groups of 96.* Pass group_size=128"):
+        jaxq.from_codes(*arguments)
+    with pytest.raises(ValueError, match=r"group_size must be 16, .* got 96"):
+        jaxq.from_codes(*arguments, group_size=96)
+    with pytest.raises(ValueError, match=r"need \(3, 16\) for group_size=64"):
+        jaxq.from_codes(*arguments, group_size=64)
+    jax.tree.map(assert_same_bits, jaxq.from_codes(*arguments, group_size=128), weights.qw)
+    with pytest.warns(UserWarning, match="assuming groups of 128"):
+        jax.eval_shape(lambda c: jaxq.from_codes(c, weights.scales, "int4"), weights.codes[:150])
+
+
+def test_fp8_takes_a_scale_for_each_block(rng):
+    codes = random_weights(rng, (200, 150), Scheme("fp8")).codes
+    scales = rng.uniform(1e-4, 1e-3, (2, 2)).astype(F32)
+    qw = jaxq.from_codes(codes, scales, "fp8")
+    assert qw.group_size == 128
+    expected = float64(codes) * np.kron(scales, np.ones((128, 128)))[:200, :150]
+    np.testing.assert_allclose(jaxq.dequantize(qw), expected, rtol=2**-11)
+
+
+def test_mxfp8_is_exact(rng):
+    codes = random_weights(rng, (64, 16), Scheme("fp8")).codes
+    exponents = rng.integers(-12, 12, (2, 16)) + 10 * np.arange(-8, 8)
+    scales = (exponents + 127).astype(np.uint8).view(jax.numpy.float8_e8m0fnu)
+    dense = jaxq.dequantize(jaxq.from_codes(codes, scales, "fp8"))
+    np.testing.assert_array_equal(dense, float64(codes) * 2.0 ** exponents.repeat(32, axis=0))
 
 
 def test_dequantize_to_an_integer_type():

@@ -64,6 +64,20 @@ def test_concatenate(rng, scheme):
         assert_product(x @ joined, x, dense)
 
 
+@pytest.mark.parametrize("format", ["int5", "lut4", "nvfp4"])
+def test_slices_join_again(rng, format):
+    weights = random_weights(rng, (2, K, N), Scheme(format, 16))
+    qw = weights.qw[1]
+    assert_holds(jaxq.concatenate([qw[:, 7:], qw[:, :7]]), np.roll(weights.dense[1], -7, axis=1))
+
+
+def test_tables_may_differ_in_a_stack_but_not_in_a_matrix(rng):
+    parts = [random_weights(rng, (K, N), Scheme("lut4")) for _ in range(2)]
+    assert_holds(jaxq.stack([part.qw for part in parts]), np.stack([part.dense for part in parts]))
+    with pytest.raises(ValueError, match="table of levels"):
+        jaxq.concatenate([part.qw for part in parts])
+
+
 def test_a_transform_follows_slices_and_must_match_to_join(rng):
     weights, order = random_weights(rng, (K, N), KINDS[0]), rng.permutation(K).astype(np.int32)
     qw = dataclasses.replace(weights.qw, transform=InputTransform(jnp.asarray(order)))

@@ -11,6 +11,7 @@ import jaxq
 from jaxq._src.array.transform import InputTransform
 from oracle import (
     DTYPES,
+    F16,
     F32,
     LOW_BIT_SCHEMES,
     abstract_qarray,
@@ -54,6 +55,19 @@ def test_low_bit_formats(rng, scheme):
     y, dequantized = run(x, qws)
     assert_product(y, x, np.stack(matrices))
     assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+def test_float16_that_would_overflow_once_it_is_rotated(rng):
+    weights, x = random_weights(rng, (256, 16), magnitude=1e-3), np.full((2, 256), 6000, F16)
+    qw = dataclasses.replace(weights.qw, transform=InputTransform(hadamard_block=256))
+    y = x @ qw
+    assert y.dtype == F16
+    assert_product(y, x, scipy.linalg.hadamard(256) / 16 @ weights.dense)
+
+
+def test_to_codes_refuses_to_drop_a_transform(rng):
+    with pytest.raises(ValueError, match="has an input transform"):
+        jaxq.to_codes(transformed_weights(rng)[0])
 
 
 def test_grad(rng):

@@ -10,7 +10,17 @@ import pytest
 
 import jaxq
 from jaxq._src.runtime.native import LAYOUT_VERSION
-from oracle import BF16, F32, Scheme, abstract_qarray, assert_product, normal, random_weights
+from oracle import (
+    BF16,
+    F32,
+    FORMATS,
+    Scheme,
+    abstract_qarray,
+    assert_product,
+    assert_same_bits,
+    normal,
+    random_weights,
+)
 
 WITH_ZEROS = Scheme(symmetric=False)
 LEAVES = ["codes", "channel_scales", "group_scales", "zeros"]
@@ -59,6 +69,14 @@ def test_survives(rng, journey):
     qw = journey(weights.qw)
     assert jax.tree.structure(qw) == jax.tree.structure(weights.qw)
     assert_product(x @ qw, x, weights.dense)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_is_pickled(rng, format):
+    qw = random_weights(rng, (100, 40), Scheme(format)).qw
+    loaded = pickle.loads(pickle.dumps(qw))
+    assert loaded.codec is qw.codec
+    jax.tree.map(assert_same_bits, loaded, qw)
 
 
 def test_leaves_sliced_at_tile_edges_are_a_shard(rng):

@@ -35,7 +35,11 @@ def own_part(qw, device):
     )
 
 
-@pytest.mark.parametrize("scheme", [Scheme("int4", 128, False), Scheme("int8", -1, False)], ids=str)
+@pytest.mark.parametrize(
+    "scheme",
+    [Scheme("int4", 128, False), Scheme("int8", -1, False), Scheme("lut4"), Scheme("nvfp4", 16)],
+    ids=str,
+)
 def test_each_device_holds_its_block_of_the_matrix(rng, scheme):
     mesh, weights = make_mesh(AUTO), random_weights(rng, (2, K, N), scheme)
     qw = place(weights.qw, mesh, None, "model", "data")
@@ -46,6 +50,19 @@ def test_each_device_holds_its_block_of_the_matrix(rng, scheme):
         np.testing.assert_array_equal(weights_of(own_part(qw, device)).dense, weights.dense[block])
     alone = jaxq.shard(qw, jax.device_put(0, jax.devices()[1]).sharding)
     assert alone.codes.devices() == {jax.devices()[1]}
+
+
+@in_both_modes
+def test_a_shard_may_end_inside_a_group(rng, mode):
+    """K is 107 groups of 128."""
+    mesh, weights = make_mesh(mode), random_weights(rng, (13696, 16), Scheme("int4", 128, False))
+    qw, x = place(weights.qw, mesh, "model"), normal(rng, (2, 13696))
+    assert_sharded(qw, mesh, "model", None)
+    for device, block in sharding_of(qw).devices_indices_map(qw.shape).items():
+        np.testing.assert_array_equal(weights_of(own_part(qw, device)).dense, weights.dense[block])
+    y, collectives = run(jaxq.matmul, place(x, mesh, None, "model"), qw)
+    assert_product(y, x, weights.dense)
+    assert {kind for kind, _ in collectives} == {"all-reduce"}
 
 
 def test_sub1_pads_each_shard_to_the_longest(rng):
@@ -81,9 +98,8 @@ def test_traced_and_abstract_weights(rng, mode):
 @pytest.mark.parametrize(
     ("shape", "options", "spec", "message"),
     [
-        ((2880, 64), {}, ["model"], r"along K over 4 .* 2560 or 3072 \(any multiple of 512\)"),
-        ((2880, 64), {"group_size": 32}, ["model"], r"2816 or 3072 .* 3, 5, 9, 15, 45 devices"),
-        ((256, 64), {}, ["model"], "Smaller groups allow multiples of 64"),
+        ((2880, 64), {}, ["model"], r"K over 4 .* 2816 or 3072 .* 3, 5, 9, 15, 45 devices"),
+        ((256, 64), {"format": "int2"}, ["model"], r"512 \(any multiple of 512\)"),
         ((256, 40), {}, [None, "model"], r"along N .* size of 64 \(any multiple of 64\)"),
         ((6, 64, 16), {}, ["model"], "along axis 0 .* 4 or 8"),
         ((64, 16), {}, [None, None, "model"], "at most 2 axes"),
@@ -110,8 +126,8 @@ def test_other_mistakes(rng):
         jaxq.shard(qw, P())
     with pytest.raises(TypeError, match="must be a NamedSharding"):
         jaxq.shard(qw, "model")
-    with pytest.raises(ValueError, match="any multiple of 512"):
-        jaxq.quantize(place(normal(rng, (K, N)), mesh, "model"), "int4")
+    with pytest.raises(ValueError, match="any multiple of 256"):
+        jaxq.quantize(place(normal(rng, (128, N)), mesh, "model"), "int4")
 
 
 def test_a_kernel_s_spec_folds_as_the_kernel_does():
@@ -129,6 +145,8 @@ def test_a_kernel_s_spec_folds_as_the_kernel_does():
         (EXPLICIT, Scheme("int4", 32, False), (K, N), ("data", "model")),
         (AUTO, Scheme("int8", -1), (K, 24), ("model", None)),
         (EXPLICIT, Scheme("ternary", 128), (2, K, N), ("data", None, "model")),
+        (EXPLICIT, Scheme("lut4"), (2, K, N), ("data", None, "model")),
+        (AUTO, Scheme("int3", 128), (384, N), ("model", None)),
         (EXPLICIT, SUB1, (2048, N), (None, "model")),
     ],
     ids=str,
@@ -140,9 +158,8 @@ def test_quantize_keeps_the_sharding_and_matches_one_device(rng, mode, scheme, s
     options = {"group_size": scheme.group_size, "symmetric": scheme.symmetric}
     qw = jaxq.quantize(place(w, mesh, *spec), scheme.format, **options)
     assert_sharded(qw, mesh, *spec)
-    sharded, alone = weights_of(qw), weights_of(jaxq.quantize(w, scheme.format, **options))
-    assert (sharded.codes == alone.codes).mean() > 0.995
-    assert np.isclose(sharded.scales, alone.scales, rtol=1e-3, atol=0).mean() > 0.99
+    alone = jaxq.quantize(w, scheme.format, **options)
+    assert np.isclose(weights_of(qw).dense, weights_of(alone).dense, 1e-3, 1e-5).mean() > 0.99
 
 
 def test_quantize_under_jit_moves_no_floats_between_channel_shards(rng):

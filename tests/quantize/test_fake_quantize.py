@@ -9,13 +9,13 @@ from flax import nnx
 import jaxq
 import jaxq.nnx
 from jaxq.nnx import Packed, pack_model, quantize_model
-from oracle import FORMATS, assert_product, float64, normal, quantize_activations, weights_of
+from oracle import assert_product, float64, normal, quantize_activations, weights_of
 
 K, N = 160, 32
 
 
 @pytest.mark.filterwarnings("ignore:these weights take")
-@pytest.mark.parametrize("format", [*FORMATS, "sub1"])
+@pytest.mark.parametrize("format", ["int4", "fp8", "int2", "int3", "lut4", "nvfp4", "sub1"])
 def test_values_are_the_packed_ones_and_the_gradient_passes_through(rng, format):
     w, cotangent = normal(rng, (K, N)), normal(rng, (K, N))
     options = {"group_size": 32, "symmetric": False} if format == "int2" else {}

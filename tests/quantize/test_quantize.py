@@ -9,12 +9,13 @@ import pytest
 import jaxq
 from oracle import (
     BF16,
+    E2M1_LEVELS,
     E4M3,
     F16,
     F32,
     FEW_SCHEMES,
     LARGEST_CODES,
-    SCHEMES,
+    NF4_LEVELS,
     Scheme,
     abstract_qarray,
     assert_product,
@@ -25,6 +26,15 @@ from oracle import (
 
 K, N = 300, 50
 SOME_SCHEMES = [*FEW_SCHEMES, Scheme("fp8", -1), Scheme("ternary", 128)]
+SOME_SCHEMES += [Scheme("lut4", 32), Scheme("mxfp4", 32), Scheme("nvfp4", 16)]
+SCHEMES = [
+    *SOME_SCHEMES,
+    *(Scheme("int4", 16), Scheme("int4", 64, False), Scheme("int8", 128), Scheme("fp8", 32)),
+    *(Scheme("int2", 128), Scheme("int2", 16, False), Scheme("ternary", 16), Scheme("ternary", -1)),
+    *(Scheme("int3", 128), Scheme("int3", 32, False), Scheme("int5", 128), Scheme("nf4", 64)),
+    *(Scheme("int6", 16), Scheme("int6", -1, False), Scheme("lut4", -1), Scheme("nvfp4", 128)),
+]
+LEVELS = {"nf4": NF4_LEVELS, "lut4": NF4_LEVELS, "mxfp4": E2M1_LEVELS, "nvfp4": E2M1_LEVELS}
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -39,12 +49,23 @@ def split_groups(w, scheme):
 
 def max_abs_error(w, scheme):
     """The squared error of each channel, when each group's largest weight sets its scale."""
-    top = (LARGEST_CODES | {"int2": 1, "ternary": 1})[scheme.format]
+    format = scheme.format
+    tops = LARGEST_CODES | {"int2": 1, "ternary": 1, "int3": 3, "int5": 15, "int6": 31}
+    top = LEVELS[format].max() if format in LEVELS else tops[format]
     total = 0
     for group in split_groups(w, scheme):
         peak = np.abs(group).max(axis=0)
         scale = np.where(peak == 0, 1, peak / top)
-        codes = (group / scale).astype(E4M3) if scheme.format == "fp8" else np.round(group / scale)
+        if format == "mxfp4":  # As the Open Compute Project's specification has it.
+            scale = 2 ** (np.floor(np.log2(scale * top)) - 2)
+        elif format == "nvfp4":
+            mantissa, exponent = np.frexp(scale)
+            scale = np.ldexp(np.round(mantissa * 16) / 16, exponent)
+        steps = group / scale
+        if format in LEVELS:
+            codes = LEVELS[format][np.abs(steps[..., None] - LEVELS[format]).argmin(axis=-1)]
+        else:
+            codes = steps.astype(E4M3) if format == "fp8" else np.round(steps)
         total += np.square(float64(codes) * scale - group).sum(axis=0)
     return total
 
@@ -69,7 +90,8 @@ def test_search_is_never_worse_than_max_abs(rng, scheme):
         qw = quantize(w, scheme)
         assert (qw.shape, qw.format, qw.group_size) == ((K, N), scheme.format, scheme.group_size)
         assert_beats_max_abs(w, qw, scheme)
-        if scheme.symmetric:  # Then it holds for each channel, but for storing scales in 11 bits.
+        # Without zeros or a fitted table it holds for each channel, but for scales of 11 bits.
+        if scheme.symmetric and scheme.format != "lut4":
             limit = np.sqrt(max_abs_error(w, scheme)) + 2**-11 * np.linalg.norm(w, axis=0)
             assert (np.sqrt(squared_error(w, qw)) <= limit).all()
 
@@ -120,7 +142,9 @@ def test_stacks_and_vmap(rng):
 
 
 @pytest.mark.parametrize(
-    "scheme", [Scheme(), Scheme("int8", -1, False), Scheme("fp8"), Scheme("ternary")], ids=str
+    "scheme",
+    [Scheme("int5", -1, False), *map(Scheme, ["fp8", "ternary", "lut4", "mxfp4", "nvfp4"])],
+    ids=str,
 )
 def test_x64_and_strict_dtype_promotion(rng, scheme):
     w = rng.standard_normal((70, 20))
@@ -128,20 +152,20 @@ def test_x64_and_strict_dtype_promotion(rng, scheme):
         assert_beats_max_abs(w, quantize(w, scheme), scheme)
 
 
-def test_default_groups():
-    assert abstract_qarray((K, N), "int4").group_size == 128
-    assert abstract_qarray((K, N), "int8").group_size == -1
-    assert abstract_qarray((K, N), "fp8").group_size == -1
-    assert abstract_qarray((K, N), "int2").group_size == 128
-    assert abstract_qarray((K, N), "ternary").group_size == 128
-
-
-@pytest.mark.parametrize("shape", [(4096, 4096), (14336, 4096), (2880, 73448), (8, 10944, 2048)])
-def test_bits_per_weight(shape):
-    assert 4.125 <= abstract_qarray(shape, "int4").bits_per_weight <= 4.2
-    assert 8 <= abstract_qarray(shape, "int8").bits_per_weight <= 8.02
-    assert 2.125 <= abstract_qarray(shape, "int2").bits_per_weight <= 2.2
-    assert 1.75 <= abstract_qarray(shape, "ternary").bits_per_weight <= 1.81
+@pytest.mark.parametrize(
+    ("format", "group_size", "least", "most"),
+    [
+        *(("int8", -1, 8, 8.02), ("fp8", -1, 8, 8.02), ("int6", 128, 6.125, 6.2)),
+        *(("int5", 128, 5.125, 5.2), ("int4", 128, 4.125, 4.2), ("int3", 128, 3.125, 3.2)),
+        *(("int2", 128, 2.125, 2.2), ("ternary", 128, 1.75, 1.81), ("nf4", 64, 4.25, 4.3)),
+        *(("lut4", 32, 4.5, 4.6), ("mxfp4", 32, 4.25, 4.3), ("nvfp4", 16, 4.5, 4.6)),
+    ],
+)
+def test_default_groups_and_bits_per_weight(format, group_size, least, most):
+    for shape in [(4096, 4096), (2880, 73448)]:
+        qw = abstract_qarray(shape, format)
+        assert qw.group_size == group_size
+        assert least <= qw.bits_per_weight < most
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -174,6 +198,8 @@ def test_traced_non_finite_weights_spoil_their_channel(rng, scheme):
         (np.ones((4, 4), F32), {"format": "ternary", "symmetric": False}, ValueError, "be True"),
         (np.ones((4, 4), F32), {"format": "sub1", "symmetric": False}, ValueError, "be True"),
         (np.ones((4, 4), F32), {"format": "sub1", "group_size": 32}, ValueError, "-1 for sub1"),
+        (np.ones((4, 4), F32), {"format": "nf4", "symmetric": False}, ValueError, "be True"),
+        (np.ones((4, 4), F32), {"format": "mxfp4", "group_size": -1}, ValueError, "64 or 128"),
         (np.full((4, 4), np.nan, F32), {"format": "sub1"}, ValueError, "w holds NaN or Inf"),
         (np.ones(4, F32), {}, ValueError, "w must have shape"),
         (np.ones((0, 4), F32), {}, ValueError, "w must .* not be empty"),

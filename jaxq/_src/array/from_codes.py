@@ -167,7 +167,9 @@ def _byte_scales(
     """The arguments of `pack`. It would round scales that a byte cannot hold, so they raise."""
 
     def are_kept(scales: jax.Array) -> jax.Array:
-        return codec.stored_scales(scales, None, group_size) == jnp.abs(scales)
+        sizes = jnp.abs(scales)
+        # e8m0's least value, which files give to groups of zeros, is subnormal and becomes 0.
+        return (codec.stored_scales(scales, None, group_size) == sizes) | (sizes < 2.0**-126)
 
     with jax.ensure_compile_time_eval():
         scales = scales.astype(jnp.float32)
