@@ -107,7 +107,7 @@ ONES, RAMP = np.ones((2, 4), F32), np.arange(16, dtype=F32)
         ("nf4", {"levels": RAMP}, "levels must be None"),
         ("nf4", {"zeros": ONES}, "zeros must be None"),
         ("mxfp4", {"scales": 3 * ONES}, "powers of two"),
-        ("mxfp4", {"scales": ONES[0]}, "scales has shape"),
+        ("mxfp4", {"codes": np.ones((256, 4), np.int8), "scales": ONES[0]}, "scales has shape"),
         ("mxfp4", {"tensor_scale": 2.0}, "tensor_scale must be None"),
         ("nvfp4", {"scales": ONES * np.float32([[1], [1.01]])}, "times one float"),
         ("nvfp4", {"scales": 1.01 * ONES, "tensor_scale": 2.0}, "beside a tensor_scale"),

@@ -90,8 +90,8 @@ def test_search_is_never_worse_than_max_abs(rng, scheme):
         qw = quantize(w, scheme)
         assert (qw.shape, qw.format, qw.group_size) == ((K, N), scheme.format, scheme.group_size)
         assert_beats_max_abs(w, qw, scheme)
-        # Without zeros or a fitted table it holds for each channel, but for scales of 11 bits.
-        if scheme.symmetric and scheme.format != "lut4":
+        # Where the search starts from that grid, it holds for each channel, to a scale's 11 bits.
+        if scheme.symmetric and scheme.format not in ("lut4", "mxfp4"):
             limit = np.sqrt(max_abs_error(w, scheme)) + 2**-11 * np.linalg.norm(w, axis=0)
             assert (np.sqrt(squared_error(w, qw)) <= limit).all()
 

@@ -87,7 +87,7 @@ class ByteScales(ScaleType):
         sizes = jnp.where(is_finite, jnp.abs(scales), 0)
         peak = self.round(sizes.max(axis=-2))
         exponent = jnp.maximum(exponent_of(peak) - 8, -126)
-        exponent += peak * power_of_two(-exponent) > E4M3.high
+        exponent += (peak * power_of_two(-exponent) > E4M3.high).astype(jnp.int32)
         stored = self._encode(sizes * power_of_two(-exponent)[..., None, :])
         # No byte stands for NaN, so it spoils the channel.
         return jnp.where(is_finite.all(axis=-2), power_of_two(exponent), jnp.nan), stored

@@ -16,6 +16,7 @@ _ENERGY_FLOOR = 1 / 16
 
 _SAMPLE_WEIGHTS = 2**17  # A table of 16 levels gains nothing from more.
 _FITTING_STEPS = 48
+_OVERSHOOT = 1.8  # Neighbouring levels hold each other back, so plain steps converge slowly.
 
 
 class Survey(NamedTuple):
@@ -71,7 +72,7 @@ def fit_table(groups: jax.Array, codec: TileFormat) -> jax.Array:
             jnp.where(members, (shares * scales * a)[None], 0).sum(axis=(1, 2, 3))
             for a in (unit, scales)
         )
-        table = jnp.where(masses > 0, divide(pulls, masses), table)
+        table += _OVERSHOOT * jnp.where(masses > 0, divide(pulls, masses) - table, 0)
         return table / table.max(), scales * table.max()
 
     start = jnp.asarray(OWN_TABLE.values), jnp.ones_like(shares)
