@@ -15,7 +15,7 @@ _NOISY_CHANNELS = 32
 _ENERGY_FLOOR = 1 / 16
 
 _SAMPLE_WEIGHTS = 2**17  # A table of 16 levels gains nothing from more.
-_FITTING_STEPS = 48
+_FITTING_STEPS = 24
 _OVERSHOOT = 1.8  # Neighbouring levels hold each other back, so plain steps converge slowly.
 
 
