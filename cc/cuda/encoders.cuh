@@ -71,6 +71,12 @@ __device__ __forceinline__ __nv_fp8x2_storage_t e4m3_pair(const float (&values)[
   return __nv_cvt_float2_to_fp8x2({values[first], values[first + 1]}, __NV_SATFINITE, __NV_E4M3);
 }
 
+__device__ __forceinline__ uint2 e4m3_bytes(const float (&values)[8]) {
+  const __nv_fp8x2_storage_t pairs[] = {e4m3_pair(values, 0), e4m3_pair(values, 2),
+                                        e4m3_pair(values, 4), e4m3_pair(values, 6)};
+  return bit_cast<uint2>(pairs);
+}
+
 template <Encoding kEncoding>
 struct Encoder;
 
@@ -153,9 +159,7 @@ struct Encoder<Encoding::kInt4> : EncoderBase<s4, int, 4, Activations::kInt4> {
 template <>
 struct Encoder<Encoding::kE4m3> : EncoderBase<e4m3, float, 8, Activations::kFp8> {
   __device__ static void store(const Target& target, const float (&values)[8]) {
-    const __nv_fp8x2_storage_t pairs[] = {e4m3_pair(values, 0), e4m3_pair(values, 2),
-                                          e4m3_pair(values, 4), e4m3_pair(values, 6)};
-    target.write(0, target.k, interleave(bit_cast<uint2>(pairs)));
+    target.write(0, target.k, interleave(e4m3_bytes(values)));
   }
 };
 

@@ -39,6 +39,23 @@ class Epilogue {
   uint32_t bias_bits_ = 0;
 };
 
+// Both SiLU and GELU's tanh form are x times a sigmoid.
+__device__ __forceinline__ float activate(Gate gate, float x) {
+  if (gate == Gate::kGelu) return 0.5f * x * erfcf(-0.70710678f * x);
+  const float logit = gate == Gate::kSilu ? x : x * fmaf(0.07135481f, x * x, 1.59576912f);
+  return __fdividef(x, 1 + __expf(-logit));
+}
+
+// Ends a fused call, given the results of a part and, if there is a gate, of the second part.
+__device__ __forceinline__ void write_fused(const FusedMatmul& fused, const Matmul& part,
+                                            int64_t out_index, float first, float second) {
+  float y = fused.gate == Gate::kNone ? first : activate(fused.gate, first) * second;
+  if (fused.residual) {
+    y += to_float(load_bits(fused.residual, fused.residual_dtype, out_index), fused.residual_dtype);
+  }
+  store_float(part.out, part.out_dtype, out_index, y);
+}
+
 // The result of a batch without a product, written by `threads` threads.
 __device__ __forceinline__ void write_zeros(const Operands& operands, int first_channel,
                                             int channels, int thread, int threads) {

@@ -21,6 +21,14 @@ cudaError_t launch_tiled(const Problem& problem, const Plan& plan, const Device&
   }
 }
 
+template <class Decoder>
+cudaError_t launch_fused(const FusedProblem& problem, const Plan& plan, const Device& device,
+                         cudaStream_t stream) {
+  return decode::run<Decoder>(problem, plan, device, stream);
+}
+
+template cudaError_t launch_fused<JAXQ_DECODER>(const FusedProblem&, const Plan&, const Device&,
+                                                cudaStream_t);
 template cudaError_t launch_tiled<JAXQ_DECODER>(const Problem&, const Plan&, const Device&,
                                                 cudaStream_t);
 

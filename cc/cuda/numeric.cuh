@@ -65,4 +65,38 @@ __device__ __forceinline__ uint32_t narrow_pair(float2 values, DType dtype) {
   return dtype == DType::kF16 ? halves : bit_cast<uint32_t>(narrow<bf16>(values));
 }
 
+// Four aligned elements.
+__device__ __forceinline__ void store_floats(void* array, DType dtype, int64_t index,
+                                             float4 values) {
+  if (dtype == DType::kF32) {
+    static_cast<float4*>(array)[index >> 2] = values;
+  } else {
+    static_cast<uint2*>(array)[index >> 2] = {narrow_pair({values.x, values.y}, dtype),
+                                              narrow_pair({values.z, values.w}, dtype)};
+  }
+}
+
+// Eight aligned elements in flight.
+class EightFloats {
+ public:
+  EightFloats() = default;
+  __device__ EightFloats(const void* array, DType dtype, int64_t index) {
+    const auto* source =
+        static_cast<const uint4*>(array) + (index >> (dtype == DType::kF32 ? 2 : 3));
+    auto* vectors = reinterpret_cast<uint4*>(words_);
+    vectors[0] = source[0];
+    if (dtype == DType::kF32) vectors[1] = source[1];
+  }
+
+  __device__ void unpack(float (&values)[8], DType dtype) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      values[i] = to_float(dtype == DType::kF32 ? words_[i] : words_[i / 2] >> 16 * (i % 2), dtype);
+    }
+  }
+
+ private:
+  alignas(16) uint32_t words_[8] = {};
+};
+
 }  // namespace jaxq::cuda

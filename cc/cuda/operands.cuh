@@ -15,8 +15,11 @@ struct Operands {
   const Weights& weights;
   Batch batch;
 
+  __device__ Operands(const Matmul& its_matmul, const Staged& its_staged, const Batch& its_batch)
+      : matmul(its_matmul), staged(its_staged), weights(matmul.weights), batch(its_batch) {}
+
   __device__ Operands(const Problem& problem, const Batch& its_batch)
-      : matmul(problem.matmul), staged(problem.staged), weights(matmul.weights), batch(its_batch) {}
+      : Operands(problem.matmul, problem.staged, its_batch) {}
 
   template <class Decoder>
   __device__ const uint32_t* codes(int k_tile, int row) const {

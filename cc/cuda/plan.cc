@@ -162,6 +162,24 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
   return plan;
 }
 
+Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device) {
+  Workload work = workload_of(fused.parts[0]);
+  if (work.m > decode::kMaxTokens || obstacle(Kernel::kDecode, work, device)) {
+    throw std::invalid_argument("a fused matmul takes up to 16 tokens, and needs sm_80 or later");
+  }
+  work.gated = fused.gate != Gate::kNone;
+  work.parts = work.gated ? 1 : fused.count;
+  work.n = 0;
+  for (int i = 0; i < work.parts; ++i)
+    work.n += ceil_div(fused.parts[i].weights.n, kTileN) * kTileN;
+
+  Plan plan{Kernel::kDecode, "", Encoding::kBF16, choose_span(Kernel::kDecode, work)};
+  plan.encodes_inputs = fused.norm.gain && work.m <= kMaxFusedTokens;
+  if (fused.norm.gain && !plan.encodes_inputs) plan.workspace_per_token = 2 * int64_t{work.k} + 4;
+  plan_decode(plan, work, device);
+  return plan;
+}
+
 std::string describe(const Plan& plan) {
   std::string text = plan.reason;
   if (plan.kernel == Kernel::kDecode) {

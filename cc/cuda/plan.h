@@ -37,6 +37,8 @@ struct Workload {
   bool ragged = false;       // Whether the stack's matrices share the m tokens between them.
   bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
   bool has_workspace = true;
+  int parts = 1;       // Of a fused call without a gate. They share out n, in whole tiles.
+  bool gated = false;  // Whether two matrices of n channels give one result.
 
   bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
   int64_t x_stack() const { return ragged ? 1 : stack; }
@@ -67,6 +69,9 @@ struct Plan {
 
 // Throws std::invalid_argument if `forced` cannot do the work on the device.
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced = Kernel::kAuto);
+
+// Throws std::invalid_argument if the decode kernel cannot do it.
+Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device);
 
 // Fill in the geometry of a plan whose encoding and span are set.
 void plan_decode(Plan& plan, const Workload& work, const Device& device);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/encoding.h"
+#include "fusion.h"
 
 namespace jaxq::cuda {
 
@@ -28,6 +29,11 @@ struct Staged {
 
 struct Problem {
   Matmul matmul;
+  Staged staged;
+};
+
+struct FusedProblem {
+  FusedMatmul fused;
   Staged staged;
 };
 

@@ -81,6 +81,9 @@ T attribute(const Call& call, const char* name) {
   return *value;
 }
 
+// From the four operands that begin at `first`, and the attributes.
+Weights parse_weights(const Call& call, int64_t k, size_t first = 0);
+
 // No exception may cross into XLA.
 template <class Parse>
 auto guarded(Parse parse) -> ffi::ErrorOr<decltype(parse())> {

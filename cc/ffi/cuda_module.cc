@@ -3,8 +3,12 @@
 #include <string>
 
 #include "cuda/attention/launch.h"
+#include "cuda/cached/launch.h"
 #include "cuda/launch.h"
 #include "ffi/attention.h"
+#include "ffi/buffers.h"
+#include "ffi/cached.h"
+#include "ffi/fused.h"
 #include "ffi/module.h"
 #include "ffi/validate.h"
 
@@ -72,6 +76,30 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
   }
 }
 
+ffi::Error run_fused_matmul(cudaStream_t stream, ffi::RemainingArgs operands,
+                            ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto fused = parse_fused_matmul({operands, results, attributes});
+  if (fused.has_error()) return fused.error();
+  if (fused->parts[0].m == 0) return ffi::Error::Success();
+  const ffi::AnyBuffer workspace = **results.get<ffi::AnyBuffer>(results.size() - 1);
+  for (int i = 0; i < fused->count; ++i) {
+    auto error = check_alignment(fused->parts[i].weights, workspace.untyped_data());
+    if (error.failure()) return error;
+  }
+
+  cuda::Device device;
+  if (auto error = cuda::current_device(device)) return to_error(error);
+  const auto plan = guarded([&] {
+    const cuda::Plan plan = cuda::plan_fused_matmul(*fused, device);
+    require(plan.workspace_per_token * fused->parts[0].m <= workspace.size_bytes(),
+            "the workspace is too small");
+    return plan;
+  });
+  if (plan.has_error()) return plan.error();
+  return to_error(
+      cuda::launch_fused_matmul(*fused, *plan, workspace.untyped_data(), device, stream));
+}
+
 ffi::Error run_dequantize(cudaStream_t stream, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, ffi::Dictionary attributes) {
   const auto dequantize = parse_dequantize({operands, results, attributes});
@@ -95,12 +123,26 @@ ffi::Error run_attention(cudaStream_t stream, ffi::RemainingArgs operands,
   return to_error(cuda::attention::launch_attention(*problem, device, stream));
 }
 
+ffi::Error run_cached_attention(cudaStream_t stream, ffi::RemainingArgs operands,
+                                ffi::RemainingRets results, ffi::Dictionary attributes) {
+  cuda::Device device;
+  if (auto error = cuda::current_device(device)) return to_error(error);
+  const auto problem = parse_cached_attention({operands, results, attributes}, device);
+  if (problem.has_error()) return problem.error();
+  if (problem->batch == 0 || problem->tokens == 0) return ffi::Error::Success();
+  return to_error(cuda::cached::launch_cached_attention(*problem, device, stream));
+}
+
 using Stream = ffi::PlatformStream<cudaStream_t>;
 XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul<parse_matmul>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kRaggedDot, run_matmul<parse_ragged_dot>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kAttention, run_attention, bind_call<Stream>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kFusedMatmul, run_fused_matmul, bind_call<Stream>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kCachedAttention, run_cached_attention, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kDequantize, run_dequantize, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
@@ -125,7 +167,9 @@ nanobind::tuple describe_device(int ordinal) {
 NB_MODULE(_cuda, module) {
   jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul},
                                  {"ragged_dot", jaxq::kRaggedDot},
+                                 {"fused_matmul", jaxq::kFusedMatmul},
                                  {"attention", jaxq::kAttention},
+                                 {"cached_attention", jaxq::kCachedAttention},
                                  {"dequantize", jaxq::kDequantize}});
   module.def("describe_device", jaxq::describe_device);
   module.attr("ARCHITECTURES") = JAXQ_ARCHITECTURES;

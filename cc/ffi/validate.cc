@@ -16,8 +16,8 @@ int group_shift(int64_t group_size) {
 }
 
 // The leading axes of the weights.
-Shape stack_shape(const Call& call) {
-  Shape shape = shape_of(operand(call, 1));
+Shape stack_shape(const Call& call, size_t first = 0) {
+  Shape shape = shape_of(operand(call, first + 1));
   require(!shape.empty(), "channel_scales must have shape [..., N]");
   shape.pop_back();
   return shape;
@@ -31,54 +31,6 @@ sub1::Streams parse_streams(const Call& call, const Shape& stack, int64_t n) {
   return {data_of<uint16_t>(operand(call, 0), "codes", ffi::U16, append(stack, {length})),
           data_of<int32_t>(operand(call, 3), "starts", ffi::S32, append(stack, {n})),
           data_of<float>(operand(call, 2), "lows", ffi::F32, append(stack, {n})), int32_t(length)};
-}
-
-Weights parse_weights(const Call& call, int64_t k) {
-  const auto format = find_format(attribute<std::string_view>(call, "format"));
-  require(format.has_value(), "format is unknown to this build");
-  const auto group_size = attribute<int64_t>(call, "group_size");
-  const Shape stack = stack_shape(call);
-  const int64_t n = operand(call, 1).dimensions().back();
-  require(0 < k && k <= kMaxExtent && 0 < n && n <= kMaxExtent, "K and N must be in [1, 2^30]");
-
-  Weights w{};
-  w.format = *format;
-  w.stack = operand(call, 1).element_count() / n;
-  w.n = n;
-  w.k = k;
-  w.n_tiles = ceil_div(n, kTileN);
-  w.group_shift = group_shift(group_size);
-  w.groups = ((k - 1) >> w.group_shift) + 1;
-  w.channel_scales =
-      data_of<float>(operand(call, 1), "channel_scales", ffi::F32, append(stack, {n}));
-  if (w.format == kSub1) {
-    require(group_size == kPerChannel, "sub1 has no groups");
-    w.streams = parse_streams(call, stack, n);
-    return w;
-  }
-
-  const FormatInfo info = format_info(w.format);
-  w.k_tiles = ceil_div(k, info.tile_k);
-  w.codes = data_of<uint32_t>(operand(call, 0), "codes", ffi::U32,
-                              append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
-  const Shape per_group = append(stack, {w.groups, w.n_tiles * kTileN});
-  w.scale_type = info.scale_type;
-  if (group_size != kPerChannel) {
-    const ffi::DataType dtype = info.scale_type == ScaleType::kF16 ? ffi::F16 : ffi::U8;
-    w.group_scales = data_of<void>(operand(call, 2), "group_scales", dtype, per_group);
-  } else {
-    require(info.scale_type == ScaleType::kF16, "this format needs groups");
-  }
-  if (info.has_table) {
-    const bool shared = operand(call, 3).dimensions().size() == 1;
-    w.levels = data_of<float>(operand(call, 3), "levels", ffi::F32,
-                              append(shared ? Shape{} : stack, {kTableLevels}));
-    w.levels_pitch = shared ? 0 : kTableLevels;
-  } else if (operand(call, 3).element_count() > 0) {
-    require(info.has_zeros, "this format has no zeros");
-    w.zeros = data_of<uint16_t>(operand(call, 3), "zeros", ffi::F16, per_group);
-  }
-  return w;
 }
 
 // `rows` is the shape of x without its last axis.
@@ -159,6 +111,55 @@ Dequantize dequantize_of(const Call& call) {
 }
 
 }  // namespace
+
+Weights parse_weights(const Call& call, int64_t k, size_t first) {
+  const auto format = find_format(attribute<std::string_view>(call, "format"));
+  require(format.has_value(), "format is unknown to this build");
+  const auto group_size = attribute<int64_t>(call, "group_size");
+  const Shape stack = stack_shape(call, first);
+  const int64_t n = operand(call, first + 1).dimensions().back();
+  require(0 < k && k <= kMaxExtent && 0 < n && n <= kMaxExtent, "K and N must be in [1, 2^30]");
+
+  Weights w{};
+  w.format = *format;
+  w.stack = operand(call, first + 1).element_count() / n;
+  w.n = n;
+  w.k = k;
+  w.n_tiles = ceil_div(n, kTileN);
+  w.group_shift = group_shift(group_size);
+  w.groups = ((k - 1) >> w.group_shift) + 1;
+  w.channel_scales =
+      data_of<float>(operand(call, first + 1), "channel_scales", ffi::F32, append(stack, {n}));
+  if (w.format == kSub1) {
+    require(group_size == kPerChannel, "sub1 has no groups");
+    require(first == 0, "sub1 cannot be fused");
+    w.streams = parse_streams(call, stack, n);
+    return w;
+  }
+
+  const FormatInfo info = format_info(w.format);
+  w.k_tiles = ceil_div(k, info.tile_k);
+  w.codes = data_of<uint32_t>(operand(call, first), "codes", ffi::U32,
+                              append(stack, {w.k_tiles, w.n_tiles, info.tile_words}));
+  const Shape per_group = append(stack, {w.groups, w.n_tiles * kTileN});
+  w.scale_type = info.scale_type;
+  if (group_size != kPerChannel) {
+    const ffi::DataType dtype = info.scale_type == ScaleType::kF16 ? ffi::F16 : ffi::U8;
+    w.group_scales = data_of<void>(operand(call, first + 2), "group_scales", dtype, per_group);
+  } else {
+    require(info.scale_type == ScaleType::kF16, "this format needs groups");
+  }
+  if (info.has_table) {
+    const bool shared = operand(call, first + 3).dimensions().size() == 1;
+    w.levels = data_of<float>(operand(call, first + 3), "levels", ffi::F32,
+                              append(shared ? Shape{} : stack, {kTableLevels}));
+    w.levels_pitch = shared ? 0 : kTableLevels;
+  } else if (operand(call, first + 3).element_count() > 0) {
+    require(info.has_zeros, "this format has no zeros");
+    w.zeros = data_of<uint16_t>(operand(call, first + 3), "zeros", ffi::F16, per_group);
+  }
+  return w;
+}
 
 ffi::ErrorOr<Matmul> parse_matmul(const Call& call) {
   return guarded([&] { return matmul_of(call); });

@@ -8,10 +8,19 @@
 
 namespace jaxq::cuda::decode {
 
+constexpr int kConsumersBarrier = 1, kPeaksBarrier = 2;  // For ptx::sync_warps.
+
 struct Params {
   Problem problem;
   Geometry geometry;
   Layout layout;
+};
+
+struct FusedParams {
+  FusedProblem problem;
+  Geometry geometry;
+  Layout layout;
+  int first_clusters[kMaxParts];  // Of each part, or the end of the grid if it has none.
 };
 
 // The grid's x covers the rows of one matrix, its y x's stack, and its z batches of tokens.
@@ -19,21 +28,33 @@ struct Block : Operands {
   const Geometry& geometry;
   const Layout& layout;
   char* shared;
+  // A constant in each kernel, so one for plain matmuls has no code for the fusions.
+  const FusedMatmul* fused;
+  int part;  // Of the fused call.
+  int log_sides;
   int tokens;
   int rank;  // In the cluster.
   int first_row, rows;
   int steps;
 
   __device__ Block(const Params& params, const Batch& its_batch, char* shared_memory)
-      : Operands(params.problem, its_batch),
-        geometry(params.geometry),
-        layout(params.layout),
-        shared(shared_memory),
-        tokens(batch.tokens),
-        rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
-        first_row((blockIdx.x >> geometry.log_cluster) * geometry.rows),
-        rows(min(geometry.rows, weights.n_tiles - first_row)),
-        steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}
+      : Block(params, {params.problem, its_batch}, shared_memory, nullptr, 0, 0) {}
+
+  __device__ Block(const FusedParams& params, const Batch& its_batch, char* shared_memory)
+      : Block(params, its_batch, shared_memory,
+              (cluster(params) >= params.first_clusters[1]) +
+                  (cluster(params) >= params.first_clusters[2])) {
+    __builtin_assume(fused != nullptr);
+  }
+
+  __device__ Operands side(int index) const {
+    return {fused ? fused->parts[part + index] : matmul, staged, batch};
+  }
+
+  __device__ bool has_norm() const { return fused && fused->norm.gain; }
+  // The consumers' rows count on through the sides.
+  __device__ int stage_rows() const { return geometry.rows << log_sides; }
+  __device__ int side_of(int row) const { return log_sides && row >= geometry.rows; }
 
   __device__ uint32_t* peaks() const {
     return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks);
@@ -52,6 +73,33 @@ struct Block : Operands {
   }
   __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
   __device__ int stage(int slot) const { return Layout::kStages + slot * layout.stage_bytes; }
+
+ private:
+  template <class AnyParams>
+  __device__ static int cluster(const AnyParams& params) {
+    return blockIdx.x >> params.geometry.log_cluster;
+  }
+
+  __device__ Block(const FusedParams& params, const Batch& its_batch, char* shared_memory,
+                   int its_part)
+      : Block(params, {params.problem.fused.parts[its_part], params.problem.staged, its_batch},
+              shared_memory, &params.problem.fused, its_part, params.first_clusters[its_part]) {}
+
+  template <class AnyParams>
+  __device__ Block(const AnyParams& params, const Operands& operands, char* shared_memory,
+                   const FusedMatmul* its_fused, int its_part, int first_cluster)
+      : Operands(operands),
+        geometry(params.geometry),
+        layout(params.layout),
+        shared(shared_memory),
+        fused(its_fused),
+        part(its_part),
+        log_sides(std::is_same_v<AnyParams, FusedParams> ? geometry.log_sides : 0),
+        tokens(batch.tokens),
+        rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
+        first_row((cluster(params) - first_cluster) * geometry.rows),
+        rows(min(geometry.rows, int(ceil_div(unsigned(weights.n), kTileN)) - first_row)),
+        steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}
 };
 
 }  // namespace jaxq::cuda::decode

@@ -23,12 +23,12 @@ class Consumer {
  public:
   __device__ Consumer(const Block& block, int index)
       : block_(block),
-        levels_(block.levels()),
         slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
-        row_(index >> block.geometry.log_local_slices()) {
+        row_(index >> block.geometry.log_local_slices()),
+        levels_(block.side(block.side_of(row_)).levels()) {
     const int lane = threadIdx.x % 32;
     codes_ =
-        (slice_ * (kStepK / Decoder::kTileK) * block.geometry.rows + row_) * StepCodes::kTileBytes;
+        (slice_ * (kStepK / Decoder::kTileK) * block.stage_rows() + row_) * StepCodes::kTileBytes;
     per_group_ = (index << block.geometry.log_spans) * kScaleBytes + lane_scale_offset<Decoder>();
 #pragma unroll
     for (int tile = 0; tile < kTokenTiles; ++tile) {
@@ -151,7 +151,7 @@ class Consumer {
   }
 
   __device__ StepCodes codes_of(uint32_t stage) const {
-    return {stage + codes_, block_.geometry.rows * StepCodes::kTileBytes, levels_};
+    return {stage + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_};
   }
 
   __device__ SpanScales scales_of(uint32_t stage, int span, int spans) const {
@@ -168,9 +168,9 @@ class Consumer {
   }
 
   const Block& block_;
+  const int slice_;  // Among this block's.
+  const int row_;    // Among this cluster's.
   const typename StepCodes::Table levels_;
-  const int slice_;                              // Among this block's.
-  const int row_;                                // Among this cluster's.
   uint32_t codes_, per_group_, x_[kTokenTiles];  // This lane's offsets in a stage.
   uint32_t less_offset_[4];                      // A fragment of minus StepCodes::kOffset.
 };

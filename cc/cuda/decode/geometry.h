@@ -16,14 +16,15 @@ struct Geometry {
   int log_slices;  // Fixes the order of summation, so it must not depend on M.
   int log_cluster;
   int log_spans;  // In a step. A span's inputs share their scales.
-  int rows;       // That a cluster works on.
+  int log_sides;  // 1 if a gate joins two matrices, whose like rows then stay together.
+  int rows;       // Of each side, that a cluster works on.
   int depth;      // Stages in the ring. No more than a warp has steps.
   int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
 
   JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }
   JAXQ_INLINE int log_stage_spans() const { return log_spans + log_local_slices(); }
   JAXQ_INLINE int span_inputs() const { return kStepK >> log_spans; }
-  JAXQ_INLINE int consumers() const { return rows << log_local_slices(); }
+  JAXQ_INLINE int consumers() const { return rows << (log_sides + log_local_slices()); }
   JAXQ_INLINE int warps() const { return 1 + loaders + consumers(); }
 };
 
@@ -40,23 +41,24 @@ struct Footprint {
 // Byte offsets. Shared memory holds the barriers, the stages, and then the partial sums.
 struct Layout {
   static constexpr int kSumBarrier = 0, kRingBarriers = 16;
-  static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
+  // Each token's largest magnitude or, with a norm, its scale.
+  static constexpr int kPeaks = 16 * (1 + kMaxDepth);
   static constexpr int kStages = kPeaks + 128;
 
-  // In a stage, after the codes [K tile][row][tile]:
-  int scales;    // [row][span][channel]
+  // In a stage, after the codes [K tile][side][row][tile]:
+  int scales;    // [side][row][span][channel]
   int zeros;     // Likewise.
   int x_scales;  // [span][kMaxTokens]
   int x;         // [token][plane][input]
   int x_pitch;
   int stage_bytes;
 
-  int partials;  // [row that this block finishes][slice][token][channel]
+  int partials;  // [row that this block finishes][side][slice][token][channel]
   int bytes;
 
   Layout() = default;
   Layout(const Geometry& g, const Footprint& f) {
-    const int scale_bytes = g.rows * kTileN * f.scale_bytes << g.log_stage_spans();
+    const int scale_bytes = g.rows * kTileN * f.scale_bytes << (g.log_sides + g.log_stage_spans());
     scales = g.consumers() * f.step_code_bytes;
     zeros = scales + scale_bytes;
     x_scales = zeros + (f.has_zeros ? scale_bytes : 0);
@@ -66,7 +68,8 @@ struct Layout {
     stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
     partials = kStages + g.depth * stage_bytes;
     const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
-    bytes = partials + (finished_rows << g.log_slices) * f.tokens * kTileN * f.sum_bytes;
+    bytes = partials +
+            (finished_rows << (g.log_sides + g.log_slices)) * f.tokens * kTileN * f.sum_bytes;
   }
 };
 

@@ -4,6 +4,8 @@
 // a ring in shared memory, so a full memory queue never stalls a warp that has arithmetic to do.
 // Each consumer warp sums one slice of K for 16 channels, and the slices are added in a fixed
 // order by one block of the cluster. There is no workspace and no second launch.
+//
+// With FusedParams, the clusters are shared out among the parts of a fused call.
 #pragma once
 
 #include "cuda/decode/consumer.cuh"
@@ -31,14 +33,33 @@ __device__ __forceinline__ void meet() {
   if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
 }
 
-template <class Decoder, class Encoder, int kTokenTiles, bool kExact>
+__device__ __forceinline__ Batch batch_of(const Params& params) {
+  return find_batch<kMaxTokens>(params.problem.matmul, blockIdx.y, blockIdx.z);
+}
+
+__device__ __forceinline__ Batch batch_of(const FusedParams& params) {
+  const int tokens = params.problem.fused.parts[0].m;
+  __builtin_assume(tokens > 0);
+  return {0, 0, 0, tokens};
+}
+
+// What the kernel encodes, if x is not staged.
+__device__ __forceinline__ Inputs inputs_of(const Params& params) {
+  return Inputs(params.problem.matmul);
+}
+
+__device__ __forceinline__ NormedInputs inputs_of(const FusedParams& params) {
+  return NormedInputs(params.problem.fused);
+}
+
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1)
-    kernel(JAXQ_GRID_CONSTANT const Params params) {
+    kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
   if constexpr (kArchitecture >= 80) {
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
     const int warp = ptx::warp_index();
-    const Batch batch = find_batch<kMaxTokens>(params.problem.matmul, blockIdx.y, blockIdx.z);
+    const Batch batch = batch_of(params);
     if (!batch.has_product()) {
       const Block block(params, batch, shared);
       return write_zeros(block, block.first_row * kTileN, block.rows * kTileN,
@@ -59,28 +80,33 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
       return;
     }
-    const bool finds_peaks =
-        !params.problem.staged.x && Scaling<Encoder>{params.problem.matmul}.needs_token_peak();
+    auto finds_peaks = [](const Block& block) {
+      return !block.staged.x && Scaling<Encoder>{block.matmul}.needs_token_peak();
+    };
     if (warp == g.loaders + 1) {
       const Block block(params, batch, shared);
-      if (finds_peaks) block.peaks()[threadIdx.x % 32] = 0;
+      if (finds_peaks(block)) block.peaks()[threadIdx.x % 32] = 0;
       init_other_barriers<Total<kExact>>(block);
     }
     meet();
     ptx::wait_for_previous_kernel();
 
     const Block block(params, batch, shared);
-    if (finds_peaks) find_peaks(block, warp);
+    if (finds_peaks(block)) find_peaks(block, warp);
     // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
     // tokens encode often enough to be worth the code.
     constexpr bool kEncodesFirstLap = kTokenTiles == 1;
+    const auto x = inputs_of(params);
     if (warp <= g.loaders) {
-      load_inputs_and_scales<Decoder, Encoder, kExact>(block, warp - 1,
+      load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
                                                        kEncodesFirstLap ? g.depth : 0);
+      if constexpr (std::is_same_v<AnyParams, FusedParams>) {
+        if (!block.staged.x) find_norm_scales(block, x, warp - 1);
+      }
     } else {
       if (kEncodesFirstLap && !block.staged.x) {
-        encode_inputs<Encoder>(block, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
-        ptx::sync_warps(1, g.consumers());
+        encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
+        ptx::sync_warps(kConsumersBarrier, g.consumers());
       }
       Consumer<Decoder, Encoder, kTokenTiles, kExact>(block, warp - 1 - g.loaders).run();
     }

@@ -8,9 +8,10 @@ namespace jaxq::cuda::decode {
 
 using Function = void (*)(Params);
 
-template <class Decoder, class Encoder, bool kExact>
-Function select_size(int64_t tokens) {
-  return tokens <= 8 ? kernel<Decoder, Encoder, 1, kExact> : kernel<Decoder, Encoder, 2, kExact>;
+template <class Decoder, class Encoder, bool kExact, class AnyParams = Params>
+auto select_size(int64_t tokens) {
+  return tokens <= 8 ? kernel<Decoder, Encoder, 1, kExact, AnyParams>
+                     : kernel<Decoder, Encoder, 2, kExact, AnyParams>;
 }
 
 template <class Decoder>
@@ -30,18 +31,40 @@ Function select_kernel(const Plan& plan, int64_t tokens) {
       });
 }
 
+inline LaunchShape shape_of(const Plan& plan, dim3 clusters, const Device& device) {
+  const Geometry& g = plan.decode;
+  return {{clusters.x << g.log_cluster, clusters.y, clusters.z},
+          32 * g.warps(),
+          plan.decode_layout.bytes,
+          device.architecture >= 90 ? 1 << g.log_cluster : 0,
+          plan.workspace_per_token > 0};
+}
+
 template <class Decoder>
 cudaError_t run(const Problem& problem, const Plan& plan, const Device& device,
                 cudaStream_t stream) {
   const Matmul& matmul = problem.matmul;
   const Geometry& g = plan.decode;
-  const dim3 grid(ceil_div(matmul.weights.n_tiles, g.rows) << g.log_cluster, matmul.x_stack(),
-                  count_batches(matmul, kMaxTokens));
-  const LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes,
-                          device.architecture >= 90 ? 1 << g.log_cluster : 0,
-                          plan.workspace_per_token > 0};
-  return launch(select_kernel<Decoder>(plan, matmul.m), {problem, g, plan.decode_layout}, shape,
-                device, stream);
+  const dim3 clusters(ceil_div(matmul.weights.n_tiles, g.rows), matmul.x_stack(),
+                      count_batches(matmul, kMaxTokens));
+  return launch(select_kernel<Decoder>(plan, matmul.m), {problem, g, plan.decode_layout},
+                shape_of(plan, clusters, device), device, stream);
+}
+
+template <class Decoder>
+cudaError_t run(const FusedProblem& problem, const Plan& plan, const Device& device,
+                cudaStream_t stream) {
+  const FusedMatmul& fused = problem.fused;
+  FusedParams params{problem, plan.decode, plan.decode_layout};
+  int clusters = 0;
+  for (int part = 0; part < kMaxParts; ++part) {
+    params.first_clusters[part] = clusters;
+    if (part >= fused.count >> plan.decode.log_sides) continue;
+    clusters += ceil_div(ceil_div(fused.parts[part].weights.n, kTileN), plan.decode.rows);
+  }
+  const auto function =
+      select_size<Decoder, Encoder<Encoding::kBF16>, false, FusedParams>(fused.parts[0].m);
+  return launch(function, params, shape_of(plan, clusters, device), device, stream);
 }
 
 }  // namespace jaxq::cuda::decode

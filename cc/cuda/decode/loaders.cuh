@@ -4,6 +4,7 @@
 
 #include "cuda/decode/block.cuh"
 #include "cuda/inputs.cuh"
+#include "cuda/norm.cuh"
 #include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
@@ -45,37 +46,44 @@ class CodeLoader {
   static constexpr int kTileBytes = 4 * Decoder::kTileWords;
 
  public:
-  __device__ explicit CodeLoader(const Block& block)
-      : block_(block),
-        ring_(block.ring()),
-        stride_(int64_t{block.weights.n_tiles} * kTileBytes),
-        codes_(reinterpret_cast<const char*>(block.codes<Decoder>(0, block.first_row))) {}
+  __device__ explicit CodeLoader(const Block& block) : block_(block), ring_(block.ring()) {}
 
-  // A stage's codes are one contiguous run per K tile.
+  // A stage's codes are one contiguous run for each K tile and side.
   __device__ void load(int step) {
     const int first = unsigned(block_.first_input(step)) / Decoder::kTileK;
     const int in_stage = unsigned(block_.stage_inputs()) / Decoder::kTileK;
     const int runs = max(0, min(in_stage, block_.weights.k_tiles - first));
-    const int run_bytes = block_.rows * kTileBytes, run_pitch = block_.geometry.rows * kTileBytes;
-    const char* source = codes_ + first * stride_;
-    const uint32_t target = block_.address(block_.stage(ring_.slot));
+    const int run_bytes = block_.rows * kTileBytes;
+    auto for_each_run = [&](auto copy) {
+#pragma unroll 1
+      for (int side = 0; side < 1 << block_.log_sides; ++side) {
+        const Operands operands = block_.side(side);
+        const uint32_t* source = operands.codes<Decoder>(first, block_.first_row);
+        uint32_t target =
+            block_.address(block_.stage(ring_.slot)) + side * block_.geometry.rows * kTileBytes;
+#pragma unroll 2
+        for (int run = 0; run < runs; ++run) {
+          copy(target, reinterpret_cast<const char*>(source));
+          target += block_.stage_rows() * kTileBytes;
+          source += int64_t{operands.weights.n_tiles} * Decoder::kTileWords;
+        }
+      }
+    };
     if (step > ring_.slot) ring_.wait_empty();
 
     if constexpr (kHasClusters) {
       if (ptx::elect_one()) {
-#pragma unroll 2
-        for (int run = 0; run < runs; ++run, source += stride_) {
-          ptx::copy_bulk(target + run * run_pitch, source, run_bytes, ring_.full(),
-                         ptx::Reuse::kOnce);
-        }
-        ptx::arrive_expecting(ring_.full(), runs * run_bytes);
+        for_each_run([&](uint32_t target, const char* source) {
+          ptx::copy_bulk(target, source, run_bytes, ring_.full(), ptx::Reuse::kOnce);
+        });
+        ptx::arrive_expecting(ring_.full(), runs * run_bytes << block_.log_sides);
       }
     } else {
-      for (int run = 0; run < runs; ++run, source += stride_) {
+      for_each_run([&](uint32_t target, const char* source) {
         for (int at = threadIdx.x * 16; at < run_bytes; at += 512) {
-          ptx::copy_async(target + run * run_pitch + at, source + at);
+          ptx::copy_async(target + at, source + at);
         }
-      }
+      });
       hand_over(ring_, 0);
     }
     ring_.advance();
@@ -84,13 +92,12 @@ class CodeLoader {
  private:
   const Block& block_;
   Ring ring_;
-  const int64_t stride_;
-  const char* const codes_;
 };
 
 // Copies the scales and zeros of each span of a stage. A group may cover several spans.
 template <class Decoder>
-__device__ __forceinline__ void copy_groups(const Block& block, int first_input, uint32_t stage) {
+__device__ __forceinline__ void copy_groups(const Block& block, int side, int first_input,
+                                            uint32_t stage) {
   constexpr int kRowVectors = kTileN * Decoder::kScaleBytes / 16;
   const Geometry& g = block.geometry;
   const Weights& w = block.weights;
@@ -99,12 +106,13 @@ __device__ __forceinline__ void copy_groups(const Block& block, int first_input,
 #pragma unroll 1
   for (int span = lane >> log_lanes; span < 1 << g.log_stage_spans(); span += 32 >> log_lanes) {
     const int k = first_input + span * g.span_inputs();
-    const char* scales = block.group_scales<Decoder>(k, block.first_row);
-    const char* zeros = block.zeros(k, block.first_row);
+    const char* scales = block.side(side).group_scales<Decoder>(k, block.first_row);
+    const char* zeros = block.side(side).zeros(k, block.first_row);
 #pragma unroll 1
     for (unsigned i = lane & ((1 << log_lanes) - 1); i < kRowVectors * block.rows;
          i += 1 << log_lanes) {
-      const int row = i / kRowVectors, in_stage = (row << g.log_stage_spans()) + span;
+      const int row = side * g.rows + i / kRowVectors;
+      const int in_stage = (row << g.log_stage_spans()) + span;
       const uint32_t target = stage + 16 * (in_stage * kRowVectors + i % kRowVectors);
       if (w.group_scales) ptx::copy_async(target + block.layout.scales, scales + 16 * i);
       if (has_zeros<Decoder>(w)) ptx::copy_async(target + block.layout.zeros, zeros + 16 * i);
@@ -159,14 +167,13 @@ __device__ __forceinline__ void copy_input_scales(const Block& block, int first_
   }
 }
 
-// Brings activations through registers, to convert or quantize them, or because they are
-// misaligned. `warps` warps share out `steps` steps, whose stages lie in order from `first_slot`
-// on.
-template <class Encoder>
-__device__ __forceinline__ void encode_inputs(const Block& block, int first_step, int steps,
-                                              int first_slot, int warp, int warps) {
+// Brings activations through registers, to convert, norm or quantize them, or because they
+// are misaligned. `warps` warps share out `steps` steps, whose stages lie in order from
+// `first_slot` on.
+template <class Encoder, class Source>
+__device__ __forceinline__ void encode_inputs(const Block& block, const Source& x, int first_step,
+                                              int steps, int first_slot, int warp, int warps) {
   constexpr int kBatch = 2;
-  const Inputs x(block.matmul);
   const Scaling<Encoder> scaling{block.matmul};
   // Vectors of 8 inputs are numbered [step][token][vector], with tokens up to a power of two.
   const int log_vectors = 4 + block.geometry.log_local_slices();
@@ -177,7 +184,7 @@ __device__ __forceinline__ void encode_inputs(const Block& block, int first_step
 
 #pragma unroll 1
   for (int first = 32 * warp; first < count; first += 32 * warps * kBatch) {
-    Inputs::Raw raw[kBatch];
+    typename Source::Raw raw[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
       const int i = first + 32 * warps * j + threadIdx.x % 32;
@@ -214,7 +221,20 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
         max_over_lanes(x.peak_bits(block.token_row(token), first, 256 * parts), 32);
     if (lane == 0) atomicMax(block.peaks() + token, peak);
   }
-  ptx::sync_warps(2, warps);
+  ptx::sync_warps(kPeaksBarrier, warps);
+}
+
+// A norm's scales are needed only at the very end, so the loaders find them once they are done.
+__device__ __forceinline__ void find_norm_scales(const Block& block, const NormedInputs& x,
+                                                 int turn) {
+  const Geometry& g = block.geometry;
+#pragma unroll 1
+  for (int token = turn; token < block.tokens; token += g.loaders) {
+    const float scale = x.token_scale(token);
+    if (threadIdx.x % 32 == 0) block.peaks()[token] = __float_as_uint(scale);
+  }
+  __syncwarp();
+  ptx::arrive_warps(kPeaksBarrier, g.loaders + g.consumers());
 }
 
 // Per-channel weights get scales that come to 1, which spares the consumers a branch.
@@ -232,9 +252,9 @@ __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
 }
 
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
-template <class Decoder, class Encoder, bool kExact>
-__device__ __forceinline__ void load_inputs_and_scales(const Block& block, int turn,
-                                                       int encoded_steps) {
+template <class Decoder, class Encoder, bool kExact, class Source>
+__device__ __forceinline__ void load_inputs_and_scales(const Block& block, const Source& x,
+                                                       int turn, int encoded_steps) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
   const int turns = block.geometry.loaders;
@@ -245,7 +265,10 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
     const int k = block.first_input(step), stage = block.stage(ring.slot);
     if (step >= ring.depth) ring.wait_empty();
     if constexpr (!kExact) {
-      if (w.group_scales || w.zeros) copy_groups<Decoder>(block, k, block.address(stage));
+#pragma unroll 1
+      for (int side = 0; side < 1 << block.log_sides; ++side) {
+        if (w.group_scales || w.zeros) copy_groups<Decoder>(block, side, k, block.address(stage));
+      }
       if (!w.group_scales && step < ring.depth) fill_scales<Decoder>(block, block.shared + stage);
     }
     uint32_t bulk_bytes = 0;
@@ -259,7 +282,7 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, int t
         copy_input_scales(block, k, block.address(stage + layout.x_scales));
       }
     } else if (step >= encoded_steps) {
-      encode_inputs<Encoder>(block, step, 1, ring.slot, 0, 1);
+      encode_inputs<Encoder>(block, x, step, 1, ring.slot, 0, 1);
     }
     hand_over(ring, bulk_bytes);
     ring.advance(turns);

@@ -43,16 +43,19 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
   const bool encodes = plan.encodes_inputs;
   decode::Geometry g{};
   g.log_spans = plan.span == Span::kTiny ? 3 : plan.span == Span::kSmall ? 2 : 0;
+  g.log_sides = work.gated;
   const int n_tiles = ceil_div(work.n, kTileN);
   const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
-  choose_slices(g, n_tiles * (work.ragged ? std::min(work.stack, kUsualExperts) : 1), work.k,
-                narrow, device.architecture);
+  const int64_t matrices = work.ragged ? std::min(work.stack, kUsualExperts) : 1 << g.log_sides;
+  choose_slices(g, n_tiles * matrices, work.k, narrow, device.architecture);
 
   // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
-  const int64_t clusters = std::max(1, device.multiprocessors >> g.log_cluster);
+  // Each further part may end in a cluster that is not full.
+  const int64_t clusters = std::max(1, (device.multiprocessors >> g.log_cluster) - work.parts + 1);
   const int64_t batches = std::max<int64_t>(1, work.batches(decode::kMaxTokens));
   const int64_t rows_per_sm = ceil_div(batches * n_tiles, clusters);
-  const int max_rows = (decode::kMaxWarps - 1 - kMaxLoaders) >> g.log_local_slices();
+  const int max_rows =
+      (decode::kMaxWarps - 1 - kMaxLoaders) >> (g.log_sides + g.log_local_slices());
   g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
 
   const int64_t tokens = work.tokens_per_matrix();
@@ -66,9 +69,9 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
                                         : std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
 
   // While x is small, several blocks on a multiprocessor do better: they drift out of step.
-  for (int parts = 4; parts > 1 && tokens <= 2 && !encodes && !narrow; --parts) {
-    if (g.rows % parts == 0 && g.consumers() >= 4 * parts) {
-      g.rows /= parts;
+  for (int blocks = 4; blocks > 1 && tokens <= 2 && !encodes && !narrow; --blocks) {
+    if (g.rows % blocks == 0 && g.consumers() >= 4 * blocks) {
+      g.rows /= blocks;
       break;
     }
   }

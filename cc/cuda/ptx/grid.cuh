@@ -59,6 +59,17 @@ __device__ __forceinline__ void arrive_warps(int id, int warps) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
+// Whether this is the last of `expected` arrivals at a counter in global memory, which is then back
+// at 0. The last to arrive sees what the others wrote before.
+__device__ __forceinline__ bool count_arrival(uint32_t* counter, uint32_t expected) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return before == expected - 1;
+}
+
 // sm_90: lets the next kernel start early, if its launch allows that.
 __device__ __forceinline__ void let_next_kernel_start() {
   if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;");

@@ -64,6 +64,14 @@ __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[2], uint32_t 
                : "memory");
 }
 
+// As load_matrices, but each is transposed, as 8 by 8 elements of 16 bits.
+__device__ __forceinline__ void load_transposed(uint32_t (&matrices)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(row)
+               : "memory");
+}
+
 __device__ __forceinline__ void store_if(bool condition, void* target, uint32_t word) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2;}" ::"r"(int(condition)),
@@ -84,6 +92,13 @@ __device__ __forceinline__ void prefetch_to_l1(const void* source) {
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Likewise, for 4 bytes.
+__device__ __forceinline__ void copy_word_async(uint32_t target, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 4 : 0)
                : "memory");
 }
 

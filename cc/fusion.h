@@ -1,0 +1,35 @@
+// A validated call that does the work of several matmuls, and of the small operations around them.
+#pragma once
+
+#include "problem.h"
+
+namespace jaxq {
+
+constexpr int kMaxParts = 3;
+
+enum class Gate : int32_t { kNone, kSilu, kGelu, kGeluTanh };
+
+constexpr const char* kGateNames[] = {"none", "silu", "gelu", "gelu_tanh"};
+
+// x / sqrt(mean(x^2) + epsilon) * (gain + gain_offset), for each token.
+struct Norm {
+  const void* gain;  // [k], or null if there is no norm.
+  DType gain_dtype;
+  float gain_offset, epsilon;
+};
+
+// Each part multiplies norm(x) by its own weights, and writes its own result. With a gate there are
+// two parts and one result: gate(first) * second. A lone result may have a residual added to it.
+//
+// The parts share a bfloat16 x, their format and their group size, and have no stack. A part may be
+// a range of a matrix's channels: its n then counts those, and its n_tiles the whole matrix's.
+struct FusedMatmul {
+  Matmul parts[kMaxParts];
+  int count;
+  Gate gate;
+  Norm norm;
+  const void* residual;  // As the result, or null.
+  DType residual_dtype;
+};
+
+}  // namespace jaxq
