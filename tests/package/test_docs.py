@@ -1,12 +1,20 @@
 """Runs the Python of each page, block after block, as a reader would."""
 
+import importlib.util
 import pathlib
 import re
 
+import jax
 import numpy as np
 import pytest
 
+import jaxq.linen
+import jaxq.nnx
+from jaxq._src.formats import FORMATS
+
 ROOT = pathlib.Path(__file__).parents[2]
+# The `test` extra lacks these libraries, so their blocks run only where they are installed.
+UNPINNED_IMPORTS = re.compile(r"^import (keras|haiku)", re.MULTILINE)
 
 
 def blocks_of(page):
@@ -16,7 +24,8 @@ def blocks_of(page):
 def run(page):
     names = {"__name__": "__main__"}
     for number, block in enumerate(blocks_of(page), 1):
-        exec(compile(block, f"{page.name}, block {number}", "exec"), names)
+        if all(map(importlib.util.find_spec, UNPINNED_IMPORTS.findall(block))):
+            exec(compile(block, f"{page.name}, block {number}", "exec"), names)
     return names
 
 
@@ -28,11 +37,13 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 )
 def test_a_page_runs_without_errors_or_warnings(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
     for package in re.findall(
         r"^import (equinox|gguf|orbax\.checkpoint)", "".join(blocks_of(page)), re.MULTILINE
     ):
         pytest.importorskip(package)
-    assert "jaxq" in run(page)
+    with jax.numpy_rank_promotion("allow"):  # JAX's default, which conftest.py changes.
+        assert "jaxq" in run(page)
 
 
 def test_the_readme_quantizes_a_model():
@@ -52,3 +63,28 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors_of(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in PAGES if f"](docs/{page.name}) |" not in readme] == []
+
+
+def test_the_reference_has_every_public_name_and_format():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    modules = jaxq, jaxq.io, jaxq.nnx, jaxq.linen, jaxq.sharding, jaxq.export
+    names = [*FORMATS, *(name for module in modules for name in module.__all__)]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`.]", reference)] == []
+
+
+def test_files_that_are_named_exist():
+    """Pages that the code names, and programs and tests that the pages name."""
+    folders = "jaxq", "cc", "cmake", "benchmarks", "examples", "tests"
+    code = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
+    code = [path for path in code if path.suffix in (".py", ".h", ".cc", ".cu", ".cuh", ".cmake")]
+    for path in (ROOT / "README.md", *PAGES, *code):
+        kinds = (
+            rf"\b(?:{'|'.join(folders)})/[\w/]+\.\w+" if path.suffix == ".md" else r"docs/[\w-]+\.md"
+        )
+        for name in re.findall(kinds, path.read_text(encoding="utf-8")):
+            assert (ROOT / name).exists(), f"{path} names {name}"

@@ -1,1 +1,1 @@
-"""Quantization that is fitted to sample inputs. docs/calibration.md explains the method."""
+"""Quantization that is fitted to sample inputs. docs/accuracy.md explains the method."""
