@@ -8,15 +8,16 @@ namespace {
 using cuda::cached::CacheFormat;
 using cuda::cached::Problem;
 
+// bfloat16 and fp8 are stored as their bits, since XLA on a CPU cannot update them in place.
 CacheFormat cache_format(ffi::DataType dtype) {
   switch (dtype) {
-    case ffi::BF16:
+    case ffi::U16:
       return CacheFormat::kBF16;
     case ffi::F16:
       return CacheFormat::kF16;
     case ffi::S8:
       return CacheFormat::kInt8;
-    case ffi::F8E4M3FN:
+    case ffi::U8:
       return CacheFormat::kFp8;
     default:
       throw std::invalid_argument("the cache must be bfloat16, float16, int8 or fp8");
