@@ -1,7 +1,8 @@
 """Microseconds for a block, Llama-3-8B's four matmuls, on a GPU: jaxq beside its peers.
 
-A case is `contender:weights` or `contender:weights:activations`, such as `jaxq:int4`. The peers
-are optional: `pip install qwix humming-kernels`. docs/performance.md describes the method.
+A case is `contender:weights` or `contender:weights:activations`, such as `jaxq:int4`, or
+`jaxq:int4/32z` for groups of 32 with zeros. The peers are optional:
+`pip install qwix humming-kernels`. docs/performance.md describes the method.
 """
 
 import argparse

@@ -24,12 +24,17 @@ def make_contender(case: Case) -> tuple[Callable[[jax.Array], Any], Layer]:
         import qwix
 
         tiles = {0: case.group_size} if case.group_size else None
-        dtype = jnp.dtype(case.weights)
+        dtype = jnp.dtype(case.format)
         return (lambda w: qwix.quantize(w, dtype, channelwise_axes=[1], tiled_axes=tiles)), qwix.dot
 
     import jaxq
 
-    quantize = functools.partial(jaxq.quantize, format=case.weights)
+    quantize = functools.partial(
+        jaxq.quantize,
+        format=case.format,
+        group_size=case.group_size or -1,
+        symmetric=not case.has_zeros,
+    )
     if case.contender == "floor":
         return (lambda w: jax.random.bits(jax.random.key(0), floor_shape(quantize(w)))), read_only
     return quantize, functools.partial(jaxq.matmul, activations=case.activations)

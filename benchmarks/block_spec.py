@@ -1,6 +1,7 @@
 """What a block is, for every benchmark that times one."""
 
 import argparse
+import re
 from typing import NamedTuple
 
 # (K, N) of Llama-3-8B's fused qkv, output, fused gate and up, and down projections.
@@ -10,6 +11,10 @@ PASSES = 8
 SETTLING_SECONDS = 0.15
 CONTENDERS = ("jax", "jaxq", "qwix", "humming", "floor")
 
+# Of the formats whose groups are not of 128. None stands for a scale per channel.
+GROUP_SIZES = {"int8": None, "fp8": None, "nf4": 64, "lut4": 32, "mxfp4": 32, "nvfp4": 16}
+WEIGHTS = re.compile(r"\w+(/\d+z?)?")
+
 
 def count_blocks(m: int) -> int:
     """How many blocks of distinct weights are chained: always far more than the L2 holds."""
@@ -18,22 +23,34 @@ def count_blocks(m: int) -> int:
 
 class Case(NamedTuple):
     contender: str
-    weights: str
+    weights: str  # A format, or one like "int4/32z": in groups of 32, with zeros.
     activations: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Case":
         parts = text.split(":")
-        if len(parts) not in (2, 3) or parts[0] not in CONTENDERS:
+        if (
+            len(parts) not in (2, 3)
+            or parts[0] not in CONTENDERS
+            or not WEIGHTS.fullmatch(parts[1])
+        ):
             raise argparse.ArgumentTypeError(
                 f"{text!r} is not contender:weights[:activations] with one of {CONTENDERS}"
             )
         return cls(*parts)
 
     @property
+    def format(self) -> str:
+        return self.weights.partition("/")[0]
+
+    @property
     def group_size(self) -> int | None:
-        """8-bit weights are scaled per channel, and narrower ones in groups of 128."""
-        return None if self.weights in ("int8", "fp8") else 128
+        given = self.weights.partition("/")[2].removesuffix("z")
+        return int(given) if given else GROUP_SIZES.get(self.format, 128)
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.weights.endswith("z")
 
     def __str__(self) -> str:
         return ":".join(filter(None, self))
