@@ -13,6 +13,8 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import shard
 from jaxq._src.io.own.checkpoint import load, save
 from jaxq._src.ops.attention.api import dot_product_attention
+from jaxq._src.ops.cached.api import cached_attention
+from jaxq._src.ops.cached.cache import KVCache
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
 from jaxq._src.ops.override import use_kernel
@@ -21,8 +23,10 @@ from jaxq._src.quantize.fake import fake_quantize
 from jaxq._src.quantize.rounding import quantize
 
 __all__ = [
+    "KVCache",
     "QArray",
     "accelerate",
+    "cached_attention",
     "concatenate",
     "dequantize",
     "dot_product_attention",

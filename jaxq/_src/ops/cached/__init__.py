@@ -1,0 +1,1 @@
+"""Attention over a cache of keys and values, which it appends to."""
