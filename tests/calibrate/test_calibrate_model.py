@@ -12,6 +12,7 @@ import jaxq
 import jaxq.nnx
 import meshes
 import oracle
+from calibration_checks import assert_close, assert_saw
 from jaxq._src.calibrate import fitting, segments
 
 WIDTH = 32
@@ -51,29 +52,6 @@ def kernel(layer):
 
 def apply(layer, x, index=()):
     return oracle.float64(x) @ kernel(layer)[index] + oracle.float64(layer.bias[...])[index]
-
-
-def assert_close(actual, expected, tolerance=3e-3):
-    """The default allows for a GPU's TF32 in the model's own matmuls."""
-    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
-
-
-def assert_saw(hessian, *inputs):
-    rows = oracle.float64(np.concatenate(inputs))
-    assert_close(hessian, rows.T @ rows)
-
-
-@pytest.fixture
-def hessians(monkeypatch):
-    """Those of the matrices that have been solved, by name."""
-    seen, solve = {}, fitting.Fitter._solve
-
-    def record(self, matrix, *args):
-        seen[matrix.name] = oracle.float64(matrix.moments.hessian)
-        solve(self, matrix, *args)
-
-    monkeypatch.setattr(fitting.Fitter, "_solve", record)
-    return seen
 
 
 def block(x, layer):

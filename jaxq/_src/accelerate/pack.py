@@ -1,4 +1,4 @@
-"""`pack`: quantizes the parameters that a function multiplies or looks up."""
+"""Chooses which of a function's parameters to pack, and packs them."""
 
 import math
 import sys
@@ -16,65 +16,19 @@ from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.accelerate.leaves import Packed, flatten
 from jaxq._src.accelerate.packing import (
     Destination,
-    check_destination,
     find_sharding,
     pack_kernel_quietly,
     place,
 )
 from jaxq._src.accelerate.plan import Keep, Pack
-from jaxq._src.accelerate.reporting import report
 from jaxq._src.accelerate.summary import warn_of_low_bits
 from jaxq._src.accelerate.survey import Finding, Survey, tie_of
 from jaxq._src.array.qarray import QArray
 from jaxq._src.quantize.patterns import Patterns
-from jaxq._src.quantize.rules import Policy, Rule, Scheme, Weight
+from jaxq._src.quantize.rules import Policy, Weight
 from jaxq._src.runtime.meshes import known_sharding
 
 Tree = TypeVar("Tree")
-
-
-def pack(
-    fn: Callable[..., Any],
-    params: Tree,
-    *args: Any,
-    format: str = "int4",
-    group_size: int | None = None,
-    symmetric: bool = True,
-    activations: str | None = None,
-    rules: Mapping[str, Rule] | None = None,
-    embeddings: Rule = "int8",
-    trainable: bool = False,
-    device: Destination = None,
-    verbose: bool = False,
-) -> Tree:
-    """A copy of `params` in which the matrices of `fn(params, *args)` are packed, for `accelerate`.
-
-    Each leaf that is multiplied or looked up is packed along the axes that are contracted. Norms,
-    biases, convolutions, routers and tiny matrices stay float, unless a rule says otherwise.
-
-    Args:
-        fn: a pure function, from any library. It is traced, and not run.
-        params: any pytree. Its arrays may be NumPy's, or abstract.
-        args: sample arguments. Their arrays may be abstract, and other values stay as they are.
-        format: as in `quantize`, and so are `group_size` and `symmetric`.
-        activations: as in `matmul`. A table's tied head takes them only from its own rule.
-        rules: maps glob patterns over paths, such as "layers/0/down", to a format, to None for
-            float, or to a dict with any of "format", "group_size", "symmetric" and "activations".
-            The first match wins. A pattern that matches no leaf is an error.
-        embeddings: the rule for the tables that `rules` does not match.
-        trainable: keep the float weights, which `accelerate` then rounds on every call, with a
-            straight-through gradient. Calling `pack` on them after training packs them.
-        device: a device for the whole result, or a mesh to shard it over by Flax's annotations.
-            By default each leaf's result is where the leaf is, with its sharding.
-        verbose: print the `report`.
-    """
-    policy = Policy(Scheme.create(format, group_size, symmetric, activations), rules, embeddings)
-    check_destination(device)
-    plan = plan_tree(fn, params, args, policy)
-    packed = make_trainable(params, plan) if trainable else pack_leaves(params, plan, {}, device)
-    if verbose:
-        print(report(fn, packed, *args))
-    return packed
 
 
 def plan_tree(

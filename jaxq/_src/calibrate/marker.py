@@ -1,23 +1,50 @@
-"""A matmul that can be found again in a jaxpr, with the numbers of the matrices that it reads."""
+"""Matrices whose products can be found again in a jaxpr, with the numbers of those they read."""
 
-import math
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jax.typing import DTypeLike
+from jax.interpreters import ad, mlir
 
-NO_MATRIX = -1  # The number in a branch that is not taken.
+from jaxq._src.accelerate.matrices import Matrices
+from jaxq._src.ops.ragged.groups import as_group_sizes, experts_of_rows
 
+NO_MATRIX = -1  # The number in a branch that is not taken, and after a ragged dot's last group.
+
+# Takes x [*slots, *tokens, K], the matrices' numbers [*slots], and the product with their floats.
+# It gives that product, which so stands wherever calibration cannot pause, as in a `while_loop`.
 marked_p = Primitive("jaxq_calibrated_matmul")
 
 
-def marked_matmul(x: jax.Array, w: jax.Array, numbers: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """[*batch, *tokens, K] @ [*batch, K, N], where `numbers` is int32 [*batch]."""
-    y: jax.Array = marked_p.bind(x, w, numbers, dtype=jnp.dtype(dtype))
-    return y
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MarkedMatrices(Matrices):
+    weights: jax.Array  # [*stack, K, N]
+    numbers: jax.Array  # int32 [*stack]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weights.shape
+
+    def matmul(self, x: jax.Array, out_dtype: np.dtype) -> jax.Array:
+        floats = jnp.matmul(x, self.weights.astype(x.dtype), preferred_element_type=out_dtype)
+        y: jax.Array = marked_p.bind(x, self.numbers, floats, is_ragged=False)
+        return y
+
+    def ragged_dot(
+        self, x: jax.Array, sizes: jax.Array, out_dtype: np.dtype, precision: Any
+    ) -> jax.Array:
+        floats = jax.lax.ragged_dot(x, self.weights.astype(x.dtype), sizes, precision, out_dtype)
+        experts = experts_of_rows(as_group_sizes(sizes, len(self.numbers)), len(x))
+        numbers = jnp.take(self.numbers, experts, mode="fill", fill_value=NO_MATRIX)
+        y: jax.Array = marked_p.bind(x, numbers, floats, is_ragged=True)
+        return y
+
+    def dequantize(self, dtype: np.dtype) -> jax.Array:
+        return self.weights.astype(dtype)
 
 
 def replicate(array: jax.Array) -> jax.Array:
@@ -29,31 +56,11 @@ def replicate(array: jax.Array) -> jax.Array:
     return whole
 
 
-def _multiply(x: jax.Array, w: jax.Array, numbers: jax.Array, *, dtype: DTypeLike) -> jax.Array:
-    """What runs where calibration cannot pause, such as in a `while_loop`."""
-    tokens = math.prod(x.shape[numbers.ndim : -1])
-    y = jnp.matmul(x.reshape(*numbers.shape, tokens, x.shape[-1]), w, preferred_element_type=dtype)
-    return y.reshape(*x.shape[:-1], w.shape[-1])
+def _last(x: Any, numbers: Any, floats: Any, *, is_ragged: bool) -> Any:
+    return floats
 
 
-def _abstract_eval(x: Any, w: Any, numbers: Any, *, dtype: DTypeLike) -> Any:
-    return x.update(shape=(*x.shape[:-1], w.shape[-1]), dtype=dtype, weak_type=False)
-
-
-def _batch(
-    operands: tuple[jax.Array, ...], axes: tuple[Any, ...], *, dtype: DTypeLike
-) -> tuple[jax.Array, int]:
-    x, w, numbers = operands
-    if axes[1] is None and axes[2] is None:  # More tokens for the same matrices.
-        x = jnp.moveaxis(x, axes[0], numbers.ndim)
-        return marked_matmul(x, w, numbers, dtype), numbers.ndim
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(operand.shape[axis] for operand, axis in pairs if axis is not None)
-    x, w, numbers = (batching.bdim_at_front(operand, axis, size) for operand, axis in pairs)
-    return marked_matmul(x, w, numbers, dtype), 0
-
-
-marked_p.def_impl(_multiply)
-marked_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(marked_p, mlir.lower_fun(_multiply, multiple_results=False))
-batching.primitive_batchers[marked_p] = _batch
+marked_p.def_impl(_last)
+marked_p.def_abstract_eval(_last)
+mlir.register_lowering(marked_p, mlir.lower_fun(_last, multiple_results=False))
+ad.defjvp(marked_p, None, None, lambda tangent, *_, **__: tangent)

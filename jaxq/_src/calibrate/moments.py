@@ -28,7 +28,7 @@ _dot = functools.partial(jnp.matmul, precision="highest")
 @functools.partial(jax.jit, static_argnames=("k", "scheme"))
 def as_multiplied(x: jax.Array, k: int, scheme: Scheme) -> jax.Array:
     """float32 [tokens, K], rounded as `matmul` rounds activations."""
-    x = x.reshape(-1, k).astype(jnp.float32)
+    x = replicate(x).reshape(-1, k).astype(jnp.float32)
     if scheme.activations is None:
         return x
     length = k if scheme.group_size == PER_CHANNEL else scheme.group_size

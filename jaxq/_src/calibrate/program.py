@@ -2,17 +2,28 @@
 
 import collections
 import dataclasses
-import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
+from jaxq._src.accelerate.jaxprs import variables
 from jaxq._src.calibrate.marker import marked_p
-from jaxq._src.calibrate.segments import Compiled, Compiler
+from jaxq._src.calibrate.segments import Compiled, Compiler, is_index
 
 # These leave every element as it is, and in its row-major place.
-_TRANSPARENT = ("reshape", "convert_element_type", "sharding_constraint", "name")
+_TRANSPARENT = (
+    *("reshape", "squeeze", "broadcast_in_dim", "convert_element_type"),
+    *("sharding_constraint", "reshard", "name"),
+)
+
+
+class Residual(NamedTuple):
+    """What a matmul's result is added to, where that is its only use."""
+
+    var: Var
+    # The transposes between the two, each as its result's shape and its permutation.
+    transposes: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,11 +33,12 @@ class Call:
     x: Var
     numbers: Var
     y: Var
-    residual: Var | None  # What y is added to, if that is its only use.
+    is_ragged: bool
+    residual: Residual | None
 
     @property
     def reads(self) -> set[Var]:
-        return {self.x, self.numbers, self.residual or self.x}
+        return {self.x, self.numbers, self.residual.var if self.residual else self.x}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +60,7 @@ def cut_into_steps(jaxpr: Any, compiler: Compiler) -> list[Step]:
         wanted = (live - {call.y}) | call.reads
         eqns = _needed(pending, wanted)
         defined = [var for eqn in eqns for var in eqn.outvars]
-        reads = dict.fromkeys(var for eqn in eqns for var in _variables(eqn.invars))
+        reads = dict.fromkeys(var for eqn in eqns for var in variables(eqn.invars))
         local = set(defined)
         inputs = [var for var in reads if var not in local]
         outputs = [var for var in defined if var in wanted]
@@ -57,16 +69,21 @@ def cut_into_steps(jaxpr: Any, compiler: Compiler) -> list[Step]:
     return steps[::-1]
 
 
-def count_uses(jaxpr: Any, numbers: Iterable[Var]) -> collections.Counter[Var]:
-    """For inputs that hold matrices' numbers: how many of them the calls read, at most."""
-    sources = {var: {var} for var in numbers}
-    uses: collections.Counter[Var] = collections.Counter()
+def count_uses(jaxpr: Any, stacks: Mapping[Any, int]) -> collections.Counter[int]:
+    """How many matrices of each stack the calls read, at most, summed over the calls.
+
+    `stacks` has a key for the stack of each input that holds matrices' numbers.
+    """
+    # How many different numbers of each stack a value can hold.
+    bounds = {var: {key: var.aval.size} for var, key in stacks.items()}
+    uses: collections.Counter[int] = collections.Counter()
     for eqn in jaxpr.eqns:
         if eqn.primitive is marked_p:
-            read = eqn.invars[2]
-            uses.update(dict.fromkeys(sources.get(read, ()), math.prod(read.aval.shape)))
-        elif found := {root for var in _variables(eqn.invars) for root in sources.get(var, ())}:
-            sources.update(dict.fromkeys(eqn.outvars, found))
+            uses.update(bounds.get(eqn.invars[1]))
+        elif found := [bounds[var] for var in variables(eqn.invars) if var in bounds]:
+            total = sum(map(collections.Counter, found), collections.Counter())
+            for var in filter(is_index, eqn.outvars):
+                bounds[var] = {key: min(count, var.aval.size) for key, count in total.items()}
     return uses
 
 
@@ -78,9 +95,9 @@ def _schedule(jaxpr: Any) -> list[tuple[list[JaxprEqn], Call]]:
     """
     users = collections.defaultdict(list)
     for eqn in jaxpr.eqns:
-        for var in _variables(eqn.invars):
+        for var in variables(eqn.invars):
             users[var].append(eqn)
-    for var in _variables(jaxpr.outvars):
+    for var in variables(jaxpr.outvars):
         users[var].append(None)
 
     schedule = []
@@ -89,8 +106,8 @@ def _schedule(jaxpr: Any) -> list[tuple[list[JaxprEqn], Call]]:
     pending: list[JaxprEqn] = []
     for eqn in jaxpr.eqns:
         if eqn.primitive is marked_p:
-            (x, _, numbers), (y,) = eqn.invars, eqn.outvars
-            call = Call(x, numbers, y, _find_residual(y, users, known))
+            (x, numbers, _), (y,) = eqn.invars, eqn.outvars
+            call = Call(x, numbers, y, eqn.params["is_ragged"], _find_residual(y, users, known))
             results = {var for other in pending for var in other.outvars} & activations
             eqns = _needed(pending, call.reads | results)
             schedule.append((eqns, call))
@@ -98,24 +115,30 @@ def _schedule(jaxpr: Any) -> list[tuple[list[JaxprEqn], Call]]:
             pending = [other for other in pending if id(other) not in done]
         else:
             pending.append(eqn)
-        if eqn.primitive is marked_p or not activations.isdisjoint(_variables(eqn.invars)):
+        if eqn.primitive is marked_p or not activations.isdisjoint(variables(eqn.invars)):
             activations.update(eqn.outvars)
         known.update(eqn.outvars)
     return schedule
 
 
-def _find_residual(y: Any, users: dict[Var, list[Any]], known: set[Var]) -> Any:
-    """A `known` value that is added to y before anything else reads it, or None."""
-    size = y.aval.size
+def _find_residual(y: Any, users: dict[Var, list[Any]], known: set[Var]) -> Residual | None:
+    """A `known` value that is added to y before anything else reads it."""
+    size, transposes = y.aval.size, []
     while len(users[y]) == 1 and (eqn := users[y][0]) and eqn.outvars[0].aval.size == size:
         if eqn.primitive.name == "add":
-            for other in _variables(eqn.invars):
+            for other in variables(eqn.invars):
                 if other is not y and other in known and other.aval.size == size:
-                    return other
-        elif eqn.primitive.name not in _TRANSPARENT or eqn.params.get("dimensions"):
+                    return Residual(other, tuple(transposes))
+        elif eqn.primitive.name == "transpose":
+            transposes.append((eqn.outvars[0].aval.shape, eqn.params["permutation"]))
+        elif eqn.primitive.name not in _TRANSPARENT or _reorders(eqn):
             break
         y = eqn.outvars[0]
     return None
+
+
+def _reorders(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
 
 
 def _needed(eqns: list[JaxprEqn], wanted: set[Var]) -> list[JaxprEqn]:
@@ -123,9 +146,5 @@ def _needed(eqns: list[JaxprEqn], wanted: set[Var]) -> list[JaxprEqn]:
     for eqn in reversed(eqns):
         if eqn.effects or not wanted.isdisjoint(eqn.outvars):
             needed.append(eqn)
-            wanted.update(_variables(eqn.invars))
+            wanted.update(variables(eqn.invars))
     return needed[::-1]
-
-
-def _variables(atoms: Iterable[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]

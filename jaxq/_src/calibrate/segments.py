@@ -7,9 +7,13 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.calibrate.inline import CALLS, bind, open_jaxpr, read
+from jaxq._src.accelerate.jaxprs import CALLS, bind, open_jaxpr, read, variables
 
-Compiled = Callable[..., list[jax.Array]]
+Arrays = list[jax.Array]
+# From the inputs, and the decisions to follow if any, to the outputs and the decisions made.
+Compiled = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
+
+_INDICES = (np.dtype(np.int32), np.dtype(np.int64))
 
 
 class Compiler:
@@ -17,14 +21,29 @@ class Compiler:
         self._functions: dict[Hashable, Compiled] = {}
 
     def compile(self, inputs: list[Var], eqns: list[JaxprEqn], outputs: list[Var]) -> Compiled:
-        def segment(*args: jax.Array) -> list[jax.Array]:
-            values = dict(zip(inputs, args, strict=True))
+        decisions = [var for eqn in eqns for var in _decisions(eqn)]
+
+        def segment(args: Arrays, decided: Arrays) -> tuple[Arrays, Arrays]:
+            values = dict(zip([*inputs, *decisions], [*args, *decided], strict=False))
             for eqn in eqns:
-                values.update(zip(eqn.outvars, bind(eqn, read(values, eqn.invars)), strict=True))
-            return read(values, outputs)
+                results = bind(eqn, read(values, eqn.invars))
+                for var, result in zip(eqn.outvars, results, strict=True):
+                    values.setdefault(var, result)
+            return read(values, outputs), read(values, decisions)
 
         function = jax.jit(segment) if eqns else segment
         return self._functions.setdefault(_describe(inputs, eqns, outputs), function)
+
+
+def _decisions(eqn: JaxprEqn) -> list[Any]:
+    """The indices that it finds from other things than indices, as `top_k` and `argsort` do."""
+    if all(map(is_index, variables(eqn.invars))):
+        return []
+    return list(filter(is_index, eqn.outvars))
+
+
+def is_index(var: Any) -> bool:
+    return getattr(var.aval, "dtype", None) in _INDICES
 
 
 def _describe(

@@ -1,21 +1,28 @@
-"""Starts a run for each batch, tracing the model once for each shape of batch."""
+"""Starts a run for each batch, tracing the function once for each shape of batch."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jaxq._src.calibrate.inline import inline, open_jaxpr
+from jaxq._src.accelerate.jaxprs import open_jaxpr
+from jaxq._src.accelerate.kernels import PackedKernel
+from jaxq._src.accelerate.running import accelerate
+from jaxq._src.calibrate.inline import Inliner
+from jaxq._src.calibrate.marker import MarkedMatrices, replicate
 from jaxq._src.calibrate.program import Step, count_uses, cut_into_steps
 from jaxq._src.calibrate.run import Pair, Run
 from jaxq._src.calibrate.segments import Compiler
+from jaxq._src.ops.contraction import Folding
+
+Batch = tuple[Any, ...]  # The function's arguments after the parameters.
 
 
-def read_batches(batches: Iterable[Any]) -> list[tuple[Any, ...]]:
-    """The model's arguments for each batch."""
+def read_batches(batches: Iterable[Any]) -> list[Batch]:
     if isinstance(batches, str | bytes | Mapping) or not isinstance(batches, Iterable):
         raise TypeError(
             "calibration must be an iterable of batches, each the model's input or a tuple of its "
@@ -34,59 +41,87 @@ def read_batches(batches: Iterable[Any]) -> list[tuple[Any, ...]]:
     return inputs
 
 
-class MarkedModel:
-    """A model with marked layers. `leaves` is its state, and `numbers` the layers' among them."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Marked:
+    """Stands among the parameters for a leaf whose products calibration pauses at."""
 
-    def __init__(self, model: Any, leaves: list[Pair], numbers: Sequence[jax.Array]) -> None:
-        self._graph, state = nnx.split(model, graph=True)
-        self._structure: Any = jax.tree.structure(state)
-        self._leaves = leaves
-        self._numbers = {id(array) for array in numbers}
+    weights: Any
+    numbers: jax.Array  # Its matrices' places among all the model's, in the shape of their stack.
+    folding: Folding = dataclasses.field(metadata={"static": True})
+
+    def as_kernel(self) -> PackedKernel:
+        matrices: Any = MarkedMatrices(self.folding.fold(replicate(self.weights)), self.numbers)
+        return PackedKernel(matrices, self.folding, self.weights.dtype, None)
+
+
+class MarkedFunction:
+    """`fn(params, *batch)`, for the float model's parameters and for the quantized one's."""
+
+    def __init__(self, fn: Callable[..., Any], params: Pair) -> None:
+        self._fn, self._params = fn, params.exact
+        self._leaves = list(map(Pair, *map(_arrays, params)))
         self._compiler = Compiler()
         self._programs: dict[Hashable, tuple[Any, list[Step]]] = {}
-        self.reused: set[int] = set()  # The ids of those `numbers` that a batch reads repeatedly.
+        self.reused: set[int] = set()  # The ids of the `numbers` that a batch reads repeatedly.
 
-    def start(self, inputs: tuple[Any, ...]) -> Run:
-        leaves, structure = jax.tree.flatten(inputs)
-        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    def start(self, batch: Batch) -> Run:
+        leaves, structure = jax.tree.flatten(batch)
         key = structure, tuple(map(_describe, leaves))
         if key not in self._programs:
-            self._programs[key] = self._trace(leaves, structure, arrays)
+            self._programs[key] = self._trace(batch)
         flat, steps = self._programs[key]
         jaxpr, consts = open_jaxpr(flat)
-        pairs = [*(Pair(c, c) for c in consts), *self._leaves, *(Pair(a, a) for a in arrays)]
+        pairs = [*map(Pair, consts, consts), *self._leaves, *(Pair(a, a) for a in _arrays(batch))]
         return Run(steps, dict(zip([*jaxpr.constvars, *jaxpr.invars], pairs, strict=True)))
 
-    def _trace(
-        self, leaves: list[Any], structure: Any, arrays: list[jax.Array]
-    ) -> tuple[Any, list[Step]]:
-        def forward(state: list[jax.Array], traced: list[jax.Array]) -> list[jax.Array]:
-            rest = iter(traced)
-            inputs = (next(rest) if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-            model = nnx.merge(self._graph, self._structure.unflatten(state))
-            outputs = jax.tree.leaves(model(*structure.unflatten(inputs)))
-            return [leaf for leaf in outputs if isinstance(leaf, jax.Array)]
+    def _trace(self, batch: Batch) -> tuple[Any, list[Step]]:
+        arguments = self._params, *batch
 
-        state = [pair.exact for pair in self._leaves]
+        def forward(*traced: jax.Array) -> list[Any]:
+            rest = iter(traced)
+            given = jax.tree.map(lambda leaf: next(rest) if _is_array(leaf) else leaf, arguments)
+            given = jax.tree.map(
+                lambda leaf: leaf.as_kernel() if _is_marked(leaf) else leaf,
+                given,
+                is_leaf=_is_marked,
+            )
+            return _arrays(accelerate(self._fn)(*given))
+
+        arrays = _arrays(arguments)
         try:
-            nested = jax.make_jaxpr(forward)(state, arrays)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "the packed leaf")  # These are floats as yet.
+                nested = jax.make_jaxpr(forward)(*arrays)
         except Exception as error:
-            shapes = ", ".join(str(jax.typeof(array)) for array in arrays) or "no arrays"
-            error.add_note(f"Calibration was tracing model(*batch), for a batch of {shapes}.")
+            shapes = ", ".join(str(jax.typeof(array)) for array in _arrays(batch)) or "no arrays"
+            error.add_note(f"Calibration was tracing the model, for a batch of {shapes}.")
             raise
-        flat = jax.make_jaxpr(lambda *args: inline(nested, args))(*state, *arrays)
+        flat = jax.make_jaxpr(lambda *args: Inliner().run(nested, args))(*arrays)
         jaxpr, _ = open_jaxpr(flat)
-        inputs = zip(jaxpr.invars, state, strict=False)
-        numbers = {var: leaf for var, leaf in inputs if id(leaf) in self._numbers}
-        for var, uses in count_uses(jaxpr, numbers).items():
-            if uses > numbers[var].size:
-                self.reused.add(id(numbers[var]))
+        marks = filter(_is_marked, jax.tree.leaves(self._params, _is_marked))
+        sizes = {id(mark.numbers): mark.numbers.size for mark in marks}
+        inputs = zip(jaxpr.invars, map(id, arrays), strict=True)
+        uses = count_uses(jaxpr, {var: key for var, key in inputs if key in sizes})
+        self.reused |= {key for key, count in uses.items() if count > sizes[key]}
         return flat, cut_into_steps(jaxpr, self._compiler)
 
 
-def _describe(leaf: Any) -> Hashable:
+def _is_marked(node: Any) -> bool:
+    return isinstance(node, Marked)
+
+
+def _is_array(leaf: Any) -> bool:
     """Arrays are traced. Anything else, such as a flag, is a constant of the trace."""
-    if isinstance(leaf, jax.Array):
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _arrays(tree: Any) -> list[Any]:
+    return list(filter(_is_array, jax.tree.leaves(tree)))
+
+
+def _describe(leaf: Any) -> Hashable:
+    if _is_array(leaf):
         aval: Hashable = jax.typeof(leaf)
         return aval
     return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)

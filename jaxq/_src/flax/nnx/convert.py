@@ -12,6 +12,7 @@ from jaxq._src.accelerate.packing import Destination, check_destination, pack_ke
 from jaxq._src.accelerate.plan import Pack, plan_layers
 from jaxq._src.accelerate.summary import print_report, warn_of_low_bits, warn_of_surprises
 from jaxq._src.array.qarray import QArray
+from jaxq._src.flax.nnx.calibration import calibrate_model
 from jaxq._src.flax.nnx.install import install, make_trainable
 from jaxq._src.flax.nnx.layers import find_rounding
 from jaxq._src.flax.nnx.survey import KINDS, Site, clone_with_sites
@@ -71,7 +72,7 @@ def quantize_model(
     plan = plan_layers(sites, policy, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES)
     steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
-    ready = {} if calibration is None else _calibrate(model, steps, calibration)
+    ready = {} if calibration is None else calibrate_model(model, steps, calibration)
     packed = {} if trainable else _pack(steps, ready, device)
     kernels = {site: variable.get_value() for site, variable in packed.items()}
     warn_of_low_bits(
@@ -113,23 +114,8 @@ def pack_model(model: Model) -> Model:
     return result
 
 
-def _calibrate(
-    model: Any, steps: dict[Site, Pack], batches: Iterable[Any]
-) -> dict[tuple[Hashable, Pack], QArray]:
-    from jaxq._src.flax.nnx.calibration import (
-        calibrate_model,  # Not at the top: it imports this package.
-    )
-
-    found = calibrate_model(model, {site.paths[0]: step for site, step in steps.items()}, batches)
-    ready: dict[tuple[Hashable, Pack], QArray] = {}
-    for site, step in steps.items():
-        if site.paths[0] in found:
-            ready.setdefault((site.tie, step), found[site.paths[0]])
-    return ready
-
-
 def _pack(
-    steps: dict[Site, Pack], ready: dict[tuple[Hashable, Pack], QArray], device: Destination
+    steps: dict[Site, Pack], ready: dict[Hashable, QArray], device: Destination
 ) -> dict[Site, Packed]:
     """Layers that share a kernel and a plan get one Variable."""
     variables: dict[tuple[Hashable, Pack], Packed] = {}
