@@ -28,8 +28,8 @@ class Dense(Packing):
         shape = tiles.shape[:-1]
         by_lane = tiles.reshape(*shape, self.wide.bits // 4, 32, 4)
         words = [by_lane[..., v // 4, :, v % 4] for v in range(self.wide.bits)]
-        for carrier, place, word, bit in self._moves():
-            words[carrier] |= (words[word] >> bit & self._ones) << place
+        for carrier, place, word, bit in self.moves():
+            words[carrier] |= (words[word] >> bit & self.ones) << place
         return jnp.concatenate(words[: self.bits], axis=-1)
 
     def unpack(self, words: jax.Array) -> jax.Array:
@@ -47,11 +47,11 @@ class Dense(Packing):
         return self._extend_sign(self.wide.unpack_rows(own.swapaxes(-1, -2)))
 
     @property
-    def _ones(self) -> np.uint32:
+    def ones(self) -> np.uint32:
         """The lowest bit of every field."""
         return np.uint32((2**32 - 1) // (2**self.wide.bits - 1))
 
-    def _moves(self) -> Iterator[tuple[int, int, int, int]]:
+    def moves(self) -> Iterator[tuple[int, int, int, int]]:
         """For each spare bit: its word and place in a field, and those of the bit it carries."""
         spare = self.wide.bits - self.bits
         for j in range(self.bits * spare):
@@ -61,8 +61,8 @@ class Dense(Packing):
         """[..., stored word, lane] -> [..., word, lane]. The spare bits stay as they are."""
         words = list(jnp.unstack(stored, axis=-2))
         words += [jnp.zeros_like(words[0])] * (self.wide.bits - self.bits)
-        for carrier, place, word, bit in self._moves():
-            words[word] |= (words[carrier] >> place & self._ones) << bit
+        for carrier, place, word, bit in self.moves():
+            words[word] |= (words[carrier] >> place & self.ones) << bit
         return jnp.stack(words, axis=-2)
 
     def _extend_sign(self, fields: jax.Array) -> jax.Array:

@@ -10,14 +10,14 @@ from jaxq._src.io.mapped_file import MappedFile
 _LARGEST_JSON = 2**27
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    file = MappedFile(path)
+def read_json(file: Path | MappedFile) -> dict[str, Any]:
+    file = file if isinstance(file, MappedFile) else MappedFile(file)
     if file.size > _LARGEST_JSON:
-        raise BadFileError(path, "it is too large for a JSON file of settings")
+        file.fail("it is too large for a JSON file of settings")
     try:
         return parse_object(file.read(0, file.size))
     except ValueError as error:
-        raise BadFileError(path, str(error)) from None
+        raise BadFileError(file.path, str(error)) from None
 
 
 def parse_object(text: str | bytes) -> dict[str, Any]:

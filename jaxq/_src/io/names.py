@@ -5,6 +5,7 @@ from pathlib import Path, PureWindowsPath
 
 from jaxq._src.io.errors import BadFileError, printable
 from jaxq._src.io.json_file import read_json
+from jaxq._src.io.mapped_file import MappedFile
 
 INDEX_SUFFIX = ".index.json"
 # Of transformers, diffusers and Mistral. Where a folder has several, the first is the model.
@@ -37,9 +38,10 @@ def gguf_parts(name: str) -> list[str]:
     return parts if name in parts else [name]
 
 
-def read_index(index: Path) -> dict[str, str]:
+def read_index(file: Path | MappedFile) -> dict[str, str]:
     """The name of the file that holds each tensor."""
-    homes = read_json(index).get("weight_map")
+    index = file.path if isinstance(file, MappedFile) else file
+    homes = read_json(file).get("weight_map")
     if not isinstance(homes, dict) or {type(shard) for shard in homes.values()} != {str}:
         raise BadFileError(index, "its weight_map must map tensors' names to files' names")
     for shard in set(homes.values()):

@@ -6,13 +6,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq._src.array.codes import to_codes
-from jaxq._src.array.packing import pack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats import TERNARY
 from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, pad_axis
 from jaxq._src.formats.ternary import DIGITS_PER_BYTE, join_digits
 from jaxq._src.io.checks import as_size, check_exportable, narrow_scales
-from jaxq._src.io.gguf import blocks as gguf_blocks
+from jaxq._src.io.gguf.tensor_types import PTQ1_0_ID, block_type
 
 _BLOCK_K, _BLOCK_BYTES, _CODE_BYTES = 128, 28, 26
 # A block has three runs of bytes. Digit n of a run's byte m is its weight n * bytes + m.
@@ -37,12 +36,8 @@ def from_ptq1_0(data: ArrayLike, k: int | None = None) -> QArray:
     k = count * _BLOCK_K if k is None else as_size(k, "k")
     if ceil_div(k, _BLOCK_K) != count:
         raise ValueError(f"k={k} needs {ceil_div(k, _BLOCK_K)} blocks a row, but data has {count}")
-    rows = gguf_blocks.ptq1_0(data.reshape(-1, _BLOCK_BYTES))
-    codes, scales = (part.reshape(*data.shape[:-1], -1).mT for part in (rows.codes, rows.scales))
-    if not np.isfinite(scales).all():
-        raise ValueError("data holds a block whose scale is NaN or Inf")
-    qw: QArray = pack(codes[..., :k, :], scales, None, TERNARY, _BLOCK_K)
-    return qw
+    shape = *data.shape[:-1], k
+    return block_type(PTQ1_0_ID).describe(shape, lambda: data).load()
 
 
 def to_ptq1_0(qw: QArray, *, round_scales: bool = False) -> np.ndarray:

@@ -7,7 +7,8 @@ from jaxq._src.io.gguf.file import MAGIC
 from jaxq._src.io.gguf.source import open_gguf
 from jaxq._src.io.hub import locate
 from jaxq._src.io.hugging_face.folder import Shards
-from jaxq._src.io.hugging_face.source import open_hugging_face, read_config
+from jaxq._src.io.hugging_face.settings import read_config
+from jaxq._src.io.hugging_face.source import open_hugging_face
 from jaxq._src.io.mapped_file import MappedFile
 from jaxq._src.io.names import (
     INDEX_SUFFIX,
@@ -18,11 +19,16 @@ from jaxq._src.io.names import (
     is_gguf_name,
 )
 from jaxq._src.io.own.file import OwnFile, is_own_file
+from jaxq._src.io.progress import Report, reporting
 from jaxq._src.io.source import Source, Tensor
 
 
 def read(
-    path_or_name: PathLike, *, revision: str | None = None, token: str | bool | None = None
+    path_or_name: PathLike,
+    *,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    progress: bool | Report | None = None,
 ) -> dict[str, Tensor]:
     """The tensors of a checkpoint, by name. Quantized ones stay packed, and matrices are [K, N].
 
@@ -31,12 +37,21 @@ def read(
             Hugging Face Hub, as `download` takes it. A `Path` is always local.
         revision: the branch, tag or commit of a name on the Hub.
         token: for a gated or private model on the Hub.
+        progress: whether to show on stderr how much has been read; by default, if that is a
+            terminal. Or a function, which gets the bytes read and their total after each tensor.
 
     Raises:
         BadFileError: a file is damaged, or in a layout that jaxq does not know.
         FileNotFoundError: there is nothing of that name.
     """
-    return dict(open_source(path_or_name, revision=revision, token=token))
+    source = open_source(path_or_name, revision=revision, token=token)
+    tensors, done, total = {}, 0, sum(entry.nbytes for entry in source.entries.values())
+    with reporting(progress) as report:
+        for name, entry in source.entries.items():
+            tensors[name] = source[name]
+            done += entry.nbytes
+            report(done, total)
+    return tensors
 
 
 def open_source(

@@ -1,42 +1,23 @@
 """Opens a GGUF file, or all the parts of a split one."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.array.qarray import QArray
-from jaxq._src.array.transform import InputTransform
 from jaxq._src.io.errors import BadFileError, printable
 from jaxq._src.io.gguf.file import GgufFile, Record
 from jaxq._src.io.gguf.hadamard import find_rotations
+from jaxq._src.io.gguf.tensor import Tensor, attach_scales
 from jaxq._src.io.gguf.tensor_types import PLAIN, PQ2_0_ID, Q2_0_ID, BlockType, block_type
 from jaxq._src.io.mapped_file import MappedFile
 from jaxq._src.io.names import gguf_parts
-from jaxq._src.io.repack import Rows, decoding, notice, repack
-from jaxq._src.io.source import Entry, Source
-
-_WEIGHTS_AT_ONCE = 2**20  # Bounds the decoders' temporaries.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Tensor:
-    file: GgufFile
-    record: Record
-    kind: BlockType | np.dtype
-    nbytes: int
-
-    def read(self) -> np.ndarray:
-        return self.file.read(self.record.offset, self.nbytes)
+from jaxq._src.io.repack import decoding, notice
+from jaxq._src.io.source import Source
 
 
 def open_gguf(file: MappedFile) -> Source:
     path, files = file.path, _open_parts(GgufFile(file))
-    tensors: dict[str, _Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for part in files:
         for tensor in _locate_tensors(part):
             if tensors.setdefault(tensor.record.name, tensor) is not tensor:
@@ -48,9 +29,12 @@ def open_gguf(file: MappedFile) -> Source:
         raise BadFileError(files[0].path, str(error)) from None
 
     kinds = [tensor.kind for tensor in tensors.values() if isinstance(tensor.kind, BlockType)]
-    others = ", ".join(sorted({f"{kind.name} ({kind.loss})" for kind in kinds if kind.loss}))
-    warn = notice(path, f"jaxq has no format for {others}, so those tensors grow to int8")
-    entries = {name: _entry(t, rotations.get(name), warn) for name, t in tensors.items()}
+    others = ", ".join(sorted({kind.name for kind in kinds if kind.is_rounded}))
+    warn = notice(path, f"jaxq has no format for {others}, so those tensors are rounded to int8")
+    entries = {}
+    for name, tensor in attach_scales(tensors).items():
+        with decoding(tensor.file.path, name):
+            entries[name] = tensor.entry(metadata, rotations.get(name), warn)
     return Source(path, "GGUF", metadata, entries, tuple(part.path for part in files))
 
 
@@ -82,7 +66,7 @@ def _open_parts(file: GgufFile) -> list[GgufFile]:
     return parts
 
 
-def _locate_tensors(file: GgufFile) -> list[_Tensor]:
+def _locate_tensors(file: GgufFile) -> list[Tensor]:
     """Checks that the tensors lie apart and within the file, which bounds every allocation."""
     records = sorted(file.records, key=lambda record: (record.offset, math.prod(record.shape)))
     id_42 = _meaning_of_42(file, records)
@@ -100,7 +84,7 @@ def _locate_tensors(file: GgufFile) -> list[_Tensor]:
             if record.offset < end or record.offset % file.alignment:
                 raise ValueError(f"its offset, {record.offset}, is unaligned or overlaps another")
         end = record.offset + nbytes
-        tensors.append(_Tensor(file, record, kind, nbytes))
+        tensors.append(Tensor(file, record, kind, nbytes))
     return tensors
 
 
@@ -133,68 +117,3 @@ def _meaning_of_42(file: GgufFile, records: list[Record]) -> int:
     if fits(32, 6):
         file.fail("its type 42 is Prism's early 1-bit type with blocks of 32, which is unsupported")
     return Q2_0_ID
-
-
-def _entry(tensor: _Tensor, rotation: InputTransform | None, warn: Callable[[], None]) -> Entry:
-    kind, shape = tensor.kind, tensor.record.shape
-    swapped = (*shape[:-2], *shape[-2:][::-1])
-    if not isinstance(kind, BlockType):
-        load = functools.partial(_load_plain, tensor, kind, rotation)
-        return Entry(kind.name, swapped, tensor.nbytes, None, load)
-
-    def load_blocks() -> QArray | np.ndarray:
-        if kind.loss:
-            warn()
-        with decoding(tensor.file.path, tensor.record.name):
-            if len(shape) == 1:
-                return _load_vector(tensor, kind)
-            return _load_matrices(tensor, kind, rotation)
-
-    format = kind.format if len(shape) > 1 else None
-    return Entry(kind.name, swapped, tensor.nbytes, format, load_blocks)
-
-
-def _load_plain(tensor: _Tensor, dtype: np.dtype, rotation: InputTransform | None) -> np.ndarray:
-    values = tensor.read().view(dtype).reshape(tensor.record.shape)
-    if rotation is not None:
-        rows = values.astype(np.float32).reshape(-1, values.shape[-1])
-        values = np.asarray(_undo(rotation, rows)).reshape(values.shape)
-    return values if values.ndim < 2 else values.mT
-
-
-def _load_vector(tensor: _Tensor, kind: BlockType) -> np.ndarray:
-    codes, scales, zeros = _decode(tensor.read().reshape(1, -1), kind)
-    levels = codes.reshape(scales.size, -1) - (0 if zeros is None else zeros.T)
-    weights: np.ndarray = (levels * scales.T).ravel()
-    return weights
-
-
-def _load_matrices(tensor: _Tensor, kind: BlockType, rotation: InputTransform | None) -> QArray:
-    *stack, n, _ = tensor.record.shape
-    transform = jax.tree.map(jnp.array, rotation)
-    matrices = [
-        dataclasses.replace(
-            repack(_decode(matrix, kind), kind.format, kind.scale_span), transform=transform
-        )
-        for matrix in tensor.read().reshape(math.prod(stack), n, -1)
-    ]
-    if not stack:
-        return matrices[0]
-    stacked: QArray = jax.tree.map(
-        lambda *leaves: jax.device_put(np.stack(leaves).reshape(*stack, *leaves[0].shape)),
-        *matrices,
-    )
-    return stacked
-
-
-def _decode(matrix: np.ndarray, kind: BlockType) -> Rows:
-    """uint8 [N, bytes] -> its rows."""
-    blocks, step = matrix.reshape(-1, kind.nbytes), _WEIGHTS_AT_ONCE // kind.weights
-    pieces = [kind.decode(blocks[start : start + step]) for start in range(0, len(blocks), step)]
-    rows: Rows = jax.tree.map(
-        lambda *parts: np.concatenate(parts).reshape(len(matrix), -1), *pieces
-    )
-    return rows
-
-
-_undo = jax.jit(InputTransform.undo)

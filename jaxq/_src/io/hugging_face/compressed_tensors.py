@@ -1,168 +1,70 @@
-"""compressed-tensors, which llmcompressor writes: packed integers, int8 or fp8."""
-
-import dataclasses
-from typing import Any
+"""compressed-tensors, which llmcompressor writes: integers, fp8 and FP4, also mixed in one model."""
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, count_groups
+from jaxq._src.io.codes import Codes
+from jaxq._src.io.columns import bytes_of, centre, columns, stream
+from jaxq._src.io.errors import printable
+from jaxq._src.io.hugging_face.compressed_schemes import Scheme, read_schemes
 from jaxq._src.io.hugging_face.folder import Shards
 from jaxq._src.io.hugging_face.layer import (
-    Describe,
     Layer,
-    Settings,
-    block_size,
-    centre,
-    choice,
-    read_groups,
-    unpack_bits,
+    Layers,
+    in_order_of,
+    layer_name,
+    part_of,
+    scale_columns,
 )
-from jaxq._src.io.repack import Rows, integer_format
-
-_FORMATS = (
-    "pack-quantized",
-    "int-quantized",
-    "float-quantized",
-    "naive-quantized",
-    "mixed-precision",
-    "dense",
-)
-_PARTS = ("weight", *(f"weight_{p}" for p in ("packed", "shape", "scale", "zero_point", "g_idx")))
+from jaxq._src.io.hugging_face.scaled import FLOAT8, Scaled
+from jaxq._src.io.hugging_face.settings import Settings
+from jaxq._src.io.repack import Quantized, Reader, integer_format
 
 
-@dataclasses.dataclass(frozen=True)
-class _Scheme:
-    bits: int
-    is_float: bool
-    symmetric: bool
-    channels: int  # How many share a scale; PER_CHANNEL stands for all, as it does in `block`.
-    block: int
-
-    def spans(self, n: int, k: int) -> tuple[int, int]:
-        """How many channels and inputs of such a matrix share a scale."""
-        return (
-            self.channels if 0 < self.channels < n else n,
-            self.block if 0 < self.block < k else k,
-        )
-
-    def scales_shape(self, n: int, k: int) -> tuple[int, int]:
-        return count_groups(n, self.channels), count_groups(k, self.block)
-
-    def packed_widths(self, count: int) -> tuple[int, int]:
-        """Old versions let no value cross into the next word."""
-        return ceil_div(count * self.bits, 32), ceil_div(count, 32 // self.bits)
+def compressed_layers(shards: Shards, settings: Settings) -> Layers:
+    schemes = read_schemes(settings)
+    names = shards.weights_with("weight_packed") + shards.weights_of(*FLOAT8, np.int8)
+    return names, lambda name: _describe(shards, name, schemes)
 
 
-def compressed_layers(shards: Shards, settings: Settings) -> tuple[list[str], Describe]:
-    choice(settings, "format", _FORMATS, "dense")
-    if _section(settings, "sparsity_config").get("format", "dense") != "dense":
-        raise ValueError("sparsity_config describes sparse tensors, which are unsupported")
-    _refuse_online_transforms(_section(settings, "transform_config"))
-    groups = _section(settings, "config_groups")
-    schemes = [
-        _scheme(group) for name in groups if (group := _section(groups, name)).get("weights")
-    ]
-    bytewise = [
-        prefix
-        for prefix in shards.layers_with("weight")
-        if shards.tensors[prefix + "weight"].dtype.itemsize == 1
-    ]
-    prefixes = shards.layers_with("weight_packed") + bytewise
-    return prefixes, lambda prefix: _describe(shards, prefix, schemes)
-
-
-def _section(settings: Settings, key: str) -> Settings:
-    section = settings.get(key) or {}
-    if not isinstance(section, dict):
-        raise ValueError(f"{key} must be a JSON object")
-    return section
-
-
-def _refuse_online_transforms(settings: Settings) -> None:
-    groups = _section(settings, "config_groups")
-    for name in groups:
-        steps = _section(groups, name).get("apply")
-        for step in steps if isinstance(steps, list) else [None]:
-            location = step.get("location") if isinstance(step, dict) else None
-            if location not in ("weight_input", "weight_output"):
-                raise ValueError("transform_config rotates activations, which is unsupported")
-
-
-def _scheme(group: Settings) -> _Scheme:
-    choice(group, "format", _FORMATS, "dense")
-    weights = _section(group, "weights")
-    is_float = choice(weights, "type", ("int", "float"), "int") == "float"
-    bits = choice(weights, "num_bits", (8,) if is_float else tuple(range(1, 9)), 8)
-    size = weights.get("group_size")
-    implied = "tensor" if size is None else "channel" if size == PER_CHANNEL else "group"
-    strategy = choice(weights, "strategy", ("tensor", "channel", "group", "block"), implied)
-    channels = PER_CHANNEL if strategy == "tensor" else 1
-    block = block_size(size) if strategy == "group" else PER_CHANNEL
-    if strategy == "block":
-        sizes = weights.get("block_structure")
-        if not isinstance(sizes, list) or len(sizes) != 2:
-            raise ValueError("block_structure must list two sizes")
-        channels, block = (block_size(size, "block_structure") for size in sizes)
-    symmetric = choice(weights, "symmetric", (True,) if is_float else (False, True), True)
-    return _Scheme(bits, is_float, symmetric, channels, block)
-
-
-def _describe(shards: Shards, prefix: str, schemes: list[_Scheme]) -> Layer:
-    weight, packed, shape, scale, zero_point, g_idx = (prefix + part for part in _PARTS)
-    if is_packed := packed in shards.tensors:
+def _describe(shards: Shards, name: str, schemes: list[Scheme]) -> Layer:
+    packed, shape, g_idx = (f"{name}_{part}" for part in ("packed", "shape", "g_idx"))
+    codes = packed if packed in shards.tensors else name
+    kinds = (np.int32, np.uint8) if codes == packed else (np.int8, *FLOAT8)
+    info = shards.expect(codes, kinds, (None, None))
+    n, k = info.shape
+    if info.dtype == np.int32:
         shards.expect(shape, np.integer, (2,))
         n, k = shards.read(shape).tolist()
         _, width = shards.expect(packed, np.int32, (n, None)).shape
         schemes = [s for s in schemes if not s.is_float and width in s.packed_widths(k)]
+    elif info.dtype == np.int8:
+        schemes = [s for s in schemes if not s.is_float]
     else:
-        is_float = shards.tensors[weight].dtype.kind not in "iub"
-        dtype = jnp.float8_e4m3fn if is_float else np.int8
-        n, k = shards.expect(weight, dtype, (None, None)).shape
-        schemes = [s for s in schemes if s.is_float == is_float]
-    stored_shape = shards.expect(scale, jnp.floating, (), (1,), (None, None)).shape
-    scales_shape = stored_shape if len(stored_shape) == 2 else (1, 1)
-    schemes = [s for s in schemes if s.scales_shape(n, k) == scales_shape]
-    scheme = _only_match(schemes, is_packed, n, k)
-
-    has_zeros = zero_point in shards.tensors
-    zeros_packed = has_zeros and is_packed and shards.tensors[zero_point].dtype == np.int32
-    if zeros_packed:
-        rows, count = scales_shape
-        shards.expect(zero_point, np.int32, *((size, count) for size in scheme.packed_widths(rows)))
-    elif has_zeros or not scheme.symmetric:
-        shards.expect(zero_point, np.generic if scheme.is_float else np.int8, stored_shape)
-
-    def per_channel(values: np.ndarray) -> np.ndarray:
-        span, _ = scheme.spans(n, k)
-        return values.reshape(scales_shape).take(np.arange(n) // span, axis=0)
-
-    def unpack() -> Rows:
-        if is_packed:
-            codes = _unpack(shards.read(packed), scheme, k)
-        else:
-            codes = _checked(shards.read(weight), scheme)
-        zeros = shards.read(zero_point) if has_zeros else None
-        if zeros is not None and zeros_packed:
-            zeros = _unpack(zeros.T, scheme, scales_shape[0]).T
-        if zeros is not None and scheme.symmetric and not zeros.astype(np.float32).any():
-            zeros = None
-        if zeros is not None and scheme.is_float:
-            raise ValueError("it has zero points, which fp8 cannot hold")
-        scales = per_channel(shards.read(scale))
-        return Rows(codes, scales, None if zeros is None else per_channel(zeros))
-
-    unused = g_idx not in shards.tensors or (shards.read(g_idx) == -1).any()
-    groups = None if unused else read_groups(shards, g_idx, k, scales_shape[1])
-    stored = "fp8" if scheme.is_float else f"{'packed ' if is_packed else ''}int{scheme.bits}"
-    format = "fp8" if scheme.is_float else integer_format(scheme.bits)
-    return Layer(stored, _PARTS, k, n, format, scheme.block, unpack, groups)
+        bits = 4 if codes == packed else 8
+        k, schemes = k * 8 // bits, [s for s in schemes if s.is_float and s.bits == bits]
+    scheme = _only_match(shards, name, schemes, n, k, is_packed=codes == packed)
+    describe = _floats if scheme.is_float else _integers
+    layer = describe(shards, name, codes, scheme, n, k).with_parts(shape, f"{name}_zero_point")
+    if g_idx in shards.tensors and (shards.read(g_idx) == -1).any():  # Unused.
+        return layer.with_parts(g_idx)
+    return in_order_of(layer, shards, g_idx)
 
 
-def _only_match(schemes: list[_Scheme], is_packed: bool, n: int, k: int) -> _Scheme:
-    """Shapes choose a layer's scheme, since `targets` name classes that only the model knows."""
+def _only_match(
+    shards: Shards, name: str, schemes: list[Scheme], n: int, k: int, is_packed: bool
+) -> Scheme:
+    """Shapes choose a layer's scheme, since `targets` may name classes that only the model knows."""
+    scales = f"{name}_scale"
+    stored = shards.expect(scales, (jnp.floating, np.uint8), (), (1,), (None, None)).shape
+    schemes = [s for s in schemes if s.scales_shape(n, k) == (stored if stored[1:] else (1, 1))]
     if not schemes:
-        raise ValueError("its shapes fit none of the config_groups in config.json")
+        raise ValueError(
+            f"its shapes, with {list(stored)} for '{printable(scales)}', fit none of the "
+            "config_groups in config.json"
+        )
+    layer = layer_name(name)
+    schemes = [s for s in schemes if any(target.match(layer) for target in s.targets)] or schemes
     if is_packed and len({scheme.bits for scheme in schemes}) > 1:
         raise ValueError("its shapes fit several config_groups, with different num_bits")
     if len({scheme.spans(n, k) for scheme in schemes}) > 1:
@@ -170,18 +72,65 @@ def _only_match(schemes: list[_Scheme], is_packed: bool, n: int, k: int) -> _Sch
     return max(schemes, key=lambda scheme: (scheme.bits, scheme.symmetric))
 
 
-def _unpack(words: np.ndarray, scheme: _Scheme, count: int) -> np.ndarray:
-    bits = scheme.bits
-    if words.shape[1] == scheme.packed_widths(count)[0]:
-        return centre(unpack_bits(words, bits, count), bits)
-    fields = unpack_bits(words.reshape(-1, 1), bits, 32 // bits)
-    return centre(fields.reshape(len(words), -1)[:, :count], bits)
+def _floats(shards: Shards, name: str, codes: str, scheme: Scheme, n: int, k: int) -> Layer:
+    scales, zeros = f"{name}_scale", f"{name}_zero_point"
+    if zeros in shards.tensors and shards.read(zeros).astype(np.float32).any():
+        raise ValueError(f"'{printable(zeros)}' is not 0, which a float format cannot hold")
+    element = "fp8"
+    if scheme.bits == 4:
+        element = "nvfp4" if shards.tensors[scales].dtype == jnp.float8_e4m3fn else "mxfp4"
+    factor = part_of(name, "weight_global_scale") if scheme.has_global_scale else None
+    spans = scheme.channels, scheme.block
+    return Scaled(codes, scales, element, spans, factor, factor_divides=True).describe(shards)
 
 
-def _checked(codes: Any, scheme: _Scheme) -> np.ndarray:
-    if scheme.is_float:
-        if (codes.view(np.uint8) & 127).max() == 127:
-            raise ValueError("it holds NaN")
-    elif not -(2 ** (scheme.bits - 1)) <= codes.min() <= codes.max() < 2 ** (scheme.bits - 1):
+def _integers(shards: Shards, name: str, codes: str, scheme: Scheme, n: int, k: int) -> Layer:
+    scales, points, grid = f"{name}_scale", f"{name}_zero_point", scheme.scales_shape(n, k)
+    stored_shape = shards.expect(scales, jnp.floating, (), (1,), grid).shape
+    is_packed, has_zeros = codes != name, points in shards.tensors
+    zeros_packed = has_zeros and is_packed and shards.tensors[points].dtype == np.int32
+    if zeros_packed:
+        widths = scheme.packed_widths(grid[0])
+        shards.expect(points, np.int32, *((width, grid[1]) for width in widths))
+    elif has_zeros or not scheme.symmetric:
+        shards.expect(points, np.int8, stored_shape)
+
+    def open() -> Reader:
+        rows, sizes = shards.read_bytes(codes).reshape(n, -1), shards.read(scales).reshape(grid)
+        zeros = shards.read(points) if has_zeros else None
+        if zeros is not None:
+            zeros = _unpack(bytes_of(zeros), scheme, grid[0]) if zeros_packed else zeros
+            zeros = None if scheme.symmetric and not zeros.any() else zeros.reshape(grid)
+
+        def read(_: int, channels: slice) -> Codes:
+            own = np.arange(channels.start, channels.stop) // scheme.spans(n, k)[0]
+            data = columns(rows[channels])
+            return Codes(
+                _unpack(data, scheme, k) if is_packed else _in_range(data.view(np.int8), scheme),
+                scale_columns(sizes[own], scales),
+                None if zeros is None else zeros[own].T,
+            )
+
+        return read
+
+    stored, format = (
+        f"{'packed ' if is_packed else ''}int{scheme.bits}",
+        integer_format(scheme.bits),
+    )
+    return Layer(Quantized(stored, (k, n), format, scheme.block, open), (codes, scales))
+
+
+def _unpack(data: np.ndarray, scheme: Scheme, count: int) -> np.ndarray:
+    """The bytes of a column of words for each channel -> int8 [count, n]."""
+    bits, n = scheme.bits, data.shape[1]
+    if len(data) == 4 * scheme.packed_widths(count)[0]:
+        return centre(stream(data, bits, count), bits)
+    words = data.reshape(-1, 4, n).swapaxes(0, 1).reshape(4, -1)  # Each is a stream of its own.
+    values = stream(words, bits, 32 // bits).reshape(32 // bits, -1, n).swapaxes(0, 1)
+    return centre(values.reshape(-1, n)[:count], bits)
+
+
+def _in_range(codes: np.ndarray, scheme: Scheme) -> np.ndarray:
+    if not -(2 ** (scheme.bits - 1)) <= codes.min() <= codes.max() < 2 ** (scheme.bits - 1):
         raise ValueError(f"it holds codes that do not fit num_bits, {scheme.bits}")
-    return np.asarray(codes)
+    return codes

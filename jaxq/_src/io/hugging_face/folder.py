@@ -1,6 +1,5 @@
-"""The files of a Hugging Face checkpoint: its settings, and its tensors across shards."""
+"""The files of a Hugging Face checkpoint: its tensors, across shards."""
 
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ class Shards:
         """`file` holds the tensors, or is an index."""
         self.path = file.path
         if self.path.name.endswith(INDEX_SUFFIX):
-            self.homes = _follow_index(self.path)
+            self.homes = _follow_index(file)
             self.files = list(dict.fromkeys(self.homes.values()))
         else:
             self.files = [SafetensorsFile(file)]
@@ -30,21 +29,36 @@ class Shards:
     def read(self, name: str) -> np.ndarray:
         return self.homes[name].read(name)
 
+    def read_bytes(self, name: str) -> np.ndarray:
+        return self.read(name).reshape(-1).view(np.uint8)
+
     def expect(self, name: str, dtype: Any, *shapes: tuple[int | None, ...]) -> TensorInfo:
-        """Raises unless the tensor is of that kind and one of the shapes. None is any size."""
+        """Raises unless the tensor has such a dtype and one of the shapes. None is any size."""
         if name not in self.tensors:
             raise ValueError(f"'{printable(name)}' is missing")
         info = self.tensors[name]
-        if not jnp.issubdtype(info.dtype, dtype):
-            raise ValueError(f"'{printable(name)}' is {info.dtype}, not {dtype.__name__}")
+        kinds = dtype if isinstance(dtype, tuple) else (dtype,)
+        if not any(jnp.issubdtype(info.dtype, kind) for kind in kinds):
+            options = " or ".join(kind.__name__ for kind in kinds)
+            raise ValueError(f"'{printable(name)}' is {info.dtype}, not {options}")
         if not any(_matches(info.shape, shape) for shape in shapes):
-            options = " or ".join(str(list(shape)).replace("None", "*") for shape in shapes)
+            options = " or ".join(
+                str(list(shape)).replace("None", "*") for shape in dict.fromkeys(shapes)
+            )
             raise ValueError(f"'{printable(name)}' has shape {list(info.shape)}, not {options}")
         return info
 
-    def layers_with(self, part: str) -> list[str]:
-        """The prefixes, such as "mlp.up.", of the tensors with this last name."""
-        return [name.removesuffix(part) for name in self.tensors if name.split(".")[-1] == part]
+    def weights_with(self, *parts: str) -> list[str]:
+        """The name of the weights, such as "mlp.up.weight", of each layer with one of the parts."""
+        ends = (name.rpartition(".") for name in self.tensors)
+        return list(
+            dict.fromkeys(f"{layer}{dot}weight" for layer, dot, end in ends if end in parts)
+        )
+
+    def weights_of(self, *dtypes: Any) -> list[str]:
+        """The tensors named "weight" that have one of these types, and two axes or more."""
+        named = ((name, self.tensors[name]) for name in self.weights_with("weight"))
+        return [name for name, info in named if info.dtype in dtypes and len(info.shape) > 1]
 
 
 def _matches(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
@@ -53,8 +67,8 @@ def _matches(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
     )
 
 
-def _follow_index(index: Path) -> dict[str, SafetensorsFile]:
-    names = read_index(index)
+def _follow_index(listing: MappedFile) -> dict[str, SafetensorsFile]:
+    index, names = listing.path, read_index(listing)
     homes: dict[str, SafetensorsFile] = {}
     for shard in sorted(set(names.values())):
         try:

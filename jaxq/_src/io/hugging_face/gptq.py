@@ -1,104 +1,136 @@
-"""GPTQ and AWQ, which pack `qweight`, `qzeros` and `scales` in different orders."""
+"""GPTQ: a stream of codes down each column of `qweight`, and of zeros along each row of `qzeros`."""
+
+import functools
+import re
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, ceil_div, count_groups
+from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, count_groups
+from jaxq._src.io.codes import Codes
+from jaxq._src.io.columns import bytes_of, centre, stream
 from jaxq._src.io.hugging_face.folder import Shards
-from jaxq._src.io.hugging_face.layer import (
-    Describe,
-    Layer,
+from jaxq._src.io.hugging_face.gptqmodel import KEYS, PARTS, with_options
+from jaxq._src.io.hugging_face.layer import Layer, Layers, in_order_of, part_of, scale_columns
+from jaxq._src.io.hugging_face.settings import (
     Settings,
     block_size,
-    centre,
     choice,
-    read_groups,
-    unpack_bits,
+    refuse_unknown,
+    section,
 )
-from jaxq._src.io.repack import Rows, integer_format, notice
+from jaxq._src.io.repack import Quantized, Reader, notice
 
-_PARTS = ("qweight", "qzeros", "scales")
-_GPTQ_BITS = (2, 3, 4, 8)
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where a word keeps each of its eight channels.
+_WORDS = np.int32, np.int16, np.int8, np.int64
+# Up to its version 6, GPTQModel took these from the three words of 3-bit zeros.
+_OLD_3_BIT_OFFSETS = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
 
 
-def gptq_layers(shards: Shards, settings: Settings) -> tuple[list[str], Describe]:
-    usual_bits = choice(settings, "bits", _GPTQ_BITS)
-    usual_block = block_size(settings.get("group_size", PER_CHANNEL))
-    symmetric = choice(settings, "sym", (False, True), True)
+class Scheme(NamedTuple):
+    bits: int
+    block: int
+    symmetric: bool
+
+
+def gptq_layers(shards: Shards, settings: Settings) -> Layers:
+    refuse_unknown(settings, (*KEYS, "is_marlin_format"))
+    choice(settings, "is_marlin_format", (False,), False)
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     version_1 = choice(settings, key, ("gptq", "gptq_v2"), "gptq") == "gptq"
-    choice(settings, "is_marlin_format", (False,), False)
-    warn_of_version = notice(
-        shards.path,
-        "its symmetric zero points are all off by one, so it is probably not GPTQ version "
-        f"{1 if version_1 else 2}; check checkpoint_format in its settings",
-    )
-    warn_of_wrap = notice(
-        shards.path,
-        "some zero points are ambiguous in GPTQ's version 1 layout, and are read as 0; if the "
-        "model behaves badly, export it as gptq_v2",
-    )
-
-    def describe(prefix: str) -> Layer:
-        qweight, qzeros, scales = (prefix + part for part in _PARTS)
-        count, n = shards.expect(scales, jnp.floating, (None, None)).shape
-        words, _ = shards.expect(qweight, np.int32, (None, n)).shape
-        bits, block = usual_bits, usual_block
-        if settings.get("dynamic"):  # GPTQModel's settings for single layers. Shapes tell them.
-            width = shards.expect(qzeros, np.int32, (count, None)).shape[1]
-            bits = next((b for b in (bits, *_GPTQ_BITS) if ceil_div(n * b, 32) == width), bits)
-        k = words * 32 // bits
-        if prefix + "g_idx" in shards.tensors:
-            (k,) = shards.expect(prefix + "g_idx", np.integer, (None,)).shape
-        if settings.get("dynamic"):
-            blocks = (block, *GROUP_SIZES, ceil_div(k, count))
-            block = next((size for size in blocks if count_groups(k, size) == count), block)
-        shards.expect(qweight, np.int32, (ceil_div(k * bits, 32), n))
-        shards.expect(scales, jnp.floating, (count_groups(k, block), n))
-        shards.expect(qzeros, np.int32, (count, ceil_div(n * bits, 32)))
-
-        def unpack() -> Rows:
-            points = unpack_bits(shards.read(qzeros), bits, n).T
-            if version_1:  # It stores one less.
-                points = (points + 1) & (2**bits - 1)
-                if not points.all():
-                    warn_of_wrap()
-            zeros = centre(points, bits)
-            if symmetric and (zeros == (1 if version_1 else -1)).all():
-                warn_of_version()
-            codes = centre(unpack_bits(shards.read(qweight).T, bits, k), bits)
-            needs_zeros = not symmetric or zeros.any()
-            return Rows(codes, shards.read(scales).T, zeros if needs_zeros else None)
-
-        groups = read_groups(shards, prefix + "g_idx", k, count)
-        stored, parts = f"GPTQ {bits}-bit", (*_PARTS, "g_idx")
-        return Layer(stored, parts, k, n, integer_format(bits), block, unpack, groups)
-
-    return shards.layers_with("qweight"), describe
+    writer = re.search(r"gptqmodel:(\d{1,9})", str(section(settings, "meta").get("quantizer")))
+    layout = Gptq(shards, version_1, int(writer[1]) if writer else None)
+    return with_options(shards, settings, read_scheme, layout.describe)
 
 
-def awq_layers(shards: Shards, settings: Settings) -> tuple[list[str], Describe]:
-    choice(settings, "bits", (4,), settings.get("w_bit", 4))
-    choice(settings, "version", ("gemm",), settings.get("format") or "gemm")
-    if str(settings.get("backend")).lower() == "llm-awq":
-        raise ValueError("AWQ's llm-awq back end has another layout, which is unsupported")
-    block = block_size(settings.get("group_size", settings.get("q_group_size", 128)))
+def read_scheme(settings: Settings) -> Scheme:
+    block = block_size(settings.get("group_size", PER_CHANNEL))
+    bits = choice(settings, "bits", (2, 3, 4, 8))
+    return Scheme(bits, block, choice(settings, "sym", (False, True), True))
 
-    def channels(name: str) -> np.ndarray:
-        words = shards.read(name)
-        nibbles = unpack_bits(words, 4, 8 * words.shape[1]).reshape(*words.shape, 8)
-        return centre(nibbles[..., _AWQ_NIBBLES].reshape(len(words), -1), 4).T
 
-    def describe(prefix: str) -> Layer:
-        qweight, qzeros, scales = (prefix + part for part in _PARTS)
-        k, words = shards.expect(qweight, np.int32, (None, None)).shape
-        shards.expect(scales, jnp.floating, (count_groups(k, block), 8 * words))
-        shards.expect(qzeros, np.int32, (count_groups(k, block), words))
+class Gptq:
+    """Version 1 stores each zero less one, and its writers differ about a zero of 0."""
 
-        def unpack() -> Rows:
-            return Rows(channels(qweight), shards.read(scales).T, channels(qzeros))
+    def __init__(self, shards: Shards, version_1: bool, gptqmodel: int | None = None) -> None:
+        """`gptqmodel` is that program's major version, if it was the writer."""
+        self._shards, self._version_1, self._gptqmodel = shards, version_1, gptqmodel
+        self._warn_of_version = notice(
+            shards.path,
+            "its symmetric zero points are all off by one, so it is probably not GPTQ version "
+            f"{1 if version_1 else 2}; check checkpoint_format in its settings",
+        )
+        self._warn_of_wrap = notice(
+            shards.path,
+            "some zero points are ambiguous in GPTQ's version 1 layout, and are read as 0; if the "
+            "model behaves badly, export it as gptq_v2",
+        )
 
-        return Layer("AWQ 4-bit", _PARTS, k, 8 * words, "int4", block, unpack)
+    def describe(self, name: str, scheme: Scheme) -> Layer:
+        shards, (bits, block, _) = self._shards, scheme
+        qweight, qzeros, scales = parts = tuple(part_of(name, part) for part in PARTS)
+        info = shards.expect(qweight, np.int32 if bits == 3 else _WORDS, (None, None))
+        (words, n), word_bits = info.shape, 8 * info.dtype.itemsize
+        k = words * word_bits // bits
+        if (g_idx := part_of(name, "g_idx")) in shards.tensors:
+            (k,) = shards.expect(g_idx, np.integer, (None,)).shape
+        count = count_groups(k, block)
+        shards.expect(qweight, info.dtype.type, (ceil_div(k * bits, word_bits), n))
+        shards.expect(scales, jnp.floating, (count, n))
+        shards.expect(qzeros, info.dtype.type, (count, ceil_div(n * bits, word_bits)))
 
-    return shards.layers_with("qweight"), describe
+        def open() -> Reader:
+            codes, sizes = shards.read(qweight), shards.read(scales)
+            zeros = self._zeros(shards.read(qzeros), scheme, n)
+
+            def read(_: int, channels: slice) -> Codes:
+                return Codes(
+                    centre(stream(bytes_of(codes[:, channels]), bits, k), bits),
+                    scale_columns(sizes[:, channels].T, scales),
+                    None if zeros is None else zeros[:, channels],
+                )
+
+            return read
+
+        weights = Quantized(f"GPTQ {bits}-bit", (k, n), f"int{bits}", block, open)
+        return in_order_of(Layer(weights, parts), shards, g_idx)
+
+    def _zeros(self, words: np.ndarray, scheme: Scheme, n: int) -> np.ndarray | None:
+        """int8 [groups, N], or None if the layer is symmetric."""
+        bits, words = scheme.bits, words.view(f"u{words.itemsize}")
+        unpack = functools.partial(_unpack_rows, bits=bits, n=n)
+        if not self._version_1:
+            points = unpack(words)
+        elif self._gptqmodel is not None and bits != 3:
+            # It took 1 from every field of a whole word, so a field may have borrowed.
+            ones = np.iinfo(words.dtype).max // (2**bits - 1)
+            points = unpack(words + words.dtype.type(ones))
+        elif self._gptqmodel is not None and self._has_old_offsets(words, scheme, n):
+            points = unpack(_with_old_offsets(words))
+        else:
+            points = (unpack(words) + 1) & (2**bits - 1)
+            if self._gptqmodel is None and not points.all():
+                self._warn_of_wrap()
+        zeros = centre(points, bits)
+        if scheme.symmetric and (zeros == (1 if self._version_1 else -1)).all():
+            self._warn_of_version()
+        return zeros if not scheme.symmetric or zeros.any() else None
+
+    def _has_old_offsets(self, words: np.ndarray, scheme: Scheme, n: int) -> bool:
+        if scheme.symmetric:
+            return bool((_unpack_rows(_with_old_offsets(words), 3, n) == 4).all())
+        if self._gptqmodel == 6:
+            raise ValueError(
+                "GPTQModel changed its 3-bit zeros around version 6, which meta.quantizer names, "
+                "so they are ambiguous; export the model as gptq_v2"
+            )
+        return self._gptqmodel in range(6)
+
+
+def _with_old_offsets(words: np.ndarray) -> np.ndarray:
+    restored: np.ndarray = words + np.resize(_OLD_3_BIT_OFFSETS, words.shape[1])
+    return restored
+
+
+def _unpack_rows(words: np.ndarray, bits: int, n: int) -> np.ndarray:
+    return stream(bytes_of(words.T), bits, n).T

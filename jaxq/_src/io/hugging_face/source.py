@@ -1,38 +1,59 @@
 """Opens a Hugging Face checkpoint, float or quantized."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
-from jaxq._src.io.errors import BadFileError, printable
+from jaxq._src.io.errors import BadFileError
+from jaxq._src.io.hugging_face import bitsandbytes, fp8, gpt_oss
+from jaxq._src.io.hugging_face.accounting import looks_quantized, refuse_strays
+from jaxq._src.io.hugging_face.auto_round import auto_round_layers
+from jaxq._src.io.hugging_face.awq import awq_layers
 from jaxq._src.io.hugging_face.bitnet import bitnet_layers
+from jaxq._src.io.hugging_face.comfy import comfy_layers
 from jaxq._src.io.hugging_face.compressed_tensors import compressed_layers
 from jaxq._src.io.hugging_face.folder import Shards
-from jaxq._src.io.hugging_face.gptq import awq_layers, gptq_layers
-from jaxq._src.io.hugging_face.layer import Layer, Settings, choice
-from jaxq._src.io.json_file import read_json
+from jaxq._src.io.hugging_face.gptq import gptq_layers
+from jaxq._src.io.hugging_face.layer import Layer, Layers
+from jaxq._src.io.hugging_face.mlx import mlx_layers
+from jaxq._src.io.hugging_face.modelopt import modelopt_layers
+from jaxq._src.io.hugging_face.settings import Settings, choice, find_settings, read_config
 from jaxq._src.io.repack import decoding, notice
 from jaxq._src.io.source import Entry, Source
 
-_METHODS = {
-    "gptq": ("GPTQ", gptq_layers),
-    "awq": ("AWQ", awq_layers),
-    "compressed-tensors": ("compressed-tensors", compressed_layers),
-    "bitnet": ("BitNet", bitnet_layers),
+# Layouts that have no settings, and are known by their tensors' names and types.
+_UNLABELLED: dict[str, Callable[[Shards], Layers]] = {
+    "ComfyUI": comfy_layers,
+    "bitsandbytes": bitsandbytes.unlabelled_bitsandbytes_layers,
+    "gpt-oss": gpt_oss.gpt_oss_layers,
+    "fp8": fp8.unlabelled_fp8_layers,
 }
-_OLD_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # These are stored [K, N]: Flax's kernels, and in PyTorch only GPT-2's Conv1D layers.
 _FLAX_WEIGHTS = ("kernel",)
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_WEIGHTS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
 
 
-def read_config(folder: Path) -> Settings:
-    return read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+def _methods(config: Settings) -> dict[str, tuple[str, Callable[[Shards, Settings], Layers]]]:
+    """The layout's name and its importer, for each `quant_method`."""
+    fp8_layers = functools.partial(fp8.fp8_layers, model_type=config.get("model_type"))
+    return {
+        "gptq": ("GPTQ", gptq_layers),
+        "awq": ("AWQ", awq_layers),
+        "auto-round": ("AutoRound", auto_round_layers),
+        "compressed-tensors": ("compressed-tensors", compressed_layers),
+        **dict.fromkeys(("fp8", "mxfp8", "fbgemm-fp8"), ("fp8", fp8_layers)),
+        "modelopt": ("modelopt", modelopt_layers),
+        "mxfp4": ("gpt-oss", gpt_oss.mxfp4_layers),
+        "bitsandbytes": ("bitsandbytes", bitsandbytes.bitsandbytes_layers),
+        "mlx": ("MLX", mlx_layers),
+        "bitnet": ("BitNet", bitnet_layers),
+    }
 
 
 def open_hugging_face(path: Path, shards: Shards) -> Source:
@@ -41,75 +62,87 @@ def open_hugging_face(path: Path, shards: Shards) -> Source:
     warn = notice(
         path,
         "jaxq has no format for the groups of some layers, so those are rounded to int8; it keeps "
-        "equal groups of a multiple of 32 inputs",
+        "equal groups of a multiple of 16 inputs",
     )
-    owners = {prefix + part: prefix for prefix, layer in layers.items() for part in layer.parts}
+    owners = {part: name for name, layer in layers.items() for part in layer.parts}
     has_conv1d = config.get("model_type") in _CONV1D_MODELS
     upright = _FLAX_WEIGHTS + (_CONV1D_WEIGHTS if has_conv1d else ())
     entries = {}
-    for name in shards.tensors:
+    for name, info in shards.tensors.items():
         if name not in owners:
-            entries[name] = _plain_entry(shards, name, name.endswith(upright))
-        elif (weight := owners[name] + "weight") not in entries:
-            entries[weight] = _layer_entry(shards, owners[name], layers[owners[name]], warn)
+            # MLX's float experts are laid out as its quantized ones are.
+            is_stack = layout == "MLX" and ".switch_" in name and name.endswith(".weight")
+            is_matrix = len(info.shape) == 2 or (is_stack and len(info.shape) == 3)
+            entries[name] = _plain_entry(shards, name, is_matrix and not name.endswith(upright))
+        elif (owner := owners[name]) not in entries:
+            entries[owner] = _layer_entry(shards, owner, layers[owner], warn)
     return Source(path, layout, config, entries, shards.paths)
 
 
 def _find_layers(shards: Shards, config: Settings) -> tuple[str, dict[str, Layer]]:
-    file, settings = _find_settings(shards.path.parent, config)
-    if settings is None:
-        for part in ("qweight", "weight_packed", "weight_scale", "weight_scale_inv"):
-            if prefixes := shards.layers_with(part):
-                raise BadFileError(
-                    shards.path,
-                    f"'{printable(prefixes[0] + part)}' belongs to a quantized layer, but no "
-                    "config.json beside the file has a quantization_config",
-                )
-        return "safetensors", {}
-    try:
-        if not isinstance(settings, dict):
-            raise ValueError("quantization_config must be a JSON object")
-        method = settings.get("quant_method")
-        spelled = {"quant_method": method.replace("_", "-") if isinstance(method, str) else method}
-        layout, find = _METHODS[choice(spelled, "quant_method", tuple(_METHODS))]
-        prefixes, describe = find(shards, settings)
-    except ValueError as error:
-        raise BadFileError(file, str(error)) from None
-    layers = {}
-    for prefix in prefixes:
-        with decoding(shards.path, prefix + "weight"):
-            layers[prefix] = describe(prefix)
+    has_codes = any(looks_quantized(shards, name) for name in shards.tensors)
+    if (found := find_settings(shards.path.parent, config, has_codes)) is None:
+        return _find_unlabelled(shards)
+    file, settings = found
+    with _blaming(file):
+        methods = _methods(config)
+        layout, importer = methods[choice(settings, "quant_method", tuple(methods))]
+        names, describe = importer(shards, settings)
+    layers = _describe(shards, names, describe)
+    refuse_strays(shards, layers, layout, has_settings=True)
     return layout, layers
 
 
-def _find_settings(folder: Path, config: Settings) -> tuple[Path, object]:
-    for key in ("quantization_config", "compression_config"):
-        if config.get(key) is not None:
-            return folder / "config.json", config[key]
-    for name, method in _OLD_SETTINGS_FILES.items():
-        if (folder / name).exists():
-            return folder / name, {"quant_method": method} | read_json(folder / name)
-    return folder, None
+def _find_unlabelled(shards: Shards) -> tuple[str, dict[str, Layer]]:
+    for layout, importer in _UNLABELLED.items():
+        with _blaming(shards.path):
+            names, describe = importer(shards)
+        if layers := _describe(shards, names, describe):
+            refuse_strays(shards, layers, layout, has_settings=False)
+            return layout, layers
+    refuse_strays(shards, {}, None, has_settings=False)
+    return "safetensors", {}
 
 
-def _plain_entry(shards: Shards, name: str, upright: bool) -> Entry:
+def _describe(
+    shards: Shards, names: list[str], describe: Callable[[str], Layer]
+) -> dict[str, Layer]:
+    layers = {}
+    for name in names:
+        with decoding(shards.path, name):
+            layers[name] = describe(name)
+    return layers
+
+
+@contextlib.contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadFileError:
+        raise
+    except ValueError as error:
+        raise BadFileError(file, str(error)) from None
+
+
+def _plain_entry(shards: Shards, name: str, is_transposed: bool) -> Entry:
     info = shards.tensors[name]
     load = functools.partial(shards.read, name)
-    if upright or len(info.shape) != 2 or not jnp.issubdtype(info.dtype, np.floating):
+    if not is_transposed or not jnp.issubdtype(info.dtype, np.floating):
         return Entry(info.dtype.name, info.shape, info.nbytes, None, load)
-    return Entry(info.dtype.name, info.shape[::-1], info.nbytes, None, lambda: load().T)
+    *stack, n, k = info.shape
+    return Entry(info.dtype.name, (*stack, k, n), info.nbytes, None, lambda: load().mT)
 
 
-def _layer_entry(shards: Shards, prefix: str, layer: Layer, warn: Callable[[], None]) -> Entry:
-    parts = [prefix + part for part in layer.parts if prefix + part in shards.tensors]
-    repackable = layer.is_repackable
+def _layer_entry(shards: Shards, name: str, layer: Layer, warn: Callable[[], None]) -> Entry:
+    parts = [part for part in layer.parts if part in shards.tensors]
+    weights, is_rounded = layer.weights, layer.weights.group_size is None
 
     def load() -> QArray:
-        if not repackable:
+        if is_rounded:
             warn()
-        with decoding(shards.homes[parts[0]].path, prefix + "weight"):
-            return layer.load()
+        with decoding(shards.homes[parts[0]].path, name):
+            return weights.load()
 
     nbytes = sum(shards.tensors[part].nbytes for part in parts)
-    format = layer.format if repackable else "int8"
-    return Entry(layer.stored, (layer.k, layer.n), nbytes, format, load)
+    format = "int8" if is_rounded else weights.format
+    return Entry(weights.stored, weights.shape, nbytes, format, load)

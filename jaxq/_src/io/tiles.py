@@ -1,0 +1,120 @@
+"""Packs codes into tiles in NumPy, as `Packing.pack` does in JAX.
+
+XLA would compile for every shape in a checkpoint, and then need many times a matrix's memory.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from jaxq._src.formats.bitfields import BitFields
+from jaxq._src.formats.dense import Dense
+from jaxq._src.formats.layout import TILE_N, Packing, TileFormat, ceil_div
+from jaxq._src.formats.ternary import DIGITS_PER_BYTE
+from jaxq._src.io.columns import pad_to, shifted
+
+_WEIGHTS_AT_ONCE = 2**20  # So that a run's temporaries stay in the cache.
+_LEAST_CHANNELS = 128  # Of a run. NumPy's inner loops are this long.
+_MOST_THREADS = 4
+_ALIGNMENT = 64  # At which a CPU device takes an array without copying it.
+
+
+def for_each_run(count: int, k: int, n: int, work: Callable[[int, slice], None]) -> None:
+    """Calls `work(matrix, channels)` for runs of whole tiles that cover `count` matrices [k, n]."""
+    step = max(_WEIGHTS_AT_ONCE // k // _LEAST_CHANNELS, 1) * _LEAST_CHANNELS
+    runs = [(i, slice(c, min(c + step, n))) for i in range(count) for c in range(0, n, step)]
+
+    def run(index: int, channels: slice) -> None:
+        with np.errstate(all="ignore"):  # NaN and Inf are refused by name, further on.
+            work(index, channels)
+
+    if count * k * n <= _WEIGHTS_AT_ONCE:
+        for index, channels in runs:
+            run(index, channels)
+        return
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list(pool.map(run, *zip(*runs, strict=True)))
+
+
+def empty_tiles(codec: TileFormat, count: int, k: int, n: int) -> np.ndarray:
+    """uint32 [count, K tiles, N tiles, words]."""
+    shape = count, ceil_div(k, codec.tile_k), ceil_div(n, TILE_N), codec.tile_words
+    return aligned_zeros(shape, np.dtype(np.uint32))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    nbytes = int(np.prod(shape)) * dtype.itemsize
+    data = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+    return data[-data.ctypes.data % _ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
+
+
+def put_tiles(packing: Packing, codes: np.ndarray, tiles: np.ndarray, channels: slice) -> None:
+    """Writes the fields [K, n] of a run of channels into their matrix's tiles."""
+    codes = pad_to(codes.view(np.uint8), packing.tile_k, TILE_N)
+    out = tiles[:, channels.start // TILE_N : ceil_div(channels.stop, TILE_N)]
+    if isinstance(packing, BitFields):
+        _put_bit_fields(packing, codes, out)
+    elif isinstance(packing, Dense):
+        _put_dense(packing, codes, out)
+    else:
+        _put_digits(codes, out)
+
+
+def _put_bit_fields(packing: BitFields, codes: np.ndarray, out: np.ndarray) -> None:
+    # The words of channels 2g and 2g + 1 are neighbours, and move as one.
+    pairs = _words(packing, codes, packing.bits).view(np.uint64)
+    k_tiles, n_tiles, _ = out.shape
+    # [K tile, vector, (t, c), N tile, g]
+    pairs = pairs.reshape(k_tiles, -1, 8, n_tiles, 8)
+    out.view(np.uint64).reshape(k_tiles, n_tiles, -1, 8, 8)[...] = pairs.transpose(0, 3, 1, 4, 2)
+
+
+def _put_dense(packing: Dense, codes: np.ndarray, out: np.ndarray) -> None:
+    wide = _words(packing.wide, codes, packing.bits)
+    k_tiles, vectors, _, _, n = wide.shape
+    words = np.empty((vectors, 2, 2, k_tiles, n // 2, 4), np.uint32)
+    for t in range(4):
+        words[..., t] = wide[:, :, t].reshape(k_tiles, vectors, 2, -1, 2).transpose(1, 2, 4, 0, 3)
+    words = words.reshape(4 * vectors, k_tiles, -1, 32)
+    for carrier, place, word, bit in packing.moves():
+        words[carrier] |= (words[word] >> bit & packing.ones) << place
+    out.reshape(k_tiles, -1, packing.bits, 32)[...] = words[: packing.bits].transpose(1, 2, 0, 3)
+
+
+def _words(packing: BitFields, codes: np.ndarray, bits: int) -> np.ndarray:
+    """uint32 [K tile, vector, t, c, channel], of which each field keeps its low `bits`."""
+    k, n = codes.shape
+    codes = codes if bits == 8 else codes & (2**bits - 1)
+    # [(K tile, vector), c, i, t, h, channel]
+    codes = codes.reshape(-1, 2, len(packing.shifts), 4, 2, n)
+    data = np.empty((len(codes), 4, 2, n, 4), np.uint8)
+    for byte in range(4):
+        first, *others = (
+            shifted(codes[:, :, i, :, h], int(packing.shifts[i, h]) % 8)
+            for i, h in np.argwhere(packing.shifts // 8 == byte)
+        )
+        data[..., byte] = sum(others, first).swapaxes(1, 2)
+    return data.view(np.uint32).reshape(k // packing.tile_k, -1, 4, 2, n)
+
+
+def _put_digits(codes: np.ndarray, out: np.ndarray) -> None:
+    k_tiles, n_tiles, _ = out.shape
+    # [K tile, chunk, i, t, h, (N tile, g), r] -> [(chunk, r), K tile, t, (h, i), (N tile, g)]
+    both = (codes + np.uint8(1)).view(np.uint16).reshape(k_tiles, 8, 2, 4, 2, -1)
+    both = both.transpose(1, 0, 3, 4, 2, 5)
+    quads = [half.astype(np.uint8, order="C") for pair in both for half in (pair, pair >> 8)]
+    quads = [quad.reshape(k_tiles, 4, 4, -1) for quad in quads]
+    data = out.view(np.uint8)
+    dense = data[..., :-32].view(np.uint32).reshape(k_tiles, n_tiles, 3, 8, 4)
+    for word in range(3):
+        first, *others = quads[DIGITS_PER_BYTE * word :][:DIGITS_PER_BYTE]
+        for digit in others:
+            first = first * np.uint8(3) + digit
+        fractions = ((first * np.uint16(256) + np.uint16(242)) // np.uint16(243)).astype(np.uint8)
+        words = np.stack([fractions[:, :, place] for place in range(4)], -1).view(np.uint32)
+        dense[:, :, word] = words.reshape(k_tiles, 4, n_tiles, 8).transpose(0, 2, 3, 1)
+    last = sum(shifted(quads[-1][:, :, place], 2 * place) for place in range(4))
+    lanes = np.reshape(last, (k_tiles, 4, n_tiles, 8)).transpose(0, 2, 3, 1)
+    data[..., -32:] = lanes.reshape(k_tiles, n_tiles, 32)
