@@ -46,7 +46,7 @@ def test_to_a_folder(cli, source, tensors, tmp_path):
 
 def test_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxq._src.quantize.pieces.PIECE_WEIGHTS", 64 * 32)
-    monkeypatch.setattr("jaxq._src.io.own.plain_layout._BYTES_AT_ONCE", 64 * 32)
+    monkeypatch.setattr("jaxq._src.io.own.plain_codes._BYTES_AT_ONCE", 64 * 32)
     out = tmp_path / "small.safetensors"
     options = "--format", "int8", "--group-size", 32, "--asymmetric", "--embeddings", "float"
     cli("quantize", source, out, *options)

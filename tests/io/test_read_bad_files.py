@@ -180,11 +180,9 @@ def test_unsupported_or_inconsistent_layer(tmp_path, rng, layout, changes, tenso
 
 
 @pytest.fixture
-def refuses(monkeypatch):
+def refuses():
     """Whether a checkpoint is refused. Either way it takes little memory, and errors are text."""
-    codes = jaxq.from_codes(np.ones((1, 1), np.int8), np.ones(1, np.float32), "int8")
-    # Mutants have many shapes, and `pack` would be compiled for each.
-    monkeypatch.setattr(repack, "pack", lambda *_: codes)
+    
 
     def check(path):
         message = None

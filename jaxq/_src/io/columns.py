@@ -75,7 +75,7 @@ def centre(values: np.ndarray, bits: int) -> np.ndarray:
 
 
 def shifted(data: np.ndarray, places: int) -> np.ndarray:
-    """Bytes, shifted up, or down if `places` is negative. NumPy multiplies faster than it shifts."""
+    """Bytes shifted up, or down by negative `places`. NumPy multiplies faster than it shifts."""
     if places == 0:
         return data
     return data * np.uint8(2**places) if places > 0 else data >> -places

@@ -95,7 +95,7 @@ class Tensor:
 
 
 def attach_scales(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Makes each `X.scale` a part of the matrix `X.weight`, whose products llama.cpp scales by it."""
+    """Makes each `X.scale` a part of `X.weight`, whose products llama.cpp multiplies by it."""
     result = dict(tensors)
     for name, weight in tensors.items():
         shape, scale_name = weight.record.shape, name.removesuffix("weight") + "scale"

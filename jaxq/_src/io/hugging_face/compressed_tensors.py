@@ -1,4 +1,4 @@
-"""compressed-tensors, which llmcompressor writes: integers, fp8 and FP4, also mixed in one model."""
+"""compressed-tensors, which llmcompressor writes: integers, fp8 and FP4, also in one model."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +54,7 @@ def _describe(shards: Shards, name: str, schemes: list[Scheme]) -> Layer:
 def _only_match(
     shards: Shards, name: str, schemes: list[Scheme], n: int, k: int, is_packed: bool
 ) -> Scheme:
-    """Shapes choose a layer's scheme, since `targets` may name classes that only the model knows."""
+    """Shapes choose the scheme first: `targets` may name classes that only the model knows."""
     scales = f"{name}_scale"
     stored = shards.expect(scales, (jnp.floating, np.uint8), (), (1,), (None, None)).shape
     schemes = [s for s in schemes if s.scales_shape(n, k) == (stored if stored[1:] else (1, 1))]

@@ -1,4 +1,4 @@
-"""GPTQ: a stream of codes down each column of `qweight`, and of zeros along each row of `qzeros`."""
+"""GPTQ: streams of codes down the columns of `qweight`, and of zeros along the rows of `qzeros`."""
 
 import functools
 import re

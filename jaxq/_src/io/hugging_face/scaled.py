@@ -1,4 +1,4 @@
-"""The most common layout: a row of 4-bit or 8-bit codes for each channel, times blocks of scales."""
+"""The usual layout: a row of 4-bit or 8-bit codes for each channel, times blocks of scales."""
 
 import dataclasses
 import math
@@ -38,7 +38,7 @@ class Scaled:
     tiled_scales: bool = False
 
     def describe(self, shards: Shards, shape: tuple[int, ...] | None = None) -> Layer:
-        """`shape` is [..., N, K], for a caller that has checked codes which are stored otherwise."""
+        """`shape` is [..., N, K], from a caller that has checked codes of another shape."""
         *stack, n, k = shape or self._shape(shards)
         format = self._check_scales(shards, tuple(stack), n, k)
         parts = [self.codes, self.scales]

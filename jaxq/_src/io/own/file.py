@@ -23,7 +23,8 @@ from jaxq._src.io.safetensors_writer import SafetensorsWriter, write_safetensors
 from jaxq._src.io.source import Entry
 
 # Raise it when an older release would misread a file. Every earlier version must still open.
-FILE_VERSION = 1
+# A file gets the lowest version that can hold it.
+FILE_VERSION = 2
 NAME_IN_FOLDER = "model.safetensors"
 
 _VERSION, _TREE, _QUANTIZED = "jaxq.version", "jaxq.tree", "jaxq.quantized"
@@ -120,6 +121,7 @@ class OwnFileWriter:
         self._writer = writer
         self._records: dict[str, dict[str, Any]] = {}
         self._names = {"", "__metadata__"}
+        self._version = 1
 
     def add(self, name: str, tensor: QArray | jax.Array | np.ndarray) -> str:
         """Returns the tensor's name in the file, which differs if `name` is taken."""
@@ -133,7 +135,8 @@ class OwnFileWriter:
         except ValueError as error:
             raise ValueError(f"cannot save {name!r}: {error}") from None
         name = self._claim(name, list(parts))
-        fields = dataclasses.asdict(Record.of(tensor))
+        fields = dataclasses.asdict(record := Record.of(tensor))
+        self._version = max(self._version, record.version)
         self._records[name] = {key: value for key, value in fields.items() if value}
         for part, array in parts.items():
             self._writer.add(f"{name}:{part}", array)
@@ -142,7 +145,7 @@ class OwnFileWriter:
     def metadata(self) -> dict[str, str]:
         dump = functools.partial(json.dumps, separators=(",", ":"))
         tree, records = dump(nest.to_json(self.tree)), dump(self._records)
-        return {_VERSION: str(FILE_VERSION), _TREE: tree, _QUANTIZED: records}
+        return {_VERSION: str(self._version), _TREE: tree, _QUANTIZED: records}
 
     def _claim(self, name: str, parts: list[str]) -> str:
         name = name.encode(errors="replace").decode()

@@ -1,13 +1,9 @@
 """A QArray as the plain arrays that jaxq's files hold. docs/files.md specifies them."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.array.packing import from_streams
@@ -19,19 +15,19 @@ from jaxq._src.formats.layout import (
     PER_CHANNEL,
     TILE_N,
     TileFormat,
-    ceil_div,
     count_groups,
-    pad_axis,
 )
+from jaxq._src.formats.levels import TABLE_SIZE
 from jaxq._src.formats.scales import HALF_HEADROOM
+from jaxq._src.io.own.plain_codes import count_bytes, to_bytes, to_tiles
 from jaxq._src.io.streams import join_streams, split_streams
 from jaxq._src.quantize.rounding import check_symmetric
 
 Parts = dict[str, np.ndarray]
 
-# A byte is a number of this base and this many digits, the first input's least significant.
-_DIGITS = {"int8": (256, 1), "fp8": (256, 1), "int4": (16, 2), "int2": (4, 4), "ternary": (3, 5)}
-_BYTES_AT_ONCE = 2**23  # Of a matrix's tiles. Converting them takes several copies.
+# What version 1 of the files can hold, with groups of 32 inputs or more.
+_FIRST_FORMATS = "int8", "fp8", "int4", "int2", "ternary", "sub1"
+_LARGEST_SCALE_BYTE = {"mxfp4": 135, "nvfp4": 126}  # 2^8 and 448
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +54,11 @@ class Record:
             hadamard_block=transform.hadamard_block,
         )
 
+    @property
+    def version(self) -> int:
+        """The first version of the files that can hold it."""
+        return 1 if self.format in _FIRST_FORMATS and self.group_size != 16 else 2
+
     def check(self) -> None:
         """For fields that came from a file."""
         codec = get_format(self.format)
@@ -78,14 +79,16 @@ class Record:
         *stack, k, n = self.shape
         per_channel, per_group = (*stack, n), (*stack, count_groups(k, self.group_size), n)
         parts: Leaves = {"channel_scales": (np.float32, per_channel)}
-        if self.format in _DIGITS:
-            parts["codes"] = np.uint8, (*stack, ceil_div(k, _DIGITS[self.format][1]), n)
+        if isinstance(codec := get_format(self.format), TileFormat):
+            parts["codes"] = np.uint8, (*stack, count_bytes(codec, k), n)
+            if self.group_size != PER_CHANNEL:
+                parts["group_scales"] = codec.scale_type.dtype, per_group
         else:
             parts["codes"] = np.uint16, (-1,)
             parts["offsets"] = np.int32, (*stack, n + 1)
             parts["lows"] = np.float32, per_channel
-        if self.group_size != PER_CHANNEL:
-            parts["group_scales"] = np.float16, per_group
+        if codec.levels.has_own_table:
+            parts["levels"] = np.float32, (*stack, TABLE_SIZE)
         if self.zeros:
             parts["zeros"] = np.float16, per_group
         if self.permutation:
@@ -104,10 +107,12 @@ def to_parts(qw: QArray) -> Parts:
         parts["codes"], parts["offsets"] = join_streams(codes, starts, k)
         parts["lows"] = qw.lows
     else:
-        parts["codes"] = _to_bytes_in_runs(np.asarray(qw.codes), qw.codec, k, n)
+        parts["codes"] = to_bytes(np.asarray(qw.codes), qw.codec, k, n)
     for name in ("group_scales", "zeros"):
         if (padded := getattr(qw, name)) is not None:
             parts[name] = padded[..., :n]
+    if qw.levels is not None:
+        parts["levels"] = qw.levels
     for name in ("permutation", "signs"):
         if (values := getattr(qw.transform, name, None)) is not None:
             parts[name] = values
@@ -134,8 +139,8 @@ def from_parts(record: Record, parts: Parts) -> QArray:
         levels = {name: copy(name) for name in ("channel_scales", "lows")}
         return from_streams(codes=codes, starts=starts, k=k, transform=transform, **levels)
     return QArray(
-        # Waiting keeps one tensor's temporaries alive at a time, and ends the use of the file.
-        codes=_to_tiles(parts["codes"], codec, k).block_until_ready(),
+        codes=jax.device_put(to_tiles(parts["codes"], codec, k)),
+        levels=copy("levels"),
         channel_scales=copy("channel_scales"),
         group_scales=copy("group_scales", TILE_N),
         zeros=copy("zeros", TILE_N),
@@ -153,8 +158,14 @@ def _check_values(parts: Parts, format: str) -> None:
             raise ValueError(f"its {name} hold NaN or Inf")
     if format == "ternary" and parts["codes"].max() >= 3**5:
         raise ValueError("its codes are out of range: five ternary digits make at most 242")
-    if format == "fp8" and (parts["codes"] & 127).max() == 127:
+    if format == "fp8" and _holds_nan(parts["codes"]):
         raise ValueError("its codes are out of range: they hold NaN")
+    if format in _LARGEST_SCALE_BYTE and parts["group_scales"].max() > _LARGEST_SCALE_BYTE[format]:
+        raise ValueError(f"its group_scales are out of range: above {_LARGEST_SCALE_BYTE[format]}")
+    if "levels" in parts:
+        peaks = np.abs(parts["levels"]).max(axis=-1)
+        if ((peaks > 128) | ((peaks < 0.5) & (peaks > 0))).any():
+            raise ValueError("its levels are out of range: the largest must be from 1/2 to 128")
     if "zeros" in parts and "group_scales" in parts:
         reach = (128 + np.abs(parts["zeros"], dtype=np.float32)) * np.abs(parts["group_scales"])
         if reach.max() * HALF_HEADROOM > np.finfo(np.float16).max:
@@ -166,57 +177,6 @@ def _check_values(parts: Parts, format: str) -> None:
         raise ValueError("its permutation does not hold each input once")
 
 
-def _to_bytes_in_runs(tiles: np.ndarray, codec: TileFormat, k: int, n: int) -> np.ndarray:
-    stack, count = tiles.shape[:-3], tiles.shape[-2]
-    step = ceil_div(count, ceil_div(tiles.nbytes // math.prod(stack), _BYTES_AT_ONCE))
-    data = np.empty((*stack, ceil_div(k, _DIGITS[codec.name][1]), n), np.uint8)
-    for first in range(0, count, step):
-        run = data[..., first * TILE_N : (first + step) * TILE_N]
-        run[...] = _to_bytes(tiles[..., first : first + step, :], codec, k, run.shape[-1])
-    return data
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _to_bytes(tiles: jax.Array, codec: TileFormat, k: int, n: int) -> jax.Array:
-    base, count = _DIGITS[codec.name]
-
-    def convert(matrix: jax.Array) -> jax.Array:
-        codes = codec.unpack(matrix)[:k, :n].view(jnp.uint8)
-        digits = codes + 1 if base == 3 else codes & (base - 1)
-        digits = pad_axis(digits, 0, count).reshape(-1, count, n)
-        return (digits * _place_values(base, count)).sum(axis=1, dtype=jnp.uint8)
-
-    return _each_matrix(convert, tiles, 3)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _to_tiles(data: jax.Array, codec: TileFormat, k: int) -> jax.Array:
-    base, count = _DIGITS[codec.name]
-
-    def convert(matrix: jax.Array) -> jax.Array:
-        digits = matrix[:, None] // _place_values(base, count)
-        digits = digits.reshape(-1, matrix.shape[-1])[:k]
-        if base == 3:
-            codes = (digits % 3).view(jnp.int8) - 1
-        else:
-            unused_bits = 8 - 8 // count
-            codes = (digits << unused_bits).view(jnp.int8) >> unused_bits
-        codes = pad_axis(pad_axis(codes, 0, codec.tile_k), 1, TILE_N)
-        return codec.pack(codes.view(codec.code_dtype))
-
-    return _each_matrix(convert, data, 2)
-
-
-def _place_values(base: int, count: int) -> np.ndarray:
-    return (base ** np.arange(count)).astype(np.uint8).reshape(1, count, 1)
-
-
-def _each_matrix(
-    convert: Callable[[jax.Array], jax.Array], array: jax.Array, axes: int
-) -> jax.Array:
-    """One at a time, so that a stack's temporaries are those of one matrix."""
-    if not (stack := array.shape[:-axes]):
-        return convert(array)
-    matrices = array.reshape(math.prod(stack), *array.shape[-axes:])
-    results: jax.Array = jax.lax.map(convert, matrices)
-    return results.reshape(*stack, *results.shape[1:])
+def _holds_nan(e4m3: np.ndarray) -> bool:
+    """Without a copy of the codes."""
+    return bool(e4m3.max() == 255 or e4m3.view(np.int8).max() == 127)
