@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 
 import jaxq
+from code_products import FLOAT_ONLY_SCHEMES
 from oracle import (
     BF16,
     DTYPES,
     F32,
+    TABLE_FORMATS,
     Scheme,
     Weights,
     float64,
@@ -30,6 +32,7 @@ SCHEMES = {
     "int2": Scheme("int2", 32, False),
     "ternary": Scheme("ternary", 128),
     "sub1": Scheme("sub1", -1),
+    **{scheme.format: scheme for scheme in FLOAT_ONLY_SCHEMES},
 }
 
 
@@ -39,7 +42,7 @@ def groups_of(sizes, m):
     return [slice(*bounds) for bounds in itertools.pairwise([0, *ends, m])]
 
 
-def ragged_mismatch(y, x, dense, sizes, bias=None):
+def ragged_mismatch(y, x, dense, sizes, bias=None, has_table=False):
     """What is wrong with y as the ragged product of x and `dense`, or None."""
     y, x = np.asarray(y), np.asarray(x)
     if y.shape != (len(x), dense.shape[-1]):
@@ -54,7 +57,8 @@ def ragged_mismatch(y, x, dense, sizes, bias=None):
         if np.isfinite(float64(y[rows][~sound])).any():
             return "a token that holds NaN or Inf gives finite results"
         own_bias = None if bias is None else bias[expert]
-        if wrong := product_mismatch(y[rows][sound], x[rows][sound], dense[expert], own_bias):
+        operands = y[rows][sound], x[rows][sound], dense[expert], own_bias
+        if wrong := product_mismatch(*operands, has_table=has_table):
             return f"expert {expert}, rows {rows.start}..{rows.stop - 1}: {wrong}"
     return None
 
@@ -108,8 +112,9 @@ def check_ragged(calls, kernel=None):
         results = jax.device_get(run(operands, routings))
         for call, sizes, y in zip(calls, routings, results, strict=True):
             assert y.dtype == (call.x.dtype if call.out_dtype is None else call.out_dtype)
+            has_table = call.weights.scheme.format in TABLE_FORMATS
             if turn < len(call.routings) and (
-                mismatch := ragged_mismatch(y, call.x, call.weights.dense, sizes)
+                mismatch := ragged_mismatch(y, call.x, call.weights.dense, sizes, None, has_table)
             ):
                 wrong.append(f"{call}, sizes {sizes[:12].tolist()}: {mismatch}")
     if wrong:

@@ -82,6 +82,10 @@ class Storage(abc.ABC):
     @abc.abstractmethod
     def take_channels(self, qw: Q, channels: Channels) -> Q: ...
 
+    def channel_window(self, qw: Q, first: jax.Array, width: int) -> Q:
+        """`width` channels from a traced `first` on. Both are multiples of `channel_step`."""
+        return self.take_channels(qw, first + np.arange(width, dtype=np.int32))
+
     @abc.abstractmethod
     def join_channels(self, arrays: Sequence[Q]) -> Q:
         """For arrays that differ only in their channels."""

@@ -105,6 +105,16 @@ class Tiles(Storage):
         }
         return dataclasses.replace(qw, n_padding=n_padding, **leaves)
 
+    def channel_window(self, qw: Q, first: jax.Array, width: int) -> Q:
+        leaves: dict[str, Any] = {
+            name: jax.lax.dynamic_slice_in_dim(leaf, first // TILE_N, width // TILE_N, axis)
+            if name == "codes"
+            else jax.lax.dynamic_slice_in_dim(leaf, first, width, axis)
+            for name, axis in _CHANNEL_AXES.items()
+            if (leaf := getattr(qw, name)) is not None
+        }
+        return dataclasses.replace(qw, n_padding=0, **leaves)
+
     def join_channels(self, arrays: Sequence[Q]) -> Q:
         leaves: dict[str, Any] = {
             name: jnp.concatenate([getattr(qw, name) for qw in arrays], axis)

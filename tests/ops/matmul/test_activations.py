@@ -9,10 +9,12 @@ import pytest
 import cases
 import jaxq
 from cases import USUAL_SCHEMES, random_call
+from code_products import native_only, rounded_in_plain_jax, scaled_integers_over_stacks
 from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats.activations import quantize_groups
 from oracle import (
     BF16,
+    CODE_PRODUCT_FORMATS,
     E4M3,
     F32,
     FORMATS,
@@ -44,7 +46,17 @@ def in_plain_jax(calls):
 @cpu_only
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_scheme_and_input(rng, format):
-    check_calls(cases.every_input(rng, format, 5, 333, 90))
+    check_calls(native_only(cases.every_input(rng, format, 5, 333, 90)))
+
+
+def test_weights_without_a_kernel_for_the_activations(rng):
+    calls = rounded_in_plain_jax(rng, 9)
+    assert {call.activations for call in calls} == set(LARGEST_CODES)
+    check_calls(calls + in_plain_jax(calls[-1:]))
+
+
+def test_scaled_integers_over_stacks(rng):
+    check_calls(scaled_integers_over_stacks(rng, 5))
 
 
 @cpu_only
@@ -87,7 +99,7 @@ def test_any_number_of_tokens(rng, format, activations):
     check_calls(calls + [calls[0]._replace(x=random_x(rng, shape, BF16)) for shape in shapes])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*CODE_PRODUCT_FORMATS, "nvfp4"])
 def test_a_token_ignores_its_batch(rng, format):
     schemes = [USUAL_SCHEMES[format], Scheme(format, 32, format in WITHOUT_ZEROS)]
     kinds = [(kind, BF16) for name, kind in PAIRS if name == format]

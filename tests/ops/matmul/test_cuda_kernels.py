@@ -7,17 +7,22 @@ import pytest
 import cases
 import jaxq
 from cases import FLOAT_AND_QUANTIZED, USUAL_SCHEMES, random_call
+from code_products import native_only, rounded_in_plain_jax, scaled_integers_over_stacks
 from jaxq._src.runtime import native
 from oracle import (
     BF16,
     F16,
     F32,
     FORMATS,
+    FP4_FORMATS,
     INT8,
     INT16,
+    SCHEMES,
     WITHOUT_ZEROS,
+    Call,
     Scheme,
     check_calls,
+    normal,
     random_weights,
 )
 
@@ -26,6 +31,7 @@ pytestmark = pytest.mark.gpu
 KERNELS = ["decode", "wgmma", "mma", "dp4a"]
 MAIN_PAIRS = [("int4", None), ("int8", None), ("int4", "int8"), ("int8", "int8"), ("fp8", "fp8")]
 MAIN_PAIRS += [("int2", None), ("ternary", None), ("ternary", "int8")]
+MAIN_PAIRS += [(format, None) for format in ("int3", "int5", "int6", "lut4", "mxfp4", "nvfp4")]
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -37,6 +43,16 @@ def check(kernel, calls):
     if kernel == "wgmma":
         calls = [call for call in calls if call.activations != "int16" and call.x.dtype != INT16]
     check_calls([call._replace(kernel=kernel) for call in calls])
+
+
+def schemes_of(format, kinds):
+    """Those of the (group size, symmetric) that the format has."""
+    return [
+        Scheme(format, group_size, symmetric)
+        for group_size, symmetric in kinds
+        if symmetric or format not in WITHOUT_ZEROS
+        if group_size != -1 or format not in FP4_FORMATS
+    ]
 
 
 def around(*sizes):
@@ -55,6 +71,10 @@ def test_a_few_small_calls(rng, kernel):
         (1101, Scheme("int2", 64, False), None),
         (1104, Scheme("ternary", 128), None),
         (1101, Scheme("ternary", 128), "int8"),
+        (1101, Scheme("int3", 16, False), None),
+        (1104, Scheme("int6", 16), None),
+        (1101, Scheme("lut4", 32), None),
+        (1101, Scheme("nvfp4", 16), None),
     ]
     check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 
@@ -64,15 +84,44 @@ def test_a_few_small_calls(rng, kernel):
 def test_every_scheme_and_input(rng, kernel, format):
     few, many = (5, 13) if kernel == "decode" else (21, 150)
     aligned = cases.every_input(rng, format, many, 384, 144)
-    check(kernel, cases.every_input(rng, format, few, 333, 90) + aligned)
+    check(kernel, native_only(cases.every_input(rng, format, few, 333, 90) + aligned))
 
 
 @every_kernel
 @pytest.mark.parametrize(
-    "make_calls", [cases.every_bias_and_result, cases.stacks, cases.forms_of_x_scale]
+    "make_calls",
+    [
+        cases.every_bias_and_result,
+        cases.stacks,
+        cases.forms_of_x_scale,
+        rounded_in_plain_jax,
+        scaled_integers_over_stacks,
+    ],
 )
 def test_other_operands(rng, kernel, make_calls):
     check(kernel, make_calls(rng, 35))
+
+
+@every_kernel
+def test_stacks_of_every_format(rng, kernel):
+    """Each matrix has its own scales and, in lut4, its own table. Blocks may take several."""
+    calls, dtypes = [], itertools.cycle([BF16, F16, F32])
+    for format in FORMATS:
+        weights = random_weights(rng, (3, 200, 41), Scheme(format, 16, format in WITHOUT_ZEROS))
+        calls += [random_call(rng, weights, m, None, next(dtypes)) for m in (2, 35)]
+    tables = random_weights(rng, (300, 72, 24), Scheme("lut4"))
+    check(kernel, calls + [random_call(rng, tables, 19, None, next(dtypes)) for _ in range(3)])
+
+
+@every_kernel
+def test_huge_activations_and_tiny_weights(rng, kernel):
+    """The result is in range, though x times a code times a group's stored scale is not."""
+    matrices = [random_weights(rng, (200, 40), scheme, 1e-6) for scheme in USUAL_SCHEMES.values()]
+    calls = [
+        Call((normal(rng, (m, 200)) * 1e32).astype(dtype), weights)
+        for weights, (m, dtype) in itertools.product(matrices, [(2, F32), (11, F32), (11, BF16)])
+    ]
+    check(kernel, calls)
 
 
 @every_kernel
@@ -94,18 +143,24 @@ def test_tokens_around_the_tile_sizes(rng, kernel):
 
 @every_kernel
 def test_every_token_tile_with_every_kind_of_scale(rng, kernel):
-    schemes = [(-1, True), (-1, False), (128, False), (32, False), (64, True)]
+    kinds = [
+        (-1, True),
+        (-1, False),
+        (128, False),
+        (32, False),
+        (64, True),
+        (16, True),
+        (16, False),
+    ]
     dtypes = itertools.cycle([F32, F16, BF16, F32])
     calls = []
-    for (format, activations), (group_size, symmetric) in itertools.product(
-        FLOAT_AND_QUANTIZED, schemes
-    ):
-        if symmetric or format not in WITHOUT_ZEROS:
-            weights = random_weights(rng, (260, 24), Scheme(format, group_size, symmetric))
+    for format, activations in FLOAT_AND_QUANTIZED:
+        for scheme in schemes_of(format, kinds):
+            weights = random_weights(rng, (260, 24), scheme)
             calls += [
                 random_call(rng, weights, m, activations, next(dtypes)) for m in (50, 100, 250)
             ]
-    check(kernel, calls)
+    check(kernel, native_only(calls))
 
 
 @every_kernel
@@ -121,7 +176,7 @@ def test_matrices_around_the_tile_sizes(rng, kernel, axis):
         weights = random_weights(rng, shape, USUAL_SCHEMES[format])
         kinds = [kind for kind in cases.inputs_of(format) if kind[1] in (BF16, INT8, INT16)]
         calls += [random_call(rng, weights, m, *kind) for kind in kinds]
-    check(kernel, calls)
+    check(kernel, native_only(calls))
 
 
 # Few tiles, so that blocks split K; and many, so that a persistent block takes several.
@@ -133,24 +188,24 @@ MANY_TILES = [(300, 200, 9000), (1030, 300, 4500), (2100, 1100, 2200)]
 @pytest.mark.parametrize(("m", "k", "n"), FEW_TILES)
 def test_long_sums_in_few_tiles(rng, kernel, m, k, n):
     calls = []
-    for scheme in [*USUAL_SCHEMES.values(), Scheme("int4", 32, False)]:
+    for scheme in [*USUAL_SCHEMES.values(), Scheme("int4", 32, False), Scheme("int6", 16, False)]:
         weights = random_weights(rng, (k, n), scheme)
         kinds = [
             kind for kind in cases.inputs_of(scheme.format) if kind[0] is None or kind[1] == BF16
         ]
         calls += [random_call(rng, weights, m, *kind) for kind in kinds]
-    check(kernel, calls)
+    check(kernel, native_only(calls))
 
 
 @pytest.mark.parametrize(("m", "tokens"), [(20, 32), (60, 64), (120, 128), (250, 256)])
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
     """Each loop decodes while the last product runs. The stack gives every tile a whole block."""
-    calls = []
-    for group_size, symmetric in [(-1, True), (128, True), (64, False)]:
-        if symmetric or format not in WITHOUT_ZEROS:
-            weights = random_weights(rng, (100, 520, 16), Scheme(format, group_size, symmetric))
-            calls += [random_call(rng, weights, m, None, dtype) for dtype in (BF16, F16)]
+    # The matrices share one x, since the reference would spend most of its time on many.
+    calls, x = [], normal(rng, (m, 520))
+    for scheme in schemes_of(format, [(-1, True), (128, True), (64, False), (16, True)]):
+        weights = random_weights(rng, (100, 520, 16), scheme)
+        calls += [Call(x.astype(dtype), weights, out_dtype=F32) for dtype in (BF16, F16)]
     if native.cuda_device()[1::2] == (132, True):
         assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
     check("wgmma", calls)
@@ -166,7 +221,8 @@ def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
     ],
 )
 def test_many_tiles(rng, kernel, m, k, n):
-    matrices = {format: random_weights(rng, (k, n), USUAL_SCHEMES[format]) for format in FORMATS}
+    formats = dict(MAIN_PAIRS)
+    matrices = {format: random_weights(rng, (k, n), USUAL_SCHEMES[format]) for format in formats}
     check(
         kernel,
         [
@@ -184,6 +240,13 @@ def test_dequantize(rng, scheme):
     weights = random_weights(rng, (333, 90), scheme)
     kinds = [kind for kind in cases.inputs_of(scheme.format) if kind[0] is None or kind[1] == BF16]
     check("dequantize", [random_call(rng, weights, 21, *kind) for kind in kinds])
+
+
+def test_dequantize_every_format(rng):
+    """One shape and three dtypes, so that XLA compiles only three dots."""
+    matrices = [random_weights(rng, (2, 333, 90), scheme) for scheme in SCHEMES]
+    dtypes = itertools.cycle([BF16, F16, F32])
+    check("dequantize", [random_call(rng, w, 21, None, next(dtypes)) for w in matrices])
 
 
 def test_dequantize_rounds_as_the_kernels_do(rng):

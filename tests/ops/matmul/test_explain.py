@@ -34,6 +34,19 @@ def test_counts_the_tokens_of_each_matrix(batch, stack, m):
     assert f"M={m} " in jaxq.explain(tokens(*batch), abstract_qarray((*stack, 256, 64)))
 
 
+@pytest.mark.parametrize(
+    ("format", "group_size", "has_kernel"),
+    [("int4", 32, True), ("int4", 16, False), ("nf4", 64, False)],
+)
+def test_says_when_no_kernel_takes_the_activations(format, group_size, has_kernel):
+    qw = abstract_qarray((256, 64), format, group_size=group_size)
+    explanation = jaxq.explain(tokens(1), qw, "int8")
+    assert "M=1 in int8" in explanation
+    assert ("no kernel multiplies these weights by int8" in explanation) != has_kernel
+    program = jax.jit(lambda x, qw: jaxq.matmul(x, qw, None, "int8")).lower(tokens(1), qw).as_text()
+    assert f'activations = "{"int8" if has_kernel else "float"}"' in program
+
+
 def test_checks_its_arguments():
     with pytest.raises(ValueError, match="x has shape"):
         jaxq.explain(tokens(1), abstract_qarray((100, 64)))
@@ -105,7 +118,7 @@ def test_cuda_needs_a_workspace_only_to_encode_activations():
 @pytest.mark.parametrize(
     ("card", "changes", "message"),
     [
-        ("H100", {"format": "int3"}, "unknown format int3"),
+        ("H100", {"format": "int7"}, "unknown format int7"),
         ("H100", {"kernel": "wgmma", "activations": "int16"}, "does not take int16"),
         ("A100", {"kernel": "wgmma"}, "needs a Hopper GPU"),
         ("T4", {"kernel": "mma"}, "needs sm_80"),

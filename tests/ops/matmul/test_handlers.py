@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from code_products import FLOAT_ONLY_SCHEMES
 from jaxq._src.formats.scales import HALF_HEADROOM
 from jaxq._src.runtime import native
 from oracle import (
@@ -25,10 +26,8 @@ INT8_X = {"x": np.zeros((2, 100), np.int8), "activations": "int8"}
 
 
 def weight_operands(qw):
-    leaves = {
-        name: getattr(qw, name) for name in ("codes", "channel_scales", "group_scales", "zeros")
-    }
-    return {name: np.zeros(0, F16) if leaf is None else leaf for name, leaf in leaves.items()}
+    names = "codes", "channel_scales", "group_scales", "zeros"
+    return dict(zip(names, qw._handler_operands(), strict=True))
 
 
 def overwrite(operation, out, qw, *operands, **attributes):
@@ -60,7 +59,8 @@ def test_matmul_writes_every_element(rng, k, n):
 @pytest.mark.parametrize("shape", [(333, 90), (2, 136, 17)])
 def test_dequantize_writes_every_element(rng, shape):
     dtypes = [F32] if jax.default_backend() == "cpu" else DTYPES
-    matrices = [random_weights(rng, shape, scheme) for scheme in [*FEW_SCHEMES, Scheme("fp8")]]
+    schemes = [*FEW_SCHEMES, Scheme("fp8"), Scheme("ternary", 16), *FLOAT_ONLY_SCHEMES]
+    matrices = [random_weights(rng, shape, scheme) for scheme in schemes]
     outputs = [np.full(matrices[0].dense.mT.shape, np.nan, dtype) for dtype in dtypes]
 
     @jax.jit
@@ -104,7 +104,9 @@ def test_dequantize_writes_every_element(rng, shape):
         ({"activations": None}, "activations is missing"),
         ({"result": np.zeros((1, 40), F32)}, "the result has shape"),
         ({"result": np.zeros((2, 40), np.int32)}, "the result must be"),
-        ({"format": "int3"}, "format is unknown"),
+        ({"format": "int7"}, "format is unknown"),
+        ({"format": "nf4"}, "levels has the wrong dtype"),
+        ({"format": "mxfp4"}, "group_scales has the wrong dtype"),
         ({"format": "int8"}, "codes has shape"),
         ({"format": None}, "format is missing"),
         ({"group_size": np.int64(48)}, "group_size must be"),

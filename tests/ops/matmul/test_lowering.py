@@ -8,6 +8,8 @@ import jax
 import pytest
 
 import jaxq
+import jaxq.export
+from code_products import FLOAT_ONLY_SCHEMES
 from jaxq._src.runtime import native
 from jaxq._src.runtime.native import LAYOUT_VERSION
 from oracle import (
@@ -20,6 +22,7 @@ from oracle import (
     MANY_TOKENS,
     SUB1,
     Call,
+    Scheme,
     abstract_qarray,
     assert_product,
     check_calls,
@@ -142,7 +145,38 @@ def test_export_with_a_symbolic_batch(rng, activations):
         assert Call(x, weights, activations=activations).mismatch(exported.call(x)) is None
 
 
-@pytest.mark.parametrize("scheme", [*FEW_SCHEMES, *LOW_BIT_SCHEMES], ids=str)
+@pytest.mark.usefixtures("working_cuda")
+@pytest.mark.parametrize("scheme", FLOAT_ONLY_SCHEMES, ids=str)
+def test_the_other_formats_are_one_custom_call_too(rng, scheme):
+    qw = random_weights(rng, (256, 64), scheme).qw
+    for m in (1, 300):
+        traced = jax.jit(lambda x, qw: x @ qw).trace(jax.ShapeDtypeStruct((m, 256), BF16), qw)
+        assert custom_calls(traced.lower(lowering_platforms=("cuda",)).as_text()) == [MATMUL]
+
+
+def test_an_exported_program_takes_tables_and_byte_scales(rng):
+    schemes = Scheme("lut4", 16), Scheme("nf4"), Scheme("nvfp4", 16)
+    matrices = [random_weights(rng, (100, 40), scheme) for scheme in schemes]
+    qws, x = [weights.qw for weights in matrices], normal(rng, (3, 100))
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 100"), F32)
+    multiply = jax.jit(lambda x, qws: [jaxq.matmul(x, qw, activations="int8") for qw in qws])
+    export = jax.export.export(multiply, disabled_checks=jaxq.export.disabled_checks())
+    loaded = jax.export.deserialize(export(any_batch, qws).serialize())
+    for y, weights in zip(loaded.call(x, qws), matrices, strict=True):
+        assert Call(x, weights, activations="int8").mismatch(y) is None
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *FEW_SCHEMES[1:3],
+        *LOW_BIT_SCHEMES,
+        Scheme("int5", 16, False),
+        Scheme("lut4"),
+        Scheme("mxfp4"),
+    ],
+    ids=str,
+)
 def test_fallback_is_right_and_warns_once(rng, load_errors, scheme):
     load_errors.update(cpu="a cause and its cure", cuda="a cause and its cure")
     weights, bias = random_weights(rng, (2, 150, 70), scheme), normal(rng, 70)

@@ -60,6 +60,17 @@ def test_tiny_and_huge_activations(rng, scheme):
     check_calls([Call((normal(rng, (m, 200)) * size).astype(t), weights) for size, t, m in cases])
 
 
+@pytest.mark.parametrize(("magnitude", "x_magnitude"), [(1e-6, 1e32), (1e33, 1e-6)])
+def test_nothing_overflows_on_the_way_to_a_result_in_range(rng, scheme, magnitude, x_magnitude):
+    weights = random_weights(rng, (200, 70), scheme, magnitude)
+    calls = [
+        Call((normal(rng, (m, 200)) * x_magnitude).astype(dtype), weights)
+        for m, dtype in itertools.product(TOKENS, [BF16, F32])
+    ]
+    calls += [call._replace(activations="int8") for call in calls[1::2]]
+    check_calls(calls + [calls[index]._replace(kernel="dequantize") for index in (0, 1, -3)])
+
+
 def test_activations_of_one_sign(rng, scheme):
     # Their large sum exposes a kernel that loses precision to an offset in the codes.
     weights = random_weights(rng, (4096, 70), scheme)

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 import jaxq
+from cases import random_call
 from oracle import (
     BF16,
     F16,
     F32,
     FORMATS,
+    INT8,
     WITHOUT_ZEROS,
     Call,
     Scheme,
@@ -39,10 +41,12 @@ def test_llama_sizes(rng, k, n, scheme):
     assert_product(np.concatenate(results), x, weights.dense)
 
 
-def test_stack_longer_than_a_grid_axis(rng):
+@pytest.mark.parametrize("scheme", [Scheme("int4"), Scheme("lut4"), Scheme("nvfp4", 16)], ids=str)
+def test_stack_longer_than_a_grid_axis(rng, scheme):
     count = MAX_GRID_AXIS + 3
-    weights = random_weights(rng, (count, 5, 3))
-    check_with_dequantize([Call(normal(rng, (count, m, 5), BF16), weights) for m in (2, 17)])
+    weights = random_weights(rng, (count, 5, 3), scheme)
+    calls = [Call(normal(rng, (count, m, 5), BF16), weights) for m in (2, 17)]
+    check_with_dequantize([random_call(rng, weights, 2, dtype=INT8), *calls])
 
 
 def test_more_channel_tiles_than_a_grid_axis(rng):
@@ -74,6 +78,14 @@ def test_more_than_2_to_the_31_outputs(rng):
     assert not has_nan
     assert_product(lowest, distinct, weights.dense)
     assert_product(highest, distinct, weights.dense)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_the_gradient_of_a_matrix_in_several_pieces(rng, dtype):
+    weights = random_weights(rng, (1024, 33000), Scheme("int4", 128))
+    x, cotangent = normal(rng, (3, 1024), dtype), normal(rng, (3, 33000), dtype)
+    pull_back = jax.jit(lambda x, qw, y_bar: jax.vjp(lambda x: x @ qw, x)[1](y_bar)[0])
+    assert_product(pull_back(x, weights.qw, cotangent), cotangent, weights.dense.T)
 
 
 @pytest.mark.parametrize("format", FORMATS)

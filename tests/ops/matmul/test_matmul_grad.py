@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import jaxq
+from code_products import FLOAT_ONLY_SCHEMES
+from jaxq._src.ops.matmul import pieces
 from oracle import (
     BF16,
     DTYPES,
@@ -13,6 +15,8 @@ from oracle import (
     FEW_SCHEMES,
     LOW_BIT_SCHEMES,
     MANY_TOKENS,
+    SUB1,
+    Scheme,
     assert_product,
     normal,
     random_weights,
@@ -34,6 +38,33 @@ def test_vjp(rng, scheme, dtype):
     assert (x_bar.dtype, bias_bar.dtype) == (dtype, F32)
     assert_product(x_bar, cotangent, weights.dense.T)
     assert_product(bias_bar, np.ones(5, F32), cotangent.astype(np.float64))
+
+
+def test_vjp_of_the_other_formats_under_vmap(rng):
+    stacks = [random_weights(rng, (2, K, N), scheme) for scheme in FLOAT_ONLY_SCHEMES]
+    x, cotangent = normal(rng, (2, 5, K)), normal(rng, (2, 5, N))
+    mapped = jax.vmap(lambda x, qw, cotangent: pull_back(x, qw, None, cotangent)[0])
+    results = jax.jit(lambda qws: [mapped(x, qw, cotangent) for qw in qws])([w.qw for w in stacks])
+    for x_bar, weights in zip(results, stacks, strict=True):
+        assert_product(x_bar, cotangent, weights.dense.mT)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape"),
+    [
+        (Scheme("int4", 32, False), (70, 421)),
+        (Scheme("lut4"), (2, 70, 384)),
+        (Scheme("int8", -1), (700, 21)),
+        (SUB1, (70, 421)),
+    ],
+    ids=str,
+)
+def test_vjp_in_pieces(rng, monkeypatch, scheme, shape):
+    monkeypatch.setattr(pieces, "PIECE_WEIGHTS", dict.fromkeys(pieces.PIECE_WEIGHTS, 70 * 128))
+    *stack, k, n = shape
+    weights, cotangent = random_weights(rng, shape, scheme), normal(rng, (*stack, 5, n))
+    x_bar, _ = pull_back(normal(rng, (*stack, 5, k)), weights.qw, None, cotangent)
+    assert_product(x_bar, cotangent, weights.dense.mT)
 
 
 @pytest.mark.parametrize(

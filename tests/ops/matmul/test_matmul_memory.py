@@ -70,6 +70,17 @@ def test_one_float_matrix_is_alive_at_a_time(model, stacked):
         assert temporary_bytes(model, tokens(256), layers) < 2 * matrix_bytes
 
 
+@pytest.mark.parametrize("kind", ["matrix", "stack", "experts"])
+def test_the_gradient_holds_no_whole_float_matrix(kind):
+    k, n = 4096, 128256
+    qw = abstract_qarray((k, n) if kind == "matrix" else (2, k, n))
+    sizes = jnp.array([3, 5])
+    multiply = (lambda x, qw: jaxq.ragged_dot(x, qw, sizes)) if kind == "experts" else jaxq.matmul
+    x = jax.ShapeDtypeStruct((8, k), jnp.float32)
+    # In bytes a weight, where float32 takes 4. A matrix of a stack is copied, packed.
+    assert temporary_bytes(gradient_of(multiply), x, qw) < k * n * (1 if kind == "matrix" else 1.5)
+
+
 def layers_copied_by_a_scan():
     stack = abstract_qarray((LAYERS, WIDTH, WIDTH))
     return temporary_bytes(scanned, tokens(1), stack) / (stack.nbytes / LAYERS)

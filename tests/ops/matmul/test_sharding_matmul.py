@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,10 @@ TILED = [
     Scheme("fp8", -1),
     Scheme("int2", 32, False),
     Scheme("ternary", 128),
+    Scheme("int3", 16, False),
+    Scheme("nf4", -1),
+    Scheme("lut4", 32),
+    Scheme("nvfp4", 16),
 ]
 SUM, PEAK = ("all-reduce", "f32"), ("all-reduce", "s32")
 
@@ -63,7 +68,7 @@ def check_sharded_calls(calls, mesh, tokens=None, k=None, n=None):
 def plain_calls(rng, schemes):
     return [
         Call(normal(rng, (M, K), dtype), random_weights(rng, (K, N), scheme), normal(rng, N))
-        for scheme, dtype in zip(schemes, [BF16, F32] * 3, strict=False)
+        for scheme, dtype in zip(schemes, itertools.cycle([BF16, F32]))
     ]
 
 
@@ -89,6 +94,7 @@ def test_inputs_need_one_sum_in_float32(rng, mode):
 @in_both_modes
 def test_a_scale_for_each_token_needs_the_peak_of_all_inputs(rng, mode):
     pairs = [("int8", "int8"), ("int8", "int16"), ("int4", "int4"), ("fp8", "fp8")]
+    pairs += [("int6", "int16"), ("lut4", "fp8")]
     x = random_x(rng, (M, K), F32)
     x[1, 300], x[2] = np.nan, 0
     calls = [
@@ -125,6 +131,24 @@ def test_sharded_inputs_meet_weights_that_cannot_be_split(rng, mode):
     results, _ = run(lambda x, qws: [x @ qw for qw in qws], place(x, mesh, None, "model"), qws)
     for y, w in zip(results, weights, strict=True):
         assert_product(y, x, w.dense)
+
+
+@in_both_modes
+def test_an_odd_number_of_groups_over_two_devices(rng, mode):
+    mesh, k = make_mesh(mode), 107 * 128
+    weights = random_weights(rng, (k, 16), Scheme("int4", 128, False))
+    x, cotangent = normal(rng, (M, k)), normal(rng, (M, 16))
+
+    def both_passes(x, qw):
+        y, pull_back = jax.vjp(lambda x: x @ qw, x)
+        return y, *pull_back(cotangent)
+
+    for spec in [("model",), ()]:
+        qw = place(weights.qw, mesh, *spec)
+        (y, x_bar), collectives = run(both_passes, place(x, mesh, None, "model"), qw)
+        assert_product(y, x, weights.dense)
+        assert_product(x_bar, cotangent, weights.dense.T)
+        assert collectives == [SUM] or not spec
 
 
 @in_both_modes
@@ -201,7 +225,7 @@ def test_derivatives_through_a_scan_of_tensor_parallel_layers(rng, mode):
 @in_both_modes
 def test_vmap_and_stacks(rng, mode):
     mesh, x = make_mesh(mode), normal(rng, (2, M, K))
-    single, stack = random_weights(rng, (K, N)), random_weights(rng, (2, K, N))
+    single, stack = random_weights(rng, (K, N)), random_weights(rng, (2, K, N), Scheme("lut4"))
     sparse, biases = random_weights(rng, (2, K, N), SUB1), normal(rng, (2, N))
 
     def multiply(x, biases, single, stack, sparse):
@@ -299,7 +323,7 @@ def by_expert(x, dense, sizes):
 
 @in_both_modes
 def test_ragged_dot_leaves_the_experts_where_they_are(rng, mode):
-    mesh, weights = make_mesh(mode), random_weights(rng, (4, 128, N))
+    mesh, weights = make_mesh(mode), random_weights(rng, (4, 128, N), Scheme("lut4", 16))
     x, cotangent, sizes = normal(rng, (12, 128)), normal(rng, (12, N)), np.int32([3, 0, 5, 2])
 
     def both_passes(x, qws, cotangent):

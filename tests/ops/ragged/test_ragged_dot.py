@@ -23,9 +23,10 @@ TARGET = native.target("ragged_dot")
 @every_format
 def test_against_float64(rng, scheme):
     calls = ragged_cases.awkward_sizes(rng, scheme, (1, 7, 45, 300))
-    calls += ragged_cases.every_dtype(rng, scheme, 21)
-    calls += ragged_cases.many_experts(rng, scheme)
-    calls += ragged_cases.groups_around_the_tiles(rng, scheme)
+    if scheme.format in ("int4", "ternary", "sub1", "lut4"):  # The others share their routing.
+        calls += ragged_cases.every_dtype(rng, scheme, 21)
+        calls += ragged_cases.many_experts(rng, scheme)
+        calls += ragged_cases.groups_around_the_tiles(rng, scheme)
     check_ragged(calls + ragged_cases.idle_experts_of_nan(rng, scheme))
 
 
@@ -34,7 +35,7 @@ def test_dequantizing_on_request(rng, scheme):
     check_ragged(ragged_cases.awkward_sizes(rng, scheme, (45,)), "dequantize")
 
 
-@pytest.mark.parametrize("format", ["int4", "sub1"])
+@pytest.mark.parametrize("format", ["int4", "sub1", "lut4"])
 def test_plain_jax(rng, monkeypatch, format):
     monkeypatch.setattr(native, "usable", lambda platform: False)
     calls = ragged_cases.idle_experts_of_nan(rng, SCHEMES[format], (70,))

@@ -1,5 +1,7 @@
 """`ragged_dot` on each CUDA kernel, forced with `use_kernel`."""
 
+import itertools
+
 import pytest
 
 import ragged_cases
@@ -34,7 +36,7 @@ def test_a_few_small_calls(rng, kernel):
     routings = [[2, 0, 17], [-3, 1, 4], [18, INT32.max, 1]]
     calls = [
         Ragged(random_x(rng, (19, k), dtype), random_weights(rng, (3, k, 19), scheme), routings)
-        for k, dtype, scheme in [(264, BF16, schemes[0]), (261, F32, schemes[-1])]
+        for scheme, (k, dtype) in zip(schemes[::2], itertools.cycle([(264, BF16), (261, F32)]))
     ]
     check_ragged(calls, kernel)
 
@@ -68,6 +70,8 @@ def test_experts_without_rows_do_not_matter(rng, kernel):
 def test_every_kind_of_scale(rng, kernel):
     schemes_of(kernel)
     kinds = [("int4", 32, False), ("int4", -1, True), ("int8", 64, False), ("fp8", 128, True)]
+    kinds += [("int4", 16, False), ("int8", 16, True), ("int2", 16, False), ("ternary", 16, True)]
+    kinds += [("fp8", 16, True), ("int3", 16, False), ("int6", -1, False), ("lut4", -1, True)]
     calls = [
         call for kind in kinds for call in ragged_cases.awkward_sizes(rng, Scheme(*kind), (45, 7))
     ]
@@ -77,8 +81,9 @@ def test_every_kind_of_scale(rng, kernel):
 @every_kernel
 def test_long_sums_and_many_tiles(rng, kernel):
     """Blocks split K where the tiles are few, and take several where they are many."""
-    scheme, calls = schemes_of(kernel)[0], []
-    for shape, tokens in [((3, 4100, 130), (2, 8, 100)), ((12, 200, 2100), (8, 700))]:
+    schemes = [s for s in schemes_of(kernel) if s.format in ("int4", "lut4", "mxfp4", "sub1")]
+    sizes, calls = [((3, 4100, 130), (2, 8, 100)), ((12, 200, 2100), (8, 700))], []
+    for scheme, (shape, tokens) in itertools.product(schemes, sizes):
         weights = random_weights(rng, shape, scheme)
         for m in tokens:
             routings = [random_sizes(rng, shape[0], m), random_sizes(rng, shape[0], m // 2)]

@@ -20,7 +20,7 @@ def index(tree, position):
     return jax.tree.map(lambda leaf: np.asarray(leaf)[position], tree)
 
 
-@pytest.mark.parametrize("format", ["int4", "sub1"])
+@pytest.mark.parametrize("format", ["int4", "sub1", "lut4"])
 def test_vmap_over_any_operands(rng, format):
     weights, x = random_weights(rng, (4, E, K, N), SCHEMES[format]), normal(rng, (4, M, K), BF16)
     x[0, 8, 3] = x[2, 1, 0] = np.nan
@@ -67,10 +67,12 @@ def test_vmap_is_one_call_of_any_size(axes, calls, m):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "dtype"), list(zip(SCHEMES.values(), itertools.cycle(DTYPES))), ids=str
+    ("format", "dtype"),
+    list(zip(["int4", "int8", "lut4", "int2", "nvfp4", "sub1"], itertools.cycle(DTYPES))),
+    ids=str,
 )
-def test_derivatives(rng, scheme, dtype):
-    weights = random_weights(rng, (5, K, N), scheme)
+def test_derivatives(rng, format, dtype):
+    weights = random_weights(rng, (5, K, N), SCHEMES[format])
     x, tangent, cotangent = (normal(rng, (40, width), dtype) for width in (K, K, N))
     cotangent[7, 2] = np.nan
 

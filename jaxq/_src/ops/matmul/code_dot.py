@@ -12,13 +12,16 @@ from jaxq._src.formats.layout import PER_CHANNEL, ceil_div, pad_axis
 from jaxq._src.ops.matmul.plan import count_tokens
 from jaxq._src.runtime.meshes import vary_with
 
-# The most inputs to sum in int32: 2^16 products, each under 2^15 in size, stay under 2^31.
+# Inputs that share their scales are summed as integers, a span at a time. A product of two bytes
+# is under 2^15 in size, so int32 holds the sum of 2^16 of them.
 _LONGEST_SPAN = 65536
-# The most inputs to sum in float32, which is exact to 2^24: 2^9 products of int8s reach 2^23.
+# A float32 dot stands in for an integer one, on this many inputs at a time. Their products sum to
+# 2^9 * 2^14 at most, and float32 holds every integer up to 2^24.
 _EXACT_IN_FLOAT32 = 512
 # The default precision may round factors to bfloat16, which holds every 8-bit code exactly.
 _FASTEST = jax.lax.Precision.DEFAULT
 
+# The codes and scales of x, and the codes, scales and zeros of the weights.
 Span = tuple[jax.Array, jax.Array, jax.Array, jax.Array, jax.Array | None]
 
 
@@ -59,7 +62,10 @@ def code_dot(x: jax.Array, qw: QArray, activations: str) -> jax.Array:
         sums = _sum_products(x_codes, codes, activations)
         if zeros is not None:
             sums -= zeros * x_codes.astype(jnp.float32).sum(axis=-1, keepdims=True)
-        return total + sums * scales * x_scales, None
+        # The smaller scale comes first, so that nothing overflows unless the result does.
+        x_is_smaller = x_scales < jnp.abs(scales)
+        sums *= jnp.where(x_is_smaller, x_scales, scales)
+        return total + sums * jnp.where(x_is_smaller, scales, x_scales), None
 
     # A loop, since the sums of all spans at once would be many times the size of the result.
     y, _ = jax.lax.scan(add_span, vary_with(jnp.zeros((*stack, tokens, n), jnp.float32), x), spans)
@@ -72,12 +78,13 @@ def _sum_products(x: jax.Array, w: jax.Array, activations: str) -> jax.Array:
         return jnp.matmul(x, w.astype(jnp.float32), precision=_FASTEST)
     if activations != "int16":
         return _int8_dot(x, w).astype(jnp.float32)
-    # An int16 is 256 * (x >> 8) + (x & 255). The low byte is shifted by 128 to fit an int8.
+    # An int16 is 256 * (x >> 8) + (x & 255), so its product is made of those of two bytes. The low
+    # byte loses 128 to fit an int8, and 128 times the sum of the weights makes up for that.
     x = x.astype(jnp.int32)
     low = _int8_dot((x & 255) - 128, w) + 128 * w.sum(axis=-2, keepdims=True, dtype=jnp.int32)
     high = _int8_dot(x >> 8, w) + (low >> 8)
-    # The sum, 256 * high + (low & 255), may pass int32. Its upper and lower 20 bits are each exact
-    # in float32, so adding them rounds only once.
+    # The result, 256 * high + (low & 255), may not fit int32. It is cut at bit 20 into two parts
+    # that float32 holds exactly, so only their sum is rounded.
     top, bottom = high >> 12, (high & 4095) << 8 | low & 255
     return top.astype(jnp.float32) * 2.0**20 + bottom.astype(jnp.float32)
 

@@ -2,12 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.activations import FLOAT
 from jaxq._src.ops.matmul.api import matmul, resolve_activations
-from jaxq._src.ops.matmul.plan import plan_matmul
+from jaxq._src.ops.matmul.plan import has_code_product, plan_matmul
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.runtime import native
 
@@ -23,9 +24,16 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | 
     )
     tokens = out.size // (qw.channel_scales.size or 1)
     platform = _platform(x, qw.codes)
+    call = f"M={tokens}{'' if activations == FLOAT else f' in {activations}'} and {qw!r}"
+    detour = ""
+    if activations != FLOAT and not has_code_product(qw):
+        detour = (
+            f"; no kernel multiplies these weights by {activations}, so plain JAX turns x into "
+            "the float32 values of its codes, which is slower than float activations"
+        )
+        x_dtype, activations = np.dtype(np.float32), FLOAT
     plan = plan_matmul(platform, tokens, x_dtype, qw, activations, forced_kernel())
-    quantized = "" if activations == FLOAT else f" in {activations}"
-    return f"{plan.kernel} on {platform}, for M={tokens}{quantized} and {qw!r}: {plan.reason}"
+    return f"{plan.kernel} on {platform}, for {call}: {plan.reason}{detour}"
 
 
 def _platform(*arguments: object) -> str:

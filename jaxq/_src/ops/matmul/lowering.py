@@ -1,23 +1,32 @@
 """What the matmul primitive becomes on each platform."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from jaxq._src.array.codes import dequantize
+from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.activations import FLOAT
 from jaxq._src.formats.scales import HALF_HEADROOM
 from jaxq._src.ops.handlers import call_with_weights, or_empty
 from jaxq._src.ops.matmul.code_dot import code_dot
 from jaxq._src.ops.matmul.operands import Operands, Options, result_shape, scale_tokens, spread
-from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, plan_matmul
+from jaxq._src.ops.matmul.pieces import transposed_in_pieces
+from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, has_code_product, plan_matmul
+from jaxq._src.quantize.fake import fake_quantize_activations
 from jaxq._src.runtime import native
 
 
 def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Array:
-    x, qw = operands.x, operands.qw
     shape = result_shape(operands, options)
     if 0 in shape:
         return jnp.zeros(shape, options.out_dtype)
+    if options.activations != FLOAT and not has_code_product(operands.qw):
+        operands = operands._replace(x=_quantized_values(operands, options), x_scale=None)
+        options = dataclasses.replace(options, activations=FLOAT)
+    x, qw = operands.x, operands.qw
     has_kernels = platform != "other" and native.usable(platform)
     if has_kernels and not options.transposed:
         tokens = count_tokens(x.shape, qw)
@@ -25,13 +34,19 @@ def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Arr
         if plan.kernel != DEQUANTIZE:
             return _fused_matmul(operands, options, plan.workspace_bytes)
     if options.activations != FLOAT:
-        y = code_dot(x, qw, options.activations)
-    elif has_kernels:
-        y = _dequantize_and_dot(platform, operands, options)
-    else:
-        dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
-        y = _dot(platform, x, dequantize(qw, dtype).mT, options)
+        return finish(code_dot(x, qw, options.activations), operands, options)
+    float_dot = _dequantize_and_dot if has_kernels else _plain_dot
+    multiply = functools.partial(float_dot, platform=platform, options=options)
+    y = transposed_in_pieces(multiply, x, qw, platform) if options.transposed else multiply(x, qw)
     return finish(y, operands, options)
+
+
+def _quantized_values(operands: Operands, options: Options) -> jax.Array:
+    """What x stands for once it is quantized. A narrower type than float32 would round it again."""
+    x = operands.x.astype(jnp.float32)
+    if jnp.issubdtype(operands.x.dtype, jnp.floating):
+        return fake_quantize_activations(x, options.activations, operands.qw.group_size)
+    return x if operands.x_scale is None else scale_tokens(x, operands.x_scale)
 
 
 def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) -> jax.Array:
@@ -49,8 +64,12 @@ def _fused_matmul(operands: Operands, options: Options, workspace_bytes: int) ->
     )
 
 
-def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> jax.Array:
-    x, qw = operands.x, operands.qw
+def _plain_dot(x: jax.Array, qw: QArray, platform: str, options: Options) -> jax.Array:
+    dtype = jnp.bfloat16 if x.dtype == jnp.bfloat16 and platform != "cpu" else jnp.float32
+    return _dot(platform, x, dequantize(qw, dtype).mT, options)
+
+
+def _dequantize_and_dot(x: jax.Array, qw: QArray, platform: str, options: Options) -> jax.Array:
     # float16 cannot hold weights of every magnitude, so its channel scales come after the dot.
     # Transposed, they would come before it, where they could overflow just the same.
     half_serves = qw._dequantizes_to_half and not options.transposed
@@ -61,7 +80,7 @@ def _dequantize_and_dot(platform: str, operands: Operands, options: Options) -> 
     weights = call_with_weights("dequantize", jax.ShapeDtypeStruct((*stack, n, k), dtype), qw, x)
     y = _dot(platform, x, weights, options)
     if dtype == jnp.float16:
-        y *= spread(qw.channel_scales / HALF_HEADROOM, operands)
+        y *= spread(qw.channel_scales / HALF_HEADROOM, Operands(x, qw))
     return y
 
 

@@ -6,10 +6,14 @@ import math
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
+from jaxq._src.formats.layout import PER_CHANNEL
 from jaxq._src.runtime import native
 
 PLAIN_JAX = "plain JAX"
 DEQUANTIZE = "dequantize + dot"
+
+_CODE_PRODUCT_FORMATS = ("int8", "int4", "fp8", "int2", "ternary")
+_SMALLEST_CODE_PRODUCT_GROUP = 32  # An 8-bit mma sums this many inputs, which share their scales.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,15 @@ class Plan:
 def count_tokens(x_shape: tuple[int, ...], qw: QArray) -> int:
     """M: how many rows of the primitive's x meet each matrix of `qw`."""
     return math.prod(x_shape[qw.ndim - 2 : -1])
+
+
+def has_code_product(qw: QArray) -> bool:
+    """Whether kernels multiply its codes by those of activations: `takes` in cc/formats/formats.h.
+
+    Other weights meet the float32 values that quantized activations stand for.
+    """
+    groups_suit = qw.group_size == PER_CHANNEL or qw.group_size >= _SMALLEST_CODE_PRODUCT_GROUP
+    return qw.format in _CODE_PRODUCT_FORMATS and groups_suit
 
 
 def plan_matmul(
