@@ -57,10 +57,10 @@ def _parser() -> argparse.ArgumentParser:
 @contextlib.contextmanager
 def _cleaning_up_when_stopped() -> Iterator[None]:
     """By default these signals end Python on the spot, which would leave partial files behind."""
+    can_handle = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
     with contextlib.ExitStack() as restorers:
-        for name in ("SIGTERM", "SIGHUP"):
-            number = getattr(signal, name, None)
-            can_handle = number and threading.current_thread() is threading.main_thread()
+        for number in numbers:
             if can_handle and signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores one.
                 signal.signal(number, lambda received, _: sys.exit(128 + received))
                 restorers.callback(signal.signal, number, signal.SIG_DFL)
