@@ -33,7 +33,7 @@ def pins_of(name):
     [
         ("newest", EVERYTHING),
         ("oldest", EVERYTHING),
-        ("core", CORE + EXTRAS["io"] + EXTRAS["test-core"]),
+        ("core", CORE + EXTRAS["io"] + EXTRAS["lm"] + EXTRAS["test-core"]),
         ("build", [*PYPROJECT["build-system"]["requires"], "cmake", "ninja"]),
     ],
 )
@@ -49,7 +49,7 @@ def test_only_the_flax_extra_bounds_jax_and_only_by_tested_versions():
     assert [text for text in CORE if text.startswith("jax")] == [f"jax>={oldest['jax']}"]
     assert f"flax>={oldest['flax']},<={newest['flax']}" in EXTRAS["flax"]
     assert f"jax<={newest['jax']}" in EXTRAS["flax"]
-    assert f"tokenizers>={oldest['tokenizers']}" in EXTRAS["examples"]
+    assert f"tokenizers>={oldest['tokenizers']}" in EXTRAS["lm"]
 
 
 @pytest.mark.parametrize("extra", ["flax", "io"])
