@@ -230,7 +230,7 @@ def test_corrupt_leaves_are_read_within_bounds(rng, reader):
             return read(qw)
         # Not by way of XLA's dot, on which compute-sanitizer itself can crash.
         shape = jax.ShapeDtypeStruct((*qw.shape[:-2], N, K), F32)
-        matrix = handlers.call_with_weights("dequantize", [shape], qw, identity).mT
+        matrix = handlers.call_with_weights("dequantize", shape, qw, identity).mT
         return matrix, identity[:1] @ qw, identity[-16:] @ qw
 
     corrupt = [

@@ -1,5 +1,7 @@
 """The oracle accepts all that rounding does, and rejects the faults that kernels really have."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from oracle import (
     DTYPES,
     F16,
     F32,
+    TABLE_FORMATS,
     Scheme,
     float64,
     normal,
@@ -89,3 +92,15 @@ def test_the_coarsest_honest_kernel_is_accepted(rng, m, k, n, scheme):
         for dtype, multiplied_in in [(BF16, BF16), (F16, F16), (F32, F16)]:
             y = as_tensor_cores_do(x.astype(dtype), weights, multiplied_in).astype(F32)
             assert product_mismatch(y, x.astype(dtype), weights.dense, platform="gpu") is None
+
+
+@pytest.mark.parametrize(("m", "k", "n"), [(40, 1, 400), (3, 4096, 40)])
+@pytest.mark.parametrize("format", TABLE_FORMATS)
+def test_a_kernel_may_round_a_tables_levels(rng, m, k, n, format):
+    weights, x = random_weights(rng, (k, n), Scheme(format)), random_x(rng, (m, k), F32)
+    for dtype, multiplied_in in [(BF16, BF16), (F16, F16), (F32, F16)]:
+        rounded = dataclasses.replace(weights, codes=float64(weights.codes.astype(multiplied_in)))
+        y = as_tensor_cores_do(x.astype(dtype), rounded, multiplied_in).astype(F32)
+        operands = x.astype(dtype), weights.dense
+        assert product_mismatch(y, *operands, platform="gpu", has_table=True) is None
+        assert product_mismatch(1.05 * y, *operands, platform="gpu", has_table=True)
