@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxq._src.accelerate.adapters import Adapted, AdaptedMatrices
 from jaxq._src.accelerate.digits import Digit, Digits, count, flat, regroup
 from jaxq._src.accelerate.held import Held
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel
@@ -19,7 +20,7 @@ from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.patterns import path_of
 from jaxq._src.runtime.meshes import MeshAxes, mesh_axes
 
-Packed = QArray | Transposed | PackedKernel
+Packed = QArray | Transposed | PackedKernel | Adapted
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
@@ -42,6 +43,8 @@ class Opened(NamedTuple):
 
 
 def open_leaf(leaf: Packed, name: str) -> Opened:
+    if isinstance(leaf, Adapted):
+        return _with_adapter(open_leaf(leaf.base, name), leaf)
     kernel = as_kernel(leaf)
     matrices: Any = kernel.matrix
     if not isinstance(matrices, Matrices):
@@ -58,7 +61,18 @@ def open_leaf(leaf: Packed, name: str) -> Opened:
     return Opened(view, Held(matrices, {}), aval)
 
 
+def _with_adapter(base: Opened, leaf: Adapted) -> Opened:
+    matrices, packing = AdaptedMatrices(base.held.matrices, *leaf.adapter), base.view.packing
+    assert packing is not None
+    layout = packing.layout, leaf.lora_b.shape, leaf.lora_scale
+    view = base.view.replace(packing=packing._replace(layout=layout, has_adapter=True))
+    return Opened(view, Held(matrices, {}), base.aval)
+
+
 def as_kernel(leaf: Packed) -> PackedKernel:
+    """Without any adapter."""
+    if isinstance(leaf, Adapted):
+        return as_kernel(leaf.base)
     if isinstance(leaf, PackedKernel):
         return leaf
     inputs = (1,) if isinstance(leaf, Transposed) else (0,)

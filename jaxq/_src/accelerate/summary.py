@@ -2,35 +2,63 @@
 
 import math
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
+from jaxq._src.accelerate.foldings import is_tiny
 from jaxq._src.accelerate.kernels import PackedKernel
+from jaxq._src.accelerate.leaves import is_float_array
 from jaxq._src.accelerate.packing import rounding_error
 from jaxq._src.accelerate.plan import AnyLayer, Keep, Pack
+from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.rounding import compare_with_ternary
 
 # Rounding ordinary weights to 2 bits costs 30% or more. 16-bit floats cost well under 1%.
 _ON_THE_GRID = 0.02
 
 
-def warn_of_surprises(plan: Mapping[AnyLayer, Pack | Keep], kinds: str) -> None:
-    if not plan:
-        warnings.warn(f"the model has no {kinds} to quantize", stacklevel=3)
-    kept = [
-        f"{layer.name} ({step.reason})"
+def warn_of_surprises(
+    plan: Mapping[AnyLayer, Pack | Keep], kinds: str, others: Mapping[str, Any]
+) -> None:
+    """One warning. `others` are the parameters of modules that are neither Flax's nor jaxq's."""
+    parts = [] if plan else [f"the model has no {kinds} to quantize."]
+    kept = {
+        layer: step.reason
         for layer, step in plan.items()
         if isinstance(step, Keep) and step.unexpected
-    ]
+    }
     if kept:
-        more = f" and {len(kept) - 5} more" if len(kept) > 5 else ""
-        warnings.warn(
-            f"quantize_model left these layers as they were: {', '.join(kept[:5])}{more}. "
-            "Skip them with rules={path: None} to silence this warning.",
-            stacklevel=3,
+        listed = _list_some([f"{layer.name} ({reason})" for layer, reason in kept.items()])
+        parts.append(
+            f"quantize_model left these layers as they were: {listed}. "
+            "Skip them with rules={path: None} to silence this warning."
         )
+    left = {**others, **{layer.name: layer.kernel for layer in kept}}
+    sizes = {name: leaf.size for name, leaf in left.items() if _is_float_matrix(leaf)}
+    kernels = {layer.tie: layer.kernel for layer in plan}
+    total = sum(math.prod(getattr(kernel, "shape", ())) for kernel in kernels.values())
+    total += sum(size for name, size in sizes.items() if name in others)
+    if 10 * sum(sizes.values()) > total:
+        parts.append(
+            f"{min(sum(sizes.values()) / total, 1):.0%} of the weights in the model's matrices "
+            "stay in float, outside the layers that quantize_model knows: "
+            f"{_list_some(sorted(sizes, key=lambda name: -sizes[name]))}. jaxq.pack and "
+            "jaxq.accelerate take the float model with any layers."
+        )
+    if parts:
+        warnings.warn(" ".join(parts), stacklevel=3)
+
+
+def _list_some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _is_float_matrix(leaf: Any) -> bool:
+    """Whether its first axes and its last could be the sides of one that is worth packing."""
+    cuts = range(1, leaf.ndim) if is_float_array(leaf) else ()
+    return any(not is_tiny(Folding(leaf.shape, tuple(range(cut)))) for cut in cuts)
 
 
 def warn_of_low_bits(rounded: Iterable[tuple[str, Any, PackedKernel]]) -> None:

@@ -8,19 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxq._src.accelerate.adapters import Adapter
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.array.codes import dequantize_channels
 from jaxq._src.ops.contraction import Axes, Folding, contract, contract_einsum
 from jaxq._src.quantize.fake import fake_quantize_activations
 from jaxq._src.runtime.meshes import with_auto_axes
-
-
-class Adapter(NamedTuple):
-    """A low-rank update, `scale * a @ b`, to a kernel's matrices."""
-
-    a: jax.Array  # [*batch, K, rank]
-    b: jax.Array  # [*batch, rank, N]
-    scale: float
 
 
 class Operands(NamedTuple):

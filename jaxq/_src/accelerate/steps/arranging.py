@@ -142,9 +142,8 @@ def _scale(site: Site) -> Outcome:
 
 
 def _stop_gradient(site: Site) -> Outcome:
-    """The matrices are frozen already."""
-    view = site.weight()
-    return Outcome(lambda held: [held._replace(scale=lax.stop_gradient(held.scale))], [view])
+    """The packed matrices are frozen already, but a scalar factor or an adapter is not."""
+    return Outcome(lambda held: [lax.stop_gradient(held)], [site.weight()])
 
 
 def _barrier(site: Site) -> Outcome:

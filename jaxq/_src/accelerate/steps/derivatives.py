@@ -20,6 +20,8 @@ class _Custom:
     def __init__(self, site: Site) -> None:
         scaled = [place for place, view in enumerate(site.views) if view and view.is_scaled]
         site.to_float(scaled, "its scalar factor has no place in the function's derivative")
+        adapted = [i for i, v in enumerate(site.views) if v and v.packing and v.packing.has_adapter]
+        site.to_float(adapted, "its adapter has no place in the function's derivative")
         self._eqn, self._views, self._walker = site.eqn, site.views, site.scope.walker
         outputs = range(len(site.eqn.outvars))
         self.program, _ = site.enter(site.params["call_jaxpr"], site.views, outputs)

@@ -11,6 +11,7 @@ from flax import linen as nn
 from flax.core import meta
 from flax.linen.dtypes import promote_dtype
 
+from jaxq._src.accelerate.adapters import Adapted, Adapter
 from jaxq._src.accelerate.kernels import Kernel
 from jaxq._src.flax import apply
 from jaxq._src.flax.linen.boxes import unbox
@@ -40,15 +41,18 @@ def find_folding(layer: Any, inputs: Any = None, einsum_str: str | None = None) 
     return Folding(sizes + _as_tuple(layer.features), contracted, tuple(batch))
 
 
-def call_layer(layer: Any, kernel: Kernel, inputs: Any, einsum_str: str | None = None) -> jax.Array:
+def call_layer(
+    layer: Any, stored: Kernel | Adapted, inputs: Any, einsum_str: str | None = None
+) -> jax.Array:
     """`__call__` of one of the KINDS."""
+    kernel, adapter = _take_apart(stored)
     _check_kernel(layer, kernel, find_folding(layer, inputs, einsum_str))
     if isinstance(layer, nn.Embed):
-        return apply.look_up(kernel, inputs, layer.dtype)
+        return apply.look_up(kernel, inputs, layer.dtype, adapter)
     bias = meta.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
     if layer.use_bias and bias is None:
         raise ValueError(f"layer {'/'.join(layer.path)!r} has use_bias=True, but no bias in params")
-    operands = apply.gather_operands(layer, _promote, inputs, kernel, bias)
+    operands = apply.gather_operands(layer, _promote, inputs, kernel, bias, adapter)
     if isinstance(layer, nn.Einsum):
         return apply.einsum(operands, _equation(layer, einsum_str))
     return apply.dense(operands, _input_axes(layer))
@@ -97,7 +101,9 @@ def _intercepting(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer, name = context.module, context.method_name
-    if not isinstance(layer, KINDS) or not isinstance(kernel := stored_kernel(layer), Kernel):
+    if not isinstance(layer, KINDS) or not isinstance(
+        kernel := stored_kernel(layer), Kernel | Adapted
+    ):
         return method(*args, **kwargs)
     if name == "__call__":
         return call_layer(layer, kernel, *args, **kwargs)
@@ -109,9 +115,14 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
     return method(*args, **kwargs)
 
 
-def _attend(layer: nn.Embed, table: Kernel, query: jax.Array) -> jax.Array:
+def _take_apart(stored: Kernel | Adapted) -> tuple[Kernel, Adapter | None]:
+    return (stored.base, stored.adapter) if isinstance(stored, Adapted) else (stored, None)
+
+
+def _attend(layer: nn.Embed, stored: Kernel | Adapted, query: jax.Array) -> jax.Array:
+    table, adapter = _take_apart(stored)
     _check_kernel(layer, table, find_folding(layer))
-    return apply.dense(apply.gather_operands(layer, _promote, query, table))
+    return apply.dense(apply.gather_operands(layer, _promote, query, table, None, adapter))
 
 
 def _check_kernel(layer: nn.Module, kernel: Kernel, folding: Folding | None) -> None:

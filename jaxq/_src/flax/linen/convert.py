@@ -64,12 +64,12 @@ def quantize_model(
     check_destination(device)
     result = with_quantized_layers(model)
     try:
-        sites = find_sites(result, variables, inputs, apply_kwargs or {})
+        sites, bare = find_sites(result, variables, inputs, apply_kwargs or {})
     except TypeError as error:
         error.add_note("quantize_model traces the model on the sample inputs that follow `format`")
         raise
     plan = plan_layers(sites, policy, _KIND_NAMES)
-    warn_of_surprises(plan, _KIND_NAMES)
+    warn_of_surprises(plan, _KIND_NAMES, bare)
     converted = {
         site: convert_parameter(site.parameter, step, trainable, site.description, device)
         for site, step in plan.items()

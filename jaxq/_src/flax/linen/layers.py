@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.dtypes import promote_dtype
 
+from jaxq._src.accelerate.adapters import Adapted
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.accelerate.plan import Pack
 from jaxq._src.array.qarray import QArray
@@ -89,9 +90,14 @@ def _call(
         layer.put_variable("params", "kernel", parameter)
         if isinstance(kernel := unbox(parameter), PackedKernel):
             warn_if_too_dense(kernel.matrix)
-    elif not isinstance(kernel, Kernel):
-        kernel = _as_kernel(layer, kernel, folding, scheme)
-    return call_layer(layer, _with_activations(kernel, layer.activations), inputs)
+
+    def prepared(stored: Any) -> Kernel:
+        own = stored if isinstance(stored, Kernel) else _as_kernel(layer, stored, folding, scheme)
+        return _with_activations(own, layer.activations)
+
+    if isinstance(kernel, Adapted):
+        return call_layer(layer, dataclasses.replace(kernel, base=prepared(kernel.base)), inputs)
+    return call_layer(layer, prepared(kernel), inputs)
 
 
 def _as_kernel(
@@ -112,7 +118,7 @@ def _as_kernel(
         warnings.warn(
             f"{FLOAT_KERNEL_WARNING}, which it rounds on every call and is slow; pack the "
             "variables once with jaxq.linen.quantize_model",
-            stacklevel=3,
+            stacklevel=4,
         )
     shape = stored.shape[-len(folding.shape) :]
     return TrainableKernel(stored, dataclasses.replace(folding, shape=shape), scheme)

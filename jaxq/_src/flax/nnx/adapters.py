@@ -4,7 +4,7 @@ from typing import Any
 
 from flax import nnx
 
-from jaxq._src.flax.apply import Adapter
+from jaxq._src.accelerate.adapters import Adapter
 
 
 class Adaptable(nnx.Module):

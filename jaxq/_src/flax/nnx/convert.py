@@ -15,7 +15,7 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.flax.nnx.calibration import calibrate_model
 from jaxq._src.flax.nnx.install import install, make_trainable
 from jaxq._src.flax.nnx.layers import find_rounding
-from jaxq._src.flax.nnx.survey import KINDS, Site, clone_with_sites
+from jaxq._src.flax.nnx.survey import KINDS, Site, clone_with_sites, find_bare_parameters
 from jaxq._src.flax.nnx.weights import Packed, find_variable_sharding, in_place_of
 from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
@@ -70,7 +70,7 @@ def quantize_model(
         raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
     result, sites = clone_with_sites(model, KINDS)
     plan = plan_layers(sites, policy, _KIND_NAMES)
-    warn_of_surprises(plan, _KIND_NAMES)
+    warn_of_surprises(plan, _KIND_NAMES, find_bare_parameters(result))
     steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
     ready = {} if calibration is None else calibrate_model(model, steps, calibration)
     packed = {} if trainable else _pack(steps, ready, device)

@@ -1,26 +1,22 @@
 """Low-rank adapters on frozen, packed layers."""
 
-import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import Dtype
-from jax.sharding import NamedSharding
 
-from jaxq._src.array.sharding import shard, sharding_of
-from jaxq._src.flax.apply import Adapter
-from jaxq._src.flax.merging import merge_adapter
-from jaxq._src.flax.nnx.adapters import attach_adapter, find_adapter, remove_adapter
+from jaxq._src.accelerate.adapters import Adapter
+from jaxq._src.accelerate.merging import merge_into
+from jaxq._src.flax.nnx.adapters import Adaptable, attach_adapter, find_adapter, remove_adapter
 from jaxq._src.flax.nnx.experts import Experts
 from jaxq._src.flax.nnx.survey import Site, clone_with_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.quantize.patterns import Patterns
-from jaxq._src.quantize.rules import Rule, parse_rule
-from jaxq._src.runtime.checks import is_finite_float32, require
-from jaxq._src.runtime.meshes import constrain
+from jaxq._src.quantize.rules import Rule
 
 Model = TypeVar("Model")
 
@@ -30,6 +26,7 @@ def add_lora(
     rank: int = 8,
     *,
     alpha: float | None = None,
+    rslora: bool = False,
     layers: str | Sequence[str] | None = None,
     param_dtype: Dtype = jnp.float32,
     rngs: nnx.Rngs,
@@ -41,7 +38,8 @@ def add_lora(
     Args:
         model: an NNX module with quantized layers. The copy shares their packed arrays.
         rank: the inner size of each update.
-        alpha: by default `rank`, for a factor of one.
+        alpha: by default that which makes the factor one.
+        rslora: divide alpha by the square root of `rank`, and not by `rank`.
         layers: glob patterns over paths, as in `quantize_model`'s rules. By default every packed
             layer but the embeddings.
         param_dtype: that of the adapters. They are multiplied in the input's dtype.
@@ -49,10 +47,13 @@ def add_lora(
     """
     if isinstance(rank, bool) or not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}")
+    if alpha is not None and not math.isfinite(alpha):
+        raise ValueError(f"alpha must be a finite number, got {alpha!r}")
     if not isinstance(rngs, nnx.Rngs):
         raise TypeError(f"rngs must be an nnx.Rngs, got {type(rngs).__name__}")
     result, sites = clone_with_sites(model)
-    if not (sites := [site for site in sites if site.is_packed]):
+    sites = [site for site in sites if site.is_packed and isinstance(site.layer, Adaptable)]
+    if not sites:
         raise ValueError(
             "the model has no packed layer to adapt; call quantize_model first, or pack_model if "
             "its layers are trainable"
@@ -66,6 +67,7 @@ def add_lora(
         sites = [site for site in sites if patterns.first_match(site.paths) is not None]
     if not sites:
         raise ValueError(f"layers={layers!r} selects no layer; embeddings must be named in it")
+    scale = 1.0 if alpha is None else alpha / (rank**0.5 if rslora else rank)
     for site in sites:
         if find_adapter(site.layer) is not None:
             raise ValueError(
@@ -76,7 +78,7 @@ def add_lora(
         bound = k**-0.5
         a = jax.random.uniform(rngs.params(), (*stack, k, rank), param_dtype, -bound, bound)
         b = jnp.zeros((*stack, rank, n), param_dtype)
-        attach_adapter(site.layer, Adapter(a, b, 1.0 if alpha is None else alpha / rank))
+        attach_adapter(site.layer, Adapter(a, b, scale))
     return result
 
 
@@ -104,18 +106,7 @@ def merge_lora(model: Model, format: Rule = None) -> Model:
 def _merge(site: Site, format: Rule, key: jax.Array) -> None:
     kernel, adapter = site.kernel, find_adapter(site.layer)
     assert adapter is not None
-    scheme = parse_rule(format, kernel.scheme, "format") or kernel.scheme
-    if scheme.activations is not None and isinstance(site.layer, Experts):
+    merged = merge_into(kernel, adapter, format, key, f"layer {site.name!r}")
+    if merged.activations is not None and isinstance(site.layer, Experts):
         raise ValueError(f"layer {site.name!r} holds experts, which cannot quantize activations")
-    for factor in (adapter.a, adapter.b):
-        require(factor, is_finite_float32, f"the adapter of layer {site.name!r} holds NaN or Inf")
-    operands: Any = kernel.matrix, adapter.a, adapter.b
-    if (sharding := sharding_of(kernel.matrix)) is not None:
-        whole = NamedSharding(sharding.mesh, jax.P())
-        operands = jax.tree.map(lambda leaf: constrain(leaf, whole), operands)
-    qw, a, b = operands
-    qw = merge_adapter(qw, adapter._replace(a=a, b=b), scheme, key)
-    if sharding is not None:
-        qw = shard(qw, sharding)
-    merged = dataclasses.replace(kernel, matrix=qw, activations=scheme.activations)
     setattr(site.layer, site.attribute, in_place_of(site.weights, merged))

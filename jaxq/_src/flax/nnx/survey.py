@@ -13,6 +13,7 @@ from jaxq._src.accelerate.plan import Layer
 from jaxq._src.flax.nnx.experts import Experts
 from jaxq._src.flax.nnx.layers import QUANTIZED
 from jaxq._src.ops.contraction import Folding, einsum_folding
+from jaxq._src.quantize.patterns import path_of
 
 Model = TypeVar("Model")
 
@@ -96,6 +97,20 @@ def find_sites(model: Any, kinds: tuple[type, ...] = _ALL_KINDS) -> list[Site]:
     return list(sites.values())
 
 
+def find_bare_parameters(model: Any) -> dict[str, Any]:
+    """The Params, by path, that no layer of Flax's or jaxq's holds. Adapters do not count."""
+    found: dict[int, tuple[str, Any]] = {}
+    known: set[int] = set()
+    for path, module, _ in _walk(model, (), ()):
+        is_flax_s = type(module).__module__.startswith("flax.nnx.nn")
+        is_known = is_flax_s or isinstance(module, _ALL_KINDS)
+        for keys, node in jax.tree.leaves_with_path(vars(module), _is_flax_node):
+            if isinstance(node, nnx.Param) and not isinstance(node, nnx.LoRAParam):
+                found.setdefault(id(node), ("/".join((*path, path_of(keys))), node.get_raw_value()))
+                known |= {id(node)} if is_known else set()
+    return dict(pair for key, pair in found.items() if key not in known)
+
+
 def clone_with_sites(
     model: Model, kinds: tuple[type, ...] = _ALL_KINDS
 ) -> tuple[Model, list[Site]]:
@@ -130,11 +145,15 @@ def _declared_shape(layer: Any) -> tuple[int, ...]:
     return layer.in_features, layer.out_features
 
 
+def _is_flax_node(node: Any) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
+
+
 def _walk(
     tree: Any, path: tuple[str, ...], parents: tuple[Any, ...]
 ) -> Iterator[tuple[tuple[str, ...], Any, tuple[Any, ...]]]:
     """Unlike `nnx.iter_graph`, visits a shared module once for each of its paths."""
-    nodes = jax.tree.leaves_with_path(tree, lambda n: isinstance(n, nnx.Pytree | nnx.Variable))
+    nodes = jax.tree.leaves_with_path(tree, _is_flax_node)
     for keys, node in nodes:
         if isinstance(node, nnx.Pytree) and not any(node is parent for parent in parents):
             here = (*path, *(jax.tree_util.keystr((key,), simple=True) for key in keys))

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._src.accelerate.adapters import Adapted
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.array.qarray import QArray
 from jaxq._src.io.errors import PathLike
 from jaxq._src.io.own.file import NAME_IN_FOLDER, OwnFile, OwnFileWriter, write_own_file
 from jaxq._src.io.own.nest import SCALARS, Key, KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq._src.io.own.restore import Restorer
-from jaxq._src.io.own.walk import LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
+from jaxq._src.io.own.walk import IS_EMBEDDING, LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
 from jaxq._src.io.safetensors_file import SafetensorsFile
 
 
@@ -69,6 +70,8 @@ class _Saver:
         stored = {key: self.store(child, (*path, key)) for key, child in keyed.items()}
         if type(node) in (list, tuple):
             return type(node)(stored.values())
+        if isinstance(node, Adapted):
+            return stored | {LORA_SCALE: node.lora_scale, IS_EMBEDDING: node.is_embedding}
         for child in keyed.values():
             if (scale := lora_scale_of(child)) is not None:
                 stored[LORA_SCALE] = scale

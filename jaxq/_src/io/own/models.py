@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from flax import nnx
 
-from jaxq._src.flax.apply import Adapter
+from jaxq._src.accelerate.adapters import Adapter
 from jaxq._src.flax.nnx.adapters import attach_adapter
 from jaxq._src.flax.nnx.install import install
 from jaxq._src.flax.nnx.survey import Site, find_sites

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._src.accelerate.adapters import Adapted
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.array.qarray import QArray
 from jaxq._src.io.errors import printable
@@ -13,7 +14,7 @@ from jaxq._src.io.own import nest
 from jaxq._src.io.own.file import OwnFile
 from jaxq._src.io.own.nest import KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq._src.io.own.placement import Shardings, place
-from jaxq._src.io.own.walk import LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
+from jaxq._src.io.own.walk import IS_EMBEDDING, LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
 from jaxq._src.io.source import copy_from_file
 
 
@@ -43,6 +44,8 @@ class Restorer:
             from jaxq._src.io.own.models import restore_model
 
             return restore_model(self, like, path)
+        if all(self.find((*path, field)) is not None for field in (LORA_SCALE, IS_EMBEDDING)):
+            return self._restore_adapted(like, path)
         if (level := branch(like)) is not None:
             children, rebuild = level
             return rebuild({key: self.restore(c, (*path, key)) for key, c in children.items()})
@@ -62,6 +65,14 @@ class Restorer:
         if key not in self._values:
             self._values[key] = place(self._read(leaf), sharding, join(path))
         return self._values[key]
+
+    def _restore_adapted(self, like: Any, path: KeyPath) -> Adapted:
+        """The file gives the adapter's rank and scale, so `like` need not have one."""
+        base = like.base if isinstance(like, Adapted) else like
+        base = base["base"] if isinstance(base, dict) else base  # As `load` without `like` has it.
+        fields = [(*path, field) for field in ("lora_a", "lora_b", LORA_SCALE, IS_EMBEDDING)]
+        others = (self.restore(self.find(field), field) for field in fields)
+        return Adapted(self.restore(base, (*path, "base")), *others)
 
     def find(self, path: KeyPath) -> Any:
         return self._leaves.get(_as_text(path))

@@ -14,6 +14,7 @@ Children = dict[Key, Any]
 
 # The one piece of a Variable's metadata that changes results. It is saved beside the Variable.
 LORA_SCALE = "lora_scale"
+IS_EMBEDDING = "lora_is_embedding"  # With it, the static fields of a leaf that has an adapter.
 
 
 def is_nnx(node: Any, kind: str) -> bool:

@@ -2,25 +2,49 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
+from jaxq._src.accelerate.adapters import Adapter
+from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.array.codes import dequantize, to_codes
 from jaxq._src.array.joining import stack
 from jaxq._src.array.packing import pack
 from jaxq._src.array.qarray import QArray
-from jaxq._src.flax.apply import Adapter
+from jaxq._src.array.sharding import shard, sharding_of
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis
 from jaxq._src.formats.scales import E4M3_SCALES
 from jaxq._src.quantize.pieces import Rounding
 from jaxq._src.quantize.rounding import round_weights
-from jaxq._src.quantize.rules import Scheme
+from jaxq._src.quantize.rules import Rule, Scheme, parse_rule
 from jaxq._src.quantize.search import divide
+from jaxq._src.runtime.checks import is_finite_float32, require
+from jaxq._src.runtime.meshes import constrain
 
 # Rounding to the nearest code keeps over 90% of a Gaussian update of this many steps, in RMS.
 _LARGE_UPDATE = 0.4
+
+
+def merge_into(
+    kernel: PackedKernel, adapter: Adapter, format: Rule, key: jax.Array, name: str
+) -> PackedKernel:
+    """In the kernel's own format, unless `format` gives another. `name` is for errors."""
+    scheme = parse_rule(format, kernel.scheme, "format") or kernel.scheme
+    for factor in (adapter.a, adapter.b):
+        require(factor, is_finite_float32, f"the adapter of {name} holds NaN or Inf")
+    operands: Any = kernel.matrix, adapter.a, adapter.b
+    if (sharding := sharding_of(kernel.matrix)) is not None:
+        whole = NamedSharding(sharding.mesh, jax.P())
+        operands = jax.tree.map(lambda leaf: constrain(leaf, whole), operands)
+    qw, a, b = operands
+    qw = merge_adapter(qw, adapter._replace(a=a, b=b), scheme, key)
+    if sharding is not None:
+        qw = shard(qw, sharding)
+    return dataclasses.replace(kernel, matrix=qw, activations=scheme.activations)
 
 
 def merge_adapter(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) -> QArray:

@@ -1,0 +1,1 @@
+"""LoRA adapters in the folders of Hugging Face's PEFT."""
