@@ -10,9 +10,9 @@ import pytest
 
 import jaxq
 from jaxq._src.ops.define import define_op
-from jaxq._src.ops.handlers import call
+from jaxq._src.ops.handlers import call, call_with_weights
 from jaxq._src.ops.signature import Result, Signature
-from meshes import assert_sharded, in_both_modes, make_mesh, place, run
+from meshes import AUTO, EXPLICIT, assert_sharded, in_both_modes, make_mesh, place, run
 from oracle import F32, assert_same_bits, float64, normal, random_weights
 
 
@@ -82,6 +82,48 @@ def test_a_handler_updates_the_operands_that_are_among_its_results():
     assert equation.params["input_output_aliases"] == ((1, 1), (2, 2))
     assert [var.aval.shape for var in equation.outvars] == [(2,), (3,), (3,), (16,)]
     assert len(traced.out_info) == 3
+
+
+class Refill(NamedTuple):
+    buffer: jax.Array  # [N, K]
+    qw: jaxq.QArray
+
+
+def describe_refill(operands, _):
+    names = Refill(jax.P("n", None), operands.qw._leaf_specs(None, "n"))
+    row = Result(jax.P("n"), operands.buffer.shape[:1], F32)
+    return Signature(operands, names, (row, "buffer"), moving="buffer", resident="qw.codes")
+
+
+def lower_refill(operands, *_):
+    """A real handler overwrites the buffer with the weights, whose first row is a result too."""
+    buffer = call_with_weights("dequantize", operands.buffer, operands.qw, operands.buffer)
+    return buffer[:, 0], buffer
+
+
+refill = functools.partial(define_op("refill", describe_refill, lower_refill), options=None)
+
+
+@pytest.mark.parametrize("mode", [None, AUTO, EXPLICIT], ids=["one device", "auto", "explicit"])
+def test_a_handler_writes_into_a_donated_buffer_and_into_no_other(rng, mode):
+    weights = random_weights(rng, (512, 64))
+    buffer, qw = jnp.zeros((64, 512), F32), weights.qw
+    if mode is not None:
+        mesh = make_mesh(mode)
+        buffer, qw = place(buffer, mesh, "model"), place(qw, mesh, None, "model")
+
+    def places(array):
+        return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]
+
+    refill(Refill(buffer, qw))[1].block_until_ready()
+    assert not buffer.any()
+    donating = jax.jit(lambda *operands: refill(Refill(*operands)), donate_argnums=0)
+    assert " copy(" not in donating.lower(buffer, qw).compile().as_text()
+    before = places(buffer)
+    row, buffer = donating(buffer, qw)
+    assert places(buffer) == before
+    np.testing.assert_allclose(buffer, weights.dense.T, rtol=1e-6)
+    np.testing.assert_allclose(row, weights.dense[0], rtol=1e-6)
 
 
 POLICIES = jax.checkpoint_policies

@@ -8,7 +8,7 @@ signature has several results.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.ad_checkpoint
@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, partial_eval, xla
 
 from jaxq._src.ops.partition import register_lowerings
 from jaxq._src.ops.signature import Shard, Signature
-from jaxq._src.runtime.meshes import typed_like
+from jaxq._src.runtime.meshes import MeshAxes, mesh_axes, typed_like
 
 Operands = TypeVar("Operands")
 Options = TypeVar("Options")
@@ -26,6 +26,13 @@ Output = TypeVar("Output")
 Dot = tuple[Any, Any, jax.lax.DotDimensionNumbers]  # The types of its operands, and their axes.
 
 _NAMES: list[str] = []
+
+
+class MappedAxis(NamedTuple):
+    """The axis that a vmap adds."""
+
+    size: int
+    split_over: MeshAxes  # The Explicit axes of a mesh that split it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +50,7 @@ def define_op(
     describe: Callable[[Operands, Options], Signature],
     lower: Callable[[Operands, Options, Shard], Output],
     *,
-    batch: Callable[[Operands, Any, int, Options], tuple[Output, int]] | None = None,
+    batch: Callable[[Operands, Any, MappedAxis, Options], tuple[Output, int]] | None = None,
     jvp: Callable[[Operands, Any, Options], tuple[Output, Any]] | None = None,
     transpose: Callable[[Any, Operands, Options], jax.Array] | None = None,
     as_dot: Callable[[Operands, Options], Dot] | None = None,
@@ -54,7 +61,7 @@ def define_op(
         name: also that of its native handler, if it has one.
         describe: (abstract operands, options) -> the results' types, and how a mesh may split them.
         lower: (a device's operands, options, shard) -> its output, by `handlers.call` or in JAX.
-        batch: (operands, their mapped axes, the size of those, options) -> (output, its axis).
+        batch: (operands, where each has the mapped axis, that axis, options) -> (output, where).
             By default the mapped axis goes in front of every operand and every result.
         jvp: (operands, their tangents, options) -> (output, its tangent).
         transpose: (cotangent, operands, options) -> the cotangent of the first operand, for an
@@ -89,11 +96,15 @@ def operation_names() -> tuple[str, ...]:
     return tuple(_NAMES)
 
 
-def to_front(operands: Operands, mapped: Any, size: int) -> Operands:
-    """With each leaf's mapped axis first. A leaf that has none is broadcast."""
-    moved: Operands = jax.tree.map(
-        lambda leaf, axis: batching.bdim_at_front(leaf, axis, size), operands, mapped
-    )
+def to_front(operands: Operands, mapped: Any, new: MappedAxis) -> Operands:
+    """With each leaf's mapped axis first. A leaf that has none is broadcast, and split alike."""
+
+    def move(leaf: jax.Array, axis: int | None) -> Any:
+        taken = sum(mesh_axes(jax.typeof(leaf).sharding.spec, leaf.ndim), ())
+        free = tuple(name for name in new.split_over if name not in taken)
+        return batching.bdim_at_front(leaf, axis, new.size, free or None)
+
+    moved: Operands = jax.tree.map(move, operands, mapped)
     return moved
 
 
@@ -105,15 +116,20 @@ def _unpacked(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _batch_in_front(op: Any, operands: Any, mapped: Any, size: int, options: Any) -> Any:
-    return op(to_front(operands, mapped, size), options), 0
+def _batch_in_front(op: Any, operands: Any, mapped: Any, new: MappedAxis, options: Any) -> Any:
+    return op(to_front(operands, mapped, new), options), 0
 
 
 def _batch(
     rule: Any, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: Any
 ) -> tuple[Sequence[jax.Array], Sequence[int]]:
-    size = next(leaf.shape[a] for leaf, a in zip(leaves, axes, strict=True) if a is not None)
-    output, axis = rule(tree.unflatten(leaves), tree.unflatten(axes), size, options)
+    seen = [
+        MappedAxis(leaf.shape[axis], mesh_axes(jax.typeof(leaf).sharding.spec, leaf.ndim)[axis])
+        for leaf, axis in zip(leaves, axes, strict=True)
+        if axis is not None
+    ]
+    new = max(seen, key=lambda one: len(one.split_over))
+    output, axis = rule(tree.unflatten(leaves), tree.unflatten(axes), new, options)
     results = _packed(output)
     return results, [axis] * len(results)
 

@@ -37,7 +37,11 @@ def call(
 
 
 def call_with_weights(
-    operation: str, result: jax.ShapeDtypeStruct, qw: QArray, *operands: jax.Array, **keywords: Any
+    operation: str,
+    result: jax.ShapeDtypeStruct | jax.Array,
+    qw: QArray,
+    *operands: jax.Array,
+    **keywords: Any,
 ) -> jax.Array:
     """The result of a handler that takes packed weights first."""
     keywords |= {"format": qw.format, "group_size": np.int64(qw.group_size)}

@@ -137,7 +137,7 @@ def test_out_sharding(rng):
         ({"group_sizes": np.ones(3, F32)}, TypeError, "group_sizes must have an integer dtype"),
         ({"group_sizes": np.ones(3, bool)}, TypeError, "group_sizes must have an integer dtype"),
         ({"group_sizes": [2, 3]}, ValueError, r"\(2,\), but 3 experts"),
-        ({"group_sizes": None}, TypeError, "group_sizes must be an array"),
+        ({"group_sizes": "all"}, TypeError, "group_sizes must be an array"),
         ({"group_offset": np.int32([1])}, NotImplementedError, "group_offset must be None"),
         ({"preferred_element_type": np.int32}, TypeError, "preferred_element_type must be"),
         ({"precision": "exact"}, ValueError, "precision must be"),

@@ -1,5 +1,6 @@
 """`ragged_dot` under vmap, differentiation, scan and shard_map."""
 
+import functools
 import itertools
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxq
-from meshes import assert_sharded, in_both_modes, make_mesh, place, run
+from meshes import EXPLICIT, assert_sharded, in_both_modes, make_mesh, place, run
 from oracle import BF16, DTYPES, F32, abstract_qarray, normal, random_weights
 from ragged_cases import INT32, SCHEMES, assert_ragged, awkward_routings, spoil
 
@@ -195,6 +196,25 @@ def test_vmap_on_a_mesh_moves_neither_rows_nor_experts(rng, mode, axes):
         )
         assert_ragged(y[call], x[call], dense, own)
         assert_ragged(x_bar[call], y[call], dense.mT, own)
+
+
+@pytest.mark.parametrize("axes", list(itertools.product([0, None], repeat=3))[:-1], ids=str)
+def test_vmap_keeps_its_explicit_axis_whichever_operands_have_it(axes):
+    mesh = make_mesh(EXPLICIT)
+
+    def placed(leaf, axis):
+        shape, spec = (leaf.shape, jax.P()) if axis is None else ((2, *leaf.shape), jax.P("data"))
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    single = np.ones((M, K), F32), abstract_qarray((E, K, N)), ROUTINGS[0]
+    operands = [
+        jax.tree.map(functools.partial(placed, axis=axis), operand)
+        for operand, axis in zip(single, axes, strict=True)
+    ]
+    for function in (jaxq.ragged_dot, jax.grad(lambda *a: jaxq.ragged_dot(*a).sum())):
+        with jax.set_mesh(mesh):
+            (result,) = jax.jit(jax.vmap(function, axes)).trace(*operands).jaxpr.out_avals
+        assert result.sharding.spec == jax.P("data", None, None)
 
 
 def test_the_operands_have_jax_s_names_too(rng):

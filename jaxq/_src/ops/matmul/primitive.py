@@ -11,7 +11,7 @@ from jax.interpreters import ad
 
 from jaxq._src.formats.activations import FLOAT, quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL
-from jaxq._src.ops.define import Dot, Op, define_op, to_front
+from jaxq._src.ops.define import Dot, MappedAxis, Op, define_op, to_front
 from jaxq._src.ops.matmul.lowering import finish, lower_matmul
 from jaxq._src.ops.matmul.operands import (
     Operands,
@@ -68,14 +68,16 @@ def _in_float32_without_bias(operands: Operands, options: Options) -> jax.Array:
     return matmul_op(operands._replace(bias=None), dataclasses.replace(options, out_dtype=_FLOAT32))
 
 
-def _batch(operands: Operands, mapped: Any, size: int, options: Options) -> tuple[jax.Array, int]:
+def _batch(
+    operands: Operands, mapped: Any, new: MappedAxis, options: Options
+) -> tuple[jax.Array, int]:
     # The mapped axis joins the stack of matrices, or else the tokens: the weights are read once.
     joins_stack = bool(jax.tree.leaves(mapped.qw))
     axis = 0 if joins_stack else operands.qw.ndim - 2
-    x = jnp.moveaxis(to_front(operands.x, mapped.x, size), 0, axis)
+    x = jnp.moveaxis(to_front(operands.x, mapped.x, new), 0, axis)
     x_scale = operands.x_scale
     if x_scale is not None and (x_scale.ndim or mapped.x_scale is not None):
-        x_scale = to_front(x_scale, mapped.x_scale, size)
+        x_scale = to_front(x_scale, mapped.x_scale, new)
         if x_scale.ndim == 1:  # A scalar for each call becomes a scale for each token.
             x_scale = jax.lax.broadcast_in_dim(x_scale, x.shape[:-1], (axis,))
         else:
@@ -83,7 +85,7 @@ def _batch(operands: Operands, mapped: Any, size: int, options: Options) -> tupl
     operands = operands._replace(x=x, x_scale=x_scale)
 
     if joins_stack:
-        qw, bias = to_front((operands.qw, operands.bias), (mapped.qw, mapped.bias), size)
+        qw, bias = to_front((operands.qw, operands.bias), (mapped.qw, mapped.bias), new)
         return matmul_op(operands._replace(qw=qw, bias=bias), options), axis
     if operands.bias is None or mapped.bias is None:
         return matmul_op(operands, options), axis

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxq._src.ops.define import Dot, Op, define_op, to_front
+from jaxq._src.ops.define import Dot, MappedAxis, Op, define_op, to_front
 from jaxq._src.ops.matmul.primitive import dot_with_weights
 from jaxq._src.ops.ragged.lowering import (
     RaggedOperands,
@@ -52,15 +52,15 @@ def _lower(operands: RaggedOperands, options: RaggedOptions, shard: Shard) -> ja
 
 
 def _batch(
-    operands: RaggedOperands, mapped: Any, size: int, options: RaggedOptions
+    operands: RaggedOperands, mapped: Any, new: MappedAxis, options: RaggedOptions
 ) -> tuple[jax.Array, int]:
     x, qw, sizes = operands
     axis = qw.ndim - 3
     if jax.tree.leaves(mapped.qw):
-        qw, axis = to_front(qw, mapped.qw, size), 0
-    x = to_front(x, mapped.x, size)
+        qw, axis = to_front(qw, mapped.qw, new), 0
+    x = to_front(x, mapped.x, new)
     if sizes.ndim > 1 or mapped.sizes is not None:
-        sizes = to_front(sizes, mapped.sizes, size)
+        sizes = to_front(sizes, mapped.sizes, new)
         # Sizes that the calls of an inner vmap shared get its axes.
         sizes = jnp.expand_dims(sizes, range(sizes.ndim - 1, x.ndim - 2))
         sizes = jnp.broadcast_to(sizes, (*x.shape[:-2], sizes.shape[-1]))
