@@ -34,6 +34,16 @@ class MappedAxis(NamedTuple):
     size: int
     split_over: MeshAxes  # The Explicit axes of a mesh that split it.
 
+    @classmethod
+    def of(cls, leaves: Sequence[jax.Array], axes: Sequence[int | None]) -> "MappedAxis":
+        """From the arguments of a batching rule."""
+        seen = [
+            cls(leaf.shape[axis], mesh_axes(jax.typeof(leaf).sharding.spec, leaf.ndim)[axis])
+            for leaf, axis in zip(leaves, axes, strict=True)
+            if axis is not None
+        ]
+        return max(seen, key=lambda one: len(one.split_over))
+
 
 @dataclasses.dataclass(frozen=True)
 class Op(Generic[Operands, Options, Output]):
@@ -123,12 +133,7 @@ def _batch_in_front(op: Any, operands: Any, mapped: Any, new: MappedAxis, option
 def _batch(
     rule: Any, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: Any
 ) -> tuple[Sequence[jax.Array], Sequence[int]]:
-    seen = [
-        MappedAxis(leaf.shape[axis], mesh_axes(jax.typeof(leaf).sharding.spec, leaf.ndim)[axis])
-        for leaf, axis in zip(leaves, axes, strict=True)
-        if axis is not None
-    ]
-    new = max(seen, key=lambda one: len(one.split_over))
+    new = MappedAxis.of(leaves, axes)
     output, axis = rule(tree.unflatten(leaves), tree.unflatten(axes), new, options)
     results = _packed(output)
     return results, [axis] * len(results)

@@ -140,7 +140,11 @@ def _by_partitioner(
 
 
 def _sharding_rule(signature: Signature) -> SdyShardingRule:
-    """Each axis is its blocks, which may be split, times the length of one, which may not."""
+    """Tells Shardy, XLA's partitioner, which axes belong together and how far they can be split.
+
+    It describes an axis as a product of factors. Here the first is the most shards that the axis
+    can have, and is shared by name. What remains of the size gets a factor that nothing shares.
+    """
     blocks = signature.blocks
     sizes: dict[str, int] = {}
     whole: set[str] = set()

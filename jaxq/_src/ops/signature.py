@@ -63,7 +63,8 @@ class Signature:
         """The most shards that each axis can be split into. Any divisor works too."""
         names = *jax.tree.leaves(self.names), *self.result_names, _leaf(self.names, self.resident)
         types = *jax.tree.leaves(self.operands), *self.result_types, self.deciders(self.operands)[1]
-        # The resident comes last and wins: a head of keys is not parted from its query heads.
+        # Where sizes differ the resident's counts, so it comes last. In attention "heads" thus has
+        # the size of the keys' heads, and a shard holds all the query heads that share one.
         sizes = {
             name: size
             for spec, aval in zip(names, types, strict=True)
@@ -78,9 +79,11 @@ class Signature:
     def choose_split(
         self, mesh: Mesh | AbstractMesh, of_moving: jax.P, of_resident: jax.P, of_result: jax.P
     ) -> Split:
-        """The resident stays put, unless an axis splits the activations and first result alike.
+        """Gives each mesh axis to at most one named axis, so that as little as possible moves.
 
-        That axis is for data parallelism, and packed weights that it splits are gathered.
+        A mesh axis that splits the moving operand and the first result alike is for data
+        parallelism. It keeps doing so, even if that means gathering packed weights. Every other
+        goes where the resident has it, else where the moving operand or the result has it.
         """
         moving, resident = map(_by_name, self.deciders(self.names), (of_moving, of_resident))
         result = _by_name(self.result_names[0], of_result)

@@ -6,7 +6,7 @@ import jax
 
 from jaxq._src.ops.cached.lowering import lower_cached_attention
 from jaxq._src.ops.cached.operands import Operands, Options
-from jaxq._src.ops.define import Op, define_op, to_front
+from jaxq._src.ops.define import MappedAxis, Op, define_op, to_front
 from jaxq._src.ops.signature import Signature
 
 Results = tuple[jax.Array, ...]  # Attention's result, and then the cache's leaves.
@@ -33,12 +33,14 @@ def _describe(operands: Operands, _: Options) -> Signature:
     return Signature(operands, names, ("query", *updated), moving="query", resident="cache.keys")
 
 
-def _batch(operands: Operands, mapped: Any, size: int, options: Options) -> tuple[Results, int]:
+def _batch(
+    operands: Operands, mapped: Any, new: MappedAxis, options: Options
+) -> tuple[Results, int]:
     """The mapped axis joins the batch, unless it maps what all of a call's rows share."""
     if jax.tree.leaves(mapped[5:]):
-        each = to_front(operands, mapped, size)
+        each = to_front(operands, mapped, new)
         return jax.lax.map(lambda one: cached_attention_op(one, options), each), 0
-    rows = to_front(operands[:5], mapped[:5], size)
+    rows = to_front(operands[:5], mapped[:5], new)
     return cached_attention_op(Operands._make((*rows, *operands[5:])), options), 0
 
 

@@ -70,8 +70,8 @@ def _plain_dot(x: jax.Array, qw: QArray, platform: str, options: Options) -> jax
 
 
 def _dequantize_and_dot(x: jax.Array, qw: QArray, platform: str, options: Options) -> jax.Array:
-    # float16 cannot hold weights of every magnitude, so its channel scales come after the dot.
-    # Transposed, they would come before it, where they could overflow just the same.
+    # float16 cannot hold weights of every magnitude, so the handler leaves the channel scales out,
+    # and they multiply the result. Transposed, they would have to multiply x, and could overflow.
     half_serves = qw._dequantizes_to_half and not options.transposed
     in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and not half_serves)
     dtype = jnp.float32 if in_float32 else x.dtype

@@ -73,5 +73,6 @@ def plan_matmul(
         ragged=ragged,
     )
     x_matrices = 1 if ragged else matrices
+    # The handler rounds a matrix's tokens up to a multiple of 4.
     workspace_bytes = workspace_per_token and workspace_per_token * x_matrices * (tokens + 3)
     return Plan(DEQUANTIZE if name == "dequantize" else name, reason, workspace_bytes)

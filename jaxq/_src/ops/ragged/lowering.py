@@ -83,7 +83,11 @@ def _tile_by_tile(platform: str, operands: RaggedOperands, options: RaggedOption
 
 
 def _tile_rows(rows: int, experts: int) -> int:
-    """The mean group: however the rows fall, at most 2E steps and about twice the arithmetic."""
+    """The size of the mean group.
+
+    However the rows fall, that takes at most two steps for each expert, and wastes about as much
+    arithmetic as it uses.
+    """
     if not isinstance(rows, int) or not isinstance(experts, int):
         return _TILE_FOR_SYMBOLIC_SIZES
     return min(rows, _TILE_STEP * ceil_div(rows, _TILE_STEP * experts))
