@@ -82,7 +82,7 @@ def fp8_blocks(k: int, n: int) -> Folder:
 
 
 def modelopt(algorithm: str, k: int, n: int) -> Folder:
-    parts = {"weight": codes(n, k, E4M3), "weight_scale": codes(n, k // 32)}
+    parts = {"weight": codes(n, k, E4M3), "weight_scale": codes(n, k // 32) % 8 + 120}
     if algorithm == "NVFP4":
         parts = {"weight": codes(n, k // 2), "weight_scale": codes(n, k // 16, E4M3)}
         parts["weight_scale_2"] = scales((), "f4")

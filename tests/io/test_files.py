@@ -29,7 +29,15 @@ CASES = {
     "int2": (Scheme("int2", 128), (131, 5)),
     "ternary": (Scheme("ternary", 32), (131, 5)),
     "sub1": (oracle.SUB1, (2, 2, 67, 5)),
+    "int3": (Scheme("int3", 16, False), (67, 5)),
+    "int5": (Scheme("int5", -1), (67, 5)),
+    "int6": (Scheme("int6", 64), (67, 5)),
+    "nf4": (Scheme("nf4", 64), (67, 5)),
+    "lut4": (Scheme("lut4", 32), (2, 67, 5)),
+    "mxfp4": (Scheme("mxfp4", 32), (67, 5)),
+    "nvfp4": (Scheme("nvfp4", 16), (67, 5)),
 }
+FIRST_FORMATS = "int8", "fp8", "int4", "int2", "ternary", "sub1"
 
 
 @pytest.fixture(scope="module")
@@ -58,21 +66,28 @@ def assert_same_tree(actual, expected):
 def decode_by_the_manual(tensors, name, record):
     """float64 weights of a tile format, following only docs/files.md."""
     *_, k, _ = record["shape"]
-    base, count = {"int4": (16, 2), "int2": (4, 4), "ternary": (3, 5)}.get(
-        record["format"], (256, 1)
-    )
-    inputs = np.arange(k)
-    data = tensors[f"{name}:codes"][..., inputs // count, :].astype(np.int64)
-    digits = data // (base ** (inputs % count))[:, None] % base
-    if record["format"] == "fp8":
-        codes = digits.astype(np.uint8).view(oracle.E4M3).astype(np.float64)
+    format, data, inputs = record["format"], tensors[f"{name}:codes"], np.arange(k)
+    if format == "ternary":
+        codes = data[..., inputs // 5, :] // (3 ** (inputs % 5))[:, None] % 3 - 1.0
     else:
-        codes = digits - 1.0 if base == 3 else digits - float(base) * (digits >= base // 2)
+        width = int(format[-1])
+        bits = np.unpackbits(data, axis=-2, bitorder="little").astype(np.int64)
+        fields = sum(bits[..., width * inputs + bit, :] << bit for bit in range(width))
+        codes = fields - 2.0**width * (fields >= 2 ** (width - 1))
+    if format == "fp8":
+        codes = fields.astype(np.uint8).view(oracle.E4M3).astype(np.float64)
+    elif format == "lut4":
+        codes = np.take_along_axis(tensors[f"{name}:levels"][..., None], fields, -2).astype(float)
+    elif format in oracle.FIXED_LEVELS:
+        codes = oracle.FIXED_LEVELS[format][fields].astype(np.float64)
     groups = inputs // record["group_size"] if record["group_size"] > 0 else 0 * inputs
     if record.get("zeros"):
         codes -= tensors[f"{name}:zeros"][..., groups, :]
     if record["group_size"] > 0:
-        codes *= tensors[f"{name}:group_scales"][..., groups, :]
+        scales = tensors[f"{name}:group_scales"]
+        if format in oracle.FP4_FORMATS:
+            scales = 2.0 ** (scales - 127.0) if format == "mxfp4" else scales.view(oracle.E4M3)
+        codes *= scales.astype(np.float64)[..., groups, :]
     return codes * tensors[f"{name}:channel_scales"][..., None, :]
 
 
@@ -83,10 +98,61 @@ def test_a_round_trip_keeps_every_bit_of_every_format(weights, saved):
 @pytest.mark.parametrize("name", oracle.FORMATS)
 def test_the_layout_is_the_documented_one(name, weights, saved):
     with safetensors.safe_open(saved, "numpy") as file:
-        assert file.metadata()["jaxq.version"] == "1"
+        assert file.metadata()["jaxq.version"] == "2"
         record = json.loads(file.metadata()["jaxq.quantized"])[name]
     dense = decode_by_the_manual(safetensors.numpy.load_file(saved), name, record)
     np.testing.assert_array_equal(dense, weights[name].dense)
+
+
+def test_a_file_gets_the_lowest_version_that_holds_it(weights, path, rng):
+    small_groups = oracle.random_weights(rng, (67, 5), Scheme("fp8", 16)).qw
+    first = {name: weights[name].qw for name in FIRST_FORMATS}
+    for tree, version in [(first, "1"), (small_groups, "2"), (weights["nf4"].qw, "2")]:
+        jaxq.save(path, tree)
+        assert SafetensorsFile(path).metadata["jaxq.version"] == version
+        assert_same_tree(jaxq.load(path), tree)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "value"),
+    [
+        ("mxfp4", "group_scales", 255),
+        ("nvfp4", "group_scales", 127),
+        ("lut4", "levels", 1000),
+        ("lut4", "levels", np.nan),
+    ],
+)
+def test_scales_and_levels_that_kernels_cannot_take_are_refused(saved, path, name, part, value):
+    tensors = safetensors.numpy.load_file(saved)
+    tensors[f"{name}:{part}"].flat[0] = value
+    safetensors.numpy.save_file(tensors, path, SafetensorsFile(saved).metadata)
+    with pytest.raises(jaxq.io.BadFileError, match=f"'{name}' is corrupt: its {part}"):
+        jaxq.load(path)
+
+
+@pytest.mark.parametrize("name", oracle.FORMATS)
+def test_a_large_matrix_is_read_in_runs_of_channels(name, path, rng, monkeypatch):
+    monkeypatch.setattr("jaxq._src.io.tiles._LEAST_WEIGHTS", 1)
+    monkeypatch.setattr("jaxq._src.io.tiles._LEAST_CHANNELS", 16)
+    qw = oracle.random_weights(rng, (259, 37), CASES[name][0]).qw
+    jaxq.save(path, qw)
+    assert_same_tree(jaxq.load(path), qw)
+
+
+def test_a_save_during_a_load_does_not_mix_two_files(weights, path, monkeypatch):
+    old = {"a": np.ones(3, np.float32), "qw": weights["fp8"].qw}
+    jaxq.save(path, old)
+    real_open = os.open
+
+    def open_and_be_replaced(name, *args, **kwargs):
+        handle = real_open(name, *args, **kwargs)
+        monkeypatch.undo()
+        jaxq.save(path, {"b": np.zeros(999, np.float32)})
+        return handle
+
+    monkeypatch.setattr(os, "open", open_and_be_replaced)
+    assert_same_tree(jaxq.load(path), old)
+    assert list(jaxq.load(path)) == ["b"]
 
 
 def test_sub1_holds_qmoes_streams_end_to_end(weights, saved):
@@ -108,7 +174,7 @@ def test_the_file_of_version_1_opens():
     tree = jaxq.load(DATA / "version1.safetensors")
     expected = safetensors.numpy.load_file(DATA / "version1_expected.safetensors")
     assert list(tree) == ["weights", "layer", "extras"]
-    assert {qw.format for qw in tree["weights"].values()} == {*oracle.FORMATS, "sub1"}
+    assert {qw.format for qw in tree["weights"].values()} == set(FIRST_FORMATS)
     dense = jax.jit(lambda qws: {name: jaxq.dequantize(qw) for name, qw in qws.items()})
     actual = {**dense(tree["weights"]), "kernel": tree["layer"][0].dequantize()}
     assert actual.keys() == expected.keys()

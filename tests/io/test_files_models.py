@@ -132,8 +132,7 @@ def test_adapters_with_their_model_and_alone(small, path):
     tuned = jaxq.nnx.add_lora(small, rank=2, rngs=nnx.Rngs(1))
     jaxq.save(path, tuned)
     assert_same_model(jaxq.load(path, like=nnx.eval_shape(lambda: nnx.clone(tuned))), tuned)
-    with pytest.raises(ValueError, match=r"no place for .*lora_a"):
-        jaxq.load(path, like=small)
+    assert_same_model(jaxq.load(path, like=small), tuned)
     jaxq.save(path, nnx.state(tuned, nnx.LoRAParam))
     fresh = jaxq.nnx.add_lora(small, rank=2, rngs=nnx.Rngs(2))
     nnx.update(fresh, jaxq.load(path, like=nnx.state(fresh, nnx.LoRAParam)))

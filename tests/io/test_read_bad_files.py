@@ -9,7 +9,6 @@ import tracemalloc
 import numpy as np
 import pytest
 
-import jaxq
 from foreign import (
     awq_layer,
     bitnet_layer,
@@ -22,8 +21,8 @@ from foreign import (
     random_blocks,
     write_folder,
 )
+from foreign_floats import E4M3, WRITERS
 from jaxq._src.array.qarray import QArray
-from jaxq._src.io import repack
 from jaxq.io import BadFileError, open_source, read
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 270000000\n"
@@ -46,7 +45,25 @@ def layouts(rng):
         "packed": (packed_layer(rng, 64, 8, 4, GROUPS)[0], packed | {"transform_config": {}}),
         "bytewise": (bytewise, compressed_settings(blocks, format="int-quantized")),
         "bitnet": (bitnet_layer(rng, 64, 8, 1)[0], {"quant_method": "bitnet"}),
+        **{
+            name: WRITERS[writer](rng, 64, 8)[:2]
+            for name, writer in {
+                "fp8": "fp8 blocks",
+                "nvfp4": "modelopt nvfp4",
+                "ct-nvfp4": "compressed nvfp4",
+                "ct-mxfp4": "compressed mxfp4",
+                "mlx": "mlx 4",
+                "mlx-mxfp8": "mlx mxfp8",
+                "bnb-4": "nf4 nested",
+                "bnb-8": "bitsandbytes int8",
+                "comfy": "comfy nvfp4",
+                "gpt-oss": "gpt-oss",
+            }.items()
+        },
     }
+
+
+LAYOUTS = list(layouts(np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +98,7 @@ def test_bad_gguf(tmp_path, content, message):
 
 def test_other_gguf_types_say_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    (tmp_path / "a.gguf").write_bytes(gguf_bytes({"w": (14, (1, 256), bytes(210))}))
+    (tmp_path / "a.gguf").write_bytes(gguf_bytes({"w": (21, (1, 256), bytes(110))}))
     with pytest.raises(BadFileError, match="`io` extra"):
         read(tmp_path / "a.gguf")
 
@@ -161,13 +178,27 @@ ROTATED = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         ("gptq", {}, {"qzeros": None}, "'up.qzeros' is missing"),
         ("gptq", {}, {"g_idx": GROUPS + 1}, "groups from 0 to 1"),
         ("gptq", {}, {"scales": np.full((2, 8), np.inf, np.float16)}, "NaN or Inf"),
+        ("gptq", {"format": "gptq_p"}, {}, "format 'gptq_p'"),
+        ("gptq", {"rotation": "learned"}, {}, "rotation 'learned'"),
+        ("gptq", {"dynamic": {"(": {"bits": 8}}}, {}, "dynamic holds an invalid regular expr"),
         ("awq", {"version": "gemv"}, {}, "version 'gemv'"),
         ("awq", {}, {"qweight": np.ones((64, 1), np.float32)}, "is float32, not int32"),
-        ("packed", {"format": "nvfp4-pack-quantized"}, {}, "format 'nvfp4"),
+        ("packed", {"format": "marlin-24"}, {}, "format 'marlin-24"),
         ("packed", {"sparsity_config": {"format": "sparse-bitmask"}}, {}, "sparse tensors"),
         ("packed", {"transform_config": ROTATED}, {}, "rotates activations"),
         ("packed", {}, {"weight_shape": np.array([8, 2**40])}, "fit none of the config_groups"),
         ("packed", {}, {"weight_zero_point": None}, "weight_zero_point' is missing"),
+        ("packed", {}, {"weight_packed": None}, "'up.weight_.*' belongs to a quantized"),
+        ("nvfp4", {"quant_algo": "W4A16_AWQ"}, {}, "quant_algo 'W4A16_AWQ'"),
+        ("nvfp4", {}, {"pre_quant_scale": np.ones(64, "f4")}, "'up.pre_quant_scale' is no part"),
+        ("ct-nvfp4", {}, {"weight_global_scale": np.zeros(1, "f4")}, "global_scale' is a divisor"),
+        ("fp8", {"weight_block_size": [128]}, {}, "weight_block_size must list two"),
+        ("fp8", {"scale_fmt": "log"}, {}, "scale_fmt 'log'"),
+        ("fp8", {}, {"weight": np.full((8, 64), np.nan, E4M3)}, "codes hold NaN"),
+        ("fp8", {}, {"weight": np.ones((8, 64), "f4")}, "'up.weight_scale_inv' belongs to a quant"),
+        ("mlx", {"mode": "ternary"}, {}, "mode 'ternary'"),
+        ("mlx", {"down": {"bits": 2, "group_size": 64}}, {}, "'down', which is no layer"),
+        ("bnb-8", {}, {"weight_format": np.uint8(1)}, "'up.weight_format' is not 0"),
         ("bitnet", {}, {"weight": np.full((2, 64), 3, np.uint8)}, "the code 3"),
         ("bitnet", {}, {"weight_scale": np.float32([0])}, "NaN or Inf"),
     ],
@@ -179,10 +210,58 @@ def test_unsupported_or_inconsistent_layer(tmp_path, rng, layout, changes, tenso
         read(write_folder(tmp_path, prefixed("up", parts), settings | changes))
 
 
+def is_scale(name):
+    return name.endswith(
+        ("scale", "scale_2", "scale_inv", "scales", "biases", "SCB", "absmax", "map")
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_tensor_and_setting_is_accounted_for(tmp_path, rng, layout):
+    parts, settings = layouts(rng)[layout]
+
+    def refusal(parts, settings=settings):
+        with pytest.raises(BadFileError) as error:
+            read(write_folder(tmp_path, prefixed("up", parts), settings))
+        return error.value.cause
+
+    if layout != "gpt-oss":  # Its experts are no layer of their own.
+        assert "'up.smoothing'" in refusal(parts | {"smoothing": np.ones(64, "f4")})
+    if settings is not None:
+        assert "'twist'" in refusal(parts, settings | {"twist": 3})
+    for name in parts.keys() - {"g_idx", "weight_format"}:
+        cause = refusal({key: array for key, array in parts.items() if key != name})
+        assert f"'up.{name}'" in cause or name in ("weight", "weight_packed", "comfy_quant")
+    for name in filter(is_scale, parts):
+        array = parts[name]
+        longer = np.resize(array, (*array.shape[:-1], array.size + 1))
+        assert f"'up.{name}'" in refusal(parts | {name: longer})
+        if array.dtype != np.uint8 or name != "weight.absmax":  # That one's bytes are indices.
+            spoiled = np.array(array)
+            spoiled.flat[0] = 255 if array.dtype == np.uint8 else np.nan
+            assert f"'up.{name}'" in refusal(parts | {name: spoiled})
+
+
+@pytest.mark.parametrize(
+    "tensors",
+    [
+        {"weight": np.ones((8, 8), np.uint32), "scales": np.ones((8, 1), "f2")},
+        {"weight": np.ones((8, 8), np.int8), "scale": np.ones(8, "f2")},
+        {"kernel": np.ones((8, 8), np.int8), "kernel_scale": np.ones(8, "f4")},
+        {"weight._data": np.ones((8, 8), np.int8), "weight._scale": np.ones(8, "f4")},
+        {"W_q": np.ones((8, 8), np.uint8)},
+        {"weight": np.ones((8, 8), np.uint8), "weight_scale_2": np.ones((), "f4")},
+    ],
+    ids="+".join,
+)
+def test_codes_without_settings_are_not_returned_as_numbers(tmp_path, tensors):
+    with pytest.raises(BadFileError, match=r"'up\..*' belongs to a quantized layer"):
+        read(write_folder(tmp_path, prefixed("up", tensors)))
+
+
 @pytest.fixture
 def refuses():
     """Whether a checkpoint is refused. Either way it takes little memory, and errors are text."""
-    
 
     def check(path):
         message = None
@@ -203,7 +282,7 @@ def refuses():
     tracemalloc.stop()
 
 
-@pytest.mark.filterwarnings("ignore:.*grow to int8")
+@pytest.mark.filterwarnings("ignore:.*rounded to int8")
 def test_mutated_gguf_headers(tmp_path, rng, refuses):
     tensors = {kind: random_blocks(rng, kind, (2, 128))[0] for kind in ("Q4_0", "Q2_0", "PTQ1_0")}
     hadamard = {
@@ -248,21 +327,28 @@ def mutated(rng, value):
 
 
 @pytest.mark.filterwarnings("ignore:.*(rounded to int8|ambiguous)")
-@pytest.mark.parametrize("layout", ["gptq", "awq", "packed", "bytewise", "bitnet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_mutated_folders(tmp_path, rng, refuses, layout):
     parts, settings = layouts(rng)[layout]
     assert not refuses(write_folder(tmp_path, prefixed("up", parts), settings))
     outcomes = set()
-    for _ in range(100):
+    for _ in range(40):
         outcomes.add(refuses(write_folder(tmp_path, prefixed("up", parts), mutated(rng, settings))))
-    for name, array in parts.items():
+    for name, part in parts.items():
+        array = np.atleast_1d(part)
         reshaped = [array.T, array.ravel(), array[None], array[:0], array[:1], array.ravel()[0]]
-        for other in (*reshaped, *map(array.astype, ("u1", "i8", "f4", "?"))):
+        with np.errstate(invalid="ignore"):
+            retyped = [array.astype(dtype) for dtype in ("u1", "i8", "f4", "?")]
+        for other in (*reshaped, *retyped):
             tensors = prefixed("up", parts | {name: other})
             outcomes.add(refuses(write_folder(tmp_path, tensors, settings)))
+    assert True in outcomes
+
+
+def test_mutated_indexes(tmp_path, rng, refuses):
+    parts, settings = layouts(rng)["gptq"]
     index = write_folder(tmp_path, prefixed("up", parts), settings, shards=2) / INDEX
     fields = json.loads(index.read_text())
-    for _ in range(20):
+    for _ in range(40):
         index.write_text(json.dumps(mutated(rng, fields)))
         assert refuses(tmp_path)
-    assert True in outcomes

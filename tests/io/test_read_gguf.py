@@ -2,6 +2,7 @@
 
 import struct
 import sys
+import tracemalloc
 
 import jax
 import numpy as np
@@ -16,7 +17,13 @@ N, K = 3, 512  # The fixture's shape, so that tests share compiled programs.
 FORMATS = {
     "Q8_0": "int8",
     **dict.fromkeys(("Q4_0", "Q4_1", "Q4_K"), "int4"),
-    **dict.fromkeys(("TQ2_0", "Q2_0", "PQ2_0"), "int2"),
+    **dict.fromkeys(("Q5_0", "Q5_1", "Q5_K"), "int5"),
+    **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "lut4"),
+    "Q3_K": "int3",
+    "Q6_K": "int6",
+    "MXFP4": "mxfp4",
+    "NVFP4": "nvfp4",
+    **dict.fromkeys(("Q2_K", "TQ2_0", "Q2_0", "PQ2_0"), "int2"),
     **dict.fromkeys(("TQ1_0", "PTQ1_0", "Q1_0"), "ternary"),
 }
 HADAMARD = {
@@ -41,7 +48,7 @@ def rotation(block):
 def test_matches_llama_cpp_on_its_own_file():
     pytest.importorskip("gguf")
     source, decoded = open_source(FIXTURES / "types.gguf"), dict(np.load(FIXTURES / "types.npz"))
-    with pytest.warns(UserWarning, match=r"Q5_0 \(codes kept\).*Q6_K \(rounded\).*int8") as notices:
+    with pytest.warns(UserWarning, match="for IQ3_S, so those tensors are rounded") as notices:
         tensors = read(FIXTURES / "types.gguf")
     assert len(notices) == 1
     assert len({entry.stored for entry in source.entries.values()}) == len(decoded) == 17
@@ -61,7 +68,7 @@ def test_random_blocks_are_exact_and_need_no_other_package(tmp_path, rng, kind, 
     np.testing.assert_array_equal(jaxq.dequantize(qw), w.T)
 
 
-@pytest.mark.filterwarnings("ignore:.*grow to int8")
+@pytest.mark.filterwarnings("ignore:.*rounded to int8")
 def test_every_type_that_the_gguf_package_decodes_opens(tmp_path, rng):
     gguf = pytest.importorskip("gguf")
     tensors, expected = {}, {}
@@ -71,17 +78,20 @@ def test_every_type_that_the_gguf_package_decodes_opens(tmp_path, rng):
         blocks = rng.integers(256, size=(4096, nbytes), dtype=np.uint8)
         with np.errstate(all="ignore"):
             peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+        if kind.name == "NVFP4":  # The package reads a NaN scale as 0, and jaxq refuses it.
+            peaks[(blocks[:, :4] & 127 == 127).any(axis=1)] = 0
         data = blocks[(peaks > 1) & (peaks < 1000)][: N * K // size].reshape(N, -1)
         tensors[kind.name] = kind.value, (N, K), data.tobytes()
         expected[kind.name] = gguf.dequantize(data, kind).T
     for name, qw in read(write_gguf(tmp_path / "a.gguf", tensors)).items():
+        assert qw.format == FORMATS.get(name, "int8")
         assert_decodes_as(jaxq.dequantize(qw), expected[name], name)
 
 
 def test_the_notice_names_a_type_once(tmp_path):
     pytest.importorskip("gguf")
-    zeros = 14, (N, K), bytes(N * K // 256 * 210)
-    with pytest.warns(UserWarning, match=r"for Q6_K \(rounded\), so"):
+    zeros = 21, (N, K), bytes(N * K // 256 * 110)
+    with pytest.warns(UserWarning, match="for IQ3_S, so"):
         tensors = read(write_gguf(tmp_path / "a.gguf", {"a": zeros, "b": zeros}))
     assert not jaxq.dequantize(tensors["b"]).any()
 
@@ -118,6 +128,107 @@ def test_experts_become_a_stack_and_a_vector_becomes_floats(tmp_path, rng):
     tensors = read(write_gguf(tmp_path / "a.gguf", {"experts": experts, "vector": vector}))
     np.testing.assert_array_equal(jaxq.dequantize(tensors["experts"]), w.mT)
     np.testing.assert_array_equal(tensors["vector"], v)
+
+
+@pytest.mark.parametrize(
+    ("type_id", "weights", "nbytes", "extra_bits"),
+    [
+        *((10, 256, 84, 1.5), (11, 256, 110, 0.6), (12, 256, 144, 0.6), (13, 256, 176, 0.6)),
+        *((14, 256, 210, 0.6), (6, 32, 22, 0.6), (7, 32, 24, 0.6), (20, 32, 18, 0.6)),
+        *((23, 256, 136, 0.6), (39, 32, 17, 0.6), (40, 64, 36, 0.6)),
+    ],
+)
+def test_common_types_stay_small_and_need_no_other_package(
+    tmp_path, monkeypatch, type_id, weights, nbytes, extra_bits
+):
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    n, k = 1024, 4096
+    data = bytes([32]) * (n * k // weights * nbytes)
+    source = open_source(write_gguf(tmp_path / "a.gguf", {"w": (type_id, (n, k), data)}))
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    tracemalloc.start()
+    qw = source["w"]
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert qw.bits_per_weight <= 8 * nbytes / weights + extra_bits
+    assert peak < qw.nbytes + 2**23  # Two runs' temporaries. The floats would take 2^24 bytes.
+
+
+def test_a_scale_tensor_multiplies_its_weights_of_any_type(tmp_path, rng):
+    (experts, stack), (matrix, w) = (random_blocks(rng, "Q4_0", s) for s in ((2, N, K), (N, K)))
+    floats, inputs = normal(rng, (N, K), F16), normal(rng, (K,), F32)
+    weights = {"a": matrix, "experts": experts, "float": plain(floats), "router": plain(floats)}
+    scales = {"a": [0.125], "experts": [2, 0.5], "float": [3], "router": inputs}
+    tensors = {f"{name}.weight": tensor for name, tensor in weights.items()}
+    tensors |= {f"{name}.scale": plain(np.float32(scale)) for name, scale in scales.items()}
+    result = read(write_gguf(tmp_path / "a.gguf", tensors | {"a.input_scale": plain(inputs[:1])}))
+    assert [name for name in result if "scale" in name] == ["router.scale", "a.input_scale"]
+    np.testing.assert_array_equal(jaxq.dequantize(result["a.weight"]), w.T / 8)
+    np.testing.assert_array_equal(
+        jaxq.dequantize(result["experts.weight"]), [2 * stack[0].T, stack[1].T / 2]
+    )
+    np.testing.assert_array_equal(result["float.weight"], 3 * floats.T.astype(F32))
+    assert_same_bits(result["router.weight"], floats.T)
+    for scale, message in [([1, 2], r"has shape \[2\]"), ([np.nan], "holds NaN")]:
+        with pytest.raises(BadFileError, match=rf"'a\.scale' {message}"):
+            read(write_gguf(tmp_path / "a.gguf", tensors | {"a.scale": plain(np.float32(scale))}))
+
+
+def test_convolutions_keep_their_axes(tmp_path, rng):
+    shapes = {"conv1.weight": (2, 3, 4), "patch.weight": (2, 3, 4, 5), "video": (2, 3, 2, 4, 5)}
+    arrays = {name: normal(rng, shape, F16) for name, shape in shapes.items()}
+    tensors = {name: plain(array) for name, array in arrays.items()}
+    tensors["cut"], rows = random_blocks(rng, "Q8_0", (3, 32))
+    arrays["cut"] = rows.reshape(2, 4, 3, 4).astype(F32)
+    keys = {"comfy.gguf.orig_shape.cut": np.int32([2, 4, 3, 4])}
+    source = open_source(write_gguf(tmp_path / "a.gguf", tensors, keys))
+    for name, array in arrays.items():
+        assert source.entries[name].shape == array.shape
+        assert_same_bits(source[name], array)
+
+
+def write_split(folder, stem, count, suffix=".gguf"):
+    for index in range(count):
+        path = folder / f"{stem}-{index + 1:05}-of-{count:05}{suffix}"
+        write_gguf(path, {f"w{index}": plain(np.float32([count]))}, {"split.count": count})
+    return path
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+def test_capital_suffixes_and_the_hidden_files_of_macos(tmp_path, is_split):
+    if is_split:
+        path = write_split(tmp_path, "M", 2, ".GGUF")
+    else:
+        path = write_gguf(tmp_path / "M.GGUF", {"w0": plain(np.float32([1]))})
+    (tmp_path / "._m.gguf").write_bytes(b"\0\5\26\7")
+    assert len(read(path)) == len(read(tmp_path)) == 1 + is_split
+
+
+def test_two_split_files_of_one_stem_stay_apart(tmp_path):
+    for count, path in {count: write_split(tmp_path, "m", count) for count in (2, 3)}.items():
+        assert [float(w[0]) for w in read(path).values()] == [count] * count
+    with pytest.raises(BadFileError, match="several GGUF files"):
+        read(tmp_path)
+
+
+def test_an_open_file_outlives_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_gguf(tmp_path / "a.gguf", {"w": plain(np.float32([1, 2]))})
+    source = open_source("a.gguf")
+    write_gguf(tmp_path / "b.gguf", {"longer": plain(np.zeros(99, F32))}).replace("a.gguf")
+    monkeypatch.chdir("/")
+    assert source["w"].tolist() == [1, 2]
+
+
+def test_progress_is_counted_in_bytes(tmp_path, capsys):
+    tensors = {name: plain(np.zeros(250_000, F32)) for name in "ab"}
+    path, calls = write_gguf(tmp_path / "a.gguf", tensors), []
+    read(path, progress=lambda *counts: calls.append(counts))
+    read(path)
+    assert calls == [(10**6, 2 * 10**6), (2 * 10**6, 2 * 10**6)]
+    assert capsys.readouterr() == ("", "")
+    read(path, progress=True)
+    assert capsys.readouterr() == ("", "\rReading: 1 of 2 MB\rReading: 2 of 2 MB\n")
 
 
 def test_id_42_is_told_apart_by_its_size(tmp_path, rng):

@@ -14,6 +14,7 @@ from foreign import (
     bitnet_layer,
     compressed_settings,
     gptq_layer,
+    gptqmodel_layer,
     packed_layer,
     prefixed,
     write_folder,
@@ -42,7 +43,8 @@ def assert_equals(qw, w):
 @pytest.mark.parametrize(
     ("scheme", "format"),
     [
-        *((scheme, "int4") for scheme in ("int4", "int4-zeros", "int3")),
+        *((scheme, "int4") for scheme in ("int4", "int4-zeros")),
+        ("int3", "int3"),
         *(("int8", "int8"), ("fp8", "fp8"), ("fp8-blocks", "fp8")),
     ],
 )
@@ -56,7 +58,7 @@ def test_matches_compressed_tensors_on_llmcompressor_files(scheme, format):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize(("bits", "format"), [(2, "int2"), (3, "int4"), (4, "int4"), (8, "int8")])
+@pytest.mark.parametrize(("bits", "format"), [(2, "int2"), (3, "int3"), (4, "int4"), (8, "int8")])
 def test_gptq(tmp_path, rng, bits, format, version):
     parts, w = gptq_layer(rng, K, N, bits, GROUPS, version=version)
     settings = GPTQ | {"bits": bits} | ({"checkpoint_format": "gptq_v2"} if version == 2 else {})
@@ -65,7 +67,7 @@ def test_gptq(tmp_path, rng, bits, format, version):
     assert_equals(qw, w)
 
 
-@pytest.mark.parametrize(("size", "kept"), [(-1, -1), (1024, -1), (256, 128), (96, 32)])
+@pytest.mark.parametrize(("size", "kept"), [(-1, -1), (1024, -1), (256, 128), (96, 32), (16, 16)])
 def test_symmetric_gptq_in_other_groups_without_g_idx(tmp_path, rng, size, kept):
     parts, w = gptq_layer(rng, K, N, 4, np.arange(K) // (size if size > 0 else K), symmetric=True)
     assert (parts["qzeros"] == 0x77777777).all()
@@ -98,15 +100,69 @@ def test_symmetric_gptq_of_the_other_version_warns(tmp_path, rng, version, label
         read_layer(tmp_path, parts, GPTQ | {"sym": True, "checkpoint_format": label})
 
 
+@pytest.mark.parametrize(("bits", "release"), [(2, 7), (3, 7), (3, 5), (4, 7), (8, 2)])
+def test_gptqmodel_zeros_of_0(tmp_path, rng, bits, release):
+    parts, w = gptqmodel_layer(rng, K, N, bits, GROUPS, old=release < 6)
+    settings = GPTQ | {"bits": bits, "meta": {"quantizer": [f"gptqmodel:{release}.1.0"]}}
+    assert_equals(read_layer(tmp_path, parts, settings), w)
+
+
+@pytest.mark.filterwarnings("ignore:.*rounded to int8")
+@pytest.mark.parametrize("act_order", [False, True])
+def test_gptqmodel_rotates_the_inputs_of_down_proj(tmp_path, rng, act_order):
+    groups = np.arange(128) // 64
+    parts, w = gptq_layer(rng, 128, N, 4, rng.permutation(groups) if act_order else groups)
+    # transformers leaves out the keys that it does not know.
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | {"rotation": "random"}))
+    tensors = prefixed("mlp.down_proj", parts) | prefixed("mlp.up_proj", parts)
+    result = read(write_folder(tmp_path, tensors, GPTQ))
+    signs = [[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]
+    rotated = signs @ w / np.sqrt(128)
+    error = np.abs(jaxq.dequantize(result["mlp.down_proj.weight"]) - rotated).max()
+    assert error <= (1e-2 if act_order else 1e-6) * np.abs(rotated).max()
+    assert_equals(result["mlp.up_proj.weight"], w)
+    tensors = prefixed("mlp.down_proj", gptq_layer(rng, K, N, 4, GROUPS)[0])
+    with pytest.raises(BadFileError, match="rotation is set, and for its 352 inputs"):
+        read(write_folder(tmp_path, tensors, GPTQ))
+
+
+@pytest.mark.parametrize(("suffix", "version"), [(":auto_gptq", 1), ("", 2), (":auto_awq", None)])
+def test_auto_round_with_settings_for_single_layers(tmp_path, rng, suffix, version):
+    bits = 8 if version else 4
+    parts, w = (
+        gptq_layer(rng, K, N, 8, GROUPS, version=version) if version else awq_layer(rng, K, N, 64)
+    )
+    parts.pop("g_idx", None)
+    own = {"up": {"bits": bits, "group_size": 64}, "head": {"bits": 16, "data_type": "fp"}}
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": False}
+    settings |= {"packing_format": "auto_round" + suffix, "extra_config": own, "iters": 200}
+    assert_equals(read_layer(tmp_path, parts, settings), w)
+
+
+def test_settings_of_a_multimodal_model(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 4, GROUPS)
+    config = {"text_config": {"quantization_config": GPTQ}}
+    assert_equals(
+        read(write_folder(tmp_path, prefixed("up", parts), config=config))["up.weight"], w
+    )
+
+
+def test_files_that_other_tools_left_do_not_count(tmp_path):
+    write_folder(tmp_path, {name: np.zeros(1, F32) for name in "ab"}, shards=2)
+    write_folder(tmp_path, {"a": np.ones(1, F32)})
+    (tmp_path / "quantize_config.json").write_text('{"per_channel": true, "reduce_range": true}')
+    assert {name: array.tolist() for name, array in read(tmp_path).items()} == {"a": [1]}
+
+
 def test_gptq_layers_with_settings_of_their_own(tmp_path, rng):
     parts, w = gptq_layer(rng, K, N, 8, GROUPS)
     dynamic = {"+:up": {"bits": 8, "group_size": 64}}
     assert_equals(read_layer(tmp_path, parts, GPTQ | {"group_size": 128, "dynamic": dynamic}), w)
 
 
-@pytest.mark.parametrize("size", [16, 64])
+@pytest.mark.parametrize("size", [8, 64])
 def test_groups_that_no_format_holds_are_rounded_to_int8(tmp_path, rng, size):
-    groups = np.arange(K) // 16 if size == 16 else rng.integers(6, size=K)
+    groups = np.arange(K) // 8 if size == 8 else rng.integers(6, size=K)
     parts, w = gptq_layer(rng, K, N, 4, groups)
     with pytest.warns(UserWarning, match="rounded to int8"):
         qw = read_layer(tmp_path, parts, GPTQ | {"group_size": size})
@@ -167,6 +223,8 @@ def test_schemes_that_shapes_cannot_tell_apart_are_refused(tmp_path, rng):
     settings = compressed_settings(*({"num_bits": 4, "group_size": size} for size in (128, 96)))
     with pytest.raises(BadFileError, match="several config_groups, with different groups"):
         read_layer(tmp_path, parts, settings)
+    settings["config_groups"]["group_1"]["targets"] = ["re:u.$"]
+    assert read_layer(tmp_path, parts, settings).group_size == 32
 
 
 @pytest.mark.parametrize(
@@ -179,16 +237,29 @@ def test_bitnet_scale_divides_or_multiplies(tmp_path, rng, settings, scale):
     assert_equals(qw, trits * scale)
 
 
-def test_online_bitnet_is_rounded_as_its_layers_would(tmp_path, rng):
-    w, names = normal(rng, (N, K), BF16), ("up", "gate", "lm_head", "embed_tokens")
+@pytest.mark.parametrize(
+    ("listed", "kept"),
+    [
+        (None, ["lm_head"]),
+        ([], []),
+        (["lm_head", "layers.*.down"], ["lm_head", "layers.1.down", "layers.11.down"]),
+        (["layers.1", "head"], ["lm_head", "layers.1.down", "layers.1.down_2"]),
+        (["1.down"], ["layers.1.down", "layers.11.down"]),
+    ],
+)
+def test_online_bitnet_is_rounded_as_its_layers_would(tmp_path, rng, listed, kept):
+    w, kept = normal(rng, (N, K), BF16), [*kept, "embed_tokens"]
+    names = "layers.1.down", "layers.1.down_2", "layers.11.down", "lm_head", "embed_tokens"
     settings = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
-    settings |= {"quantization_mode": "online", "modules_to_not_convert": ["gate"]}
+    settings |= {"quantization_mode": "online", "modules_to_not_convert": listed}
     result = read(write_folder(tmp_path, {f"{name}.weight": w for name in names}, settings))
     mean = np.abs(w.astype(np.float64)).mean()
     expected = np.round(w.T / mean).clip(-1, 1) * mean
-    np.testing.assert_allclose(jaxq.dequantize(result.pop("up.weight")), expected, rtol=1e-6)
-    for kept in result.values():
-        assert_same_bits(kept, w.T)
+    for name in names:
+        if name in kept:
+            assert_same_bits(result[f"{name}.weight"], w.T)
+        else:
+            np.testing.assert_allclose(jaxq.dequantize(result[f"{name}.weight"]), expected, 1e-6)
 
 
 @pytest.mark.parametrize("shards", [1, 3])

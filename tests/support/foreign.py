@@ -114,6 +114,21 @@ def random_layer(rng, k, n, bits, groups, symmetric, magnitude=1.0):
     return codes, zeros, scales, (codes - zeros[groups]) * scales[groups].astype(np.float64)
 
 
+def gptqmodel_layer(rng, k, n, bits, groups, old=False):
+    """GPTQModel's version 1, with zeros of 0. Its `old` releases differ at 3 bits."""
+    codes, zeros, scales, _ = random_layer(rng, k, n, bits, groups, False)
+    zeros[:, ::3] = 0
+    qzeros = bit_streams(zeros, bits).view(np.uint32)
+    if bits != 3:
+        qzeros -= np.uint32({2: 0x55555555, 4: 0x11111111, 8: 0x01010101}[bits])
+    elif old:
+        qzeros -= np.uint32([0o4444444444, 0o22222222222, 0o11111111111] * (n // 32))
+    else:
+        qzeros = bit_streams((zeros - 1) % 8, 3)
+    parts = {"qweight": bit_streams(codes.T, bits).T, "qzeros": qzeros.view(np.int32)}
+    return parts | {"scales": scales}, (codes - zeros[groups]) * scales[groups].astype(np.float64)
+
+
 def gptq_layer(rng, k, n, bits, groups, symmetric=False, version=1, magnitude=1.0):
     codes, zeros, scales, w = random_layer(rng, k, n, bits, groups, symmetric, magnitude)
     return {
@@ -180,9 +195,9 @@ def write_folder(folder, tensors, settings=None, shards=1, config=None):
 def assert_decodes_as(actual, expected, stored):
     """Both are [K, N], and `expected` comes from llama.cpp or the gguf package."""
     peaks = np.abs(expected).reshape(-1, 32, expected.shape[1]).max(axis=1).repeat(32, axis=0)
-    if stored in ("Q4_1", "Q5_1", "Q4_K", "Q5_K", "IQ4_XS"):
+    if stored in ("Q4_1", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"):
         bound = 2**-10 * peaks  # A scale and a zero each keep 11 bits.
-    elif stored in (*BLOCKS, "Q5_0", "IQ4_NL", "MXFP4"):
+    elif stored in (*BLOCKS, "Q5_0", "IQ4_NL", "MXFP4", "NVFP4"):
         bound = 0
     else:
         bound = (0.5 / 127 + 2**-11) * peaks  # Half a step of int8, and the scale's rounding.

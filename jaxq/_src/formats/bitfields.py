@@ -26,7 +26,7 @@ class BitFields(Packing):
         fields = fields.astype(jnp.uint32) & np.uint32(2**self.bits - 1)
         # [matrix and K tile, vector, c, i, t, h, N tile, g, r]
         fields = fields.reshape(-1, self._vectors, 2, self._pairs, 4, 2, n_tiles, 8, 2)
-        shifts = self.shifts.reshape(1, 1, 1, self._pairs, 1, 2, 1, 1, 1)
+        shifts = self._shifts.reshape(1, 1, 1, self._pairs, 1, 2, 1, 1, 1)
         words = (fields << shifts).sum(axis=(3, 5), dtype=jnp.uint32)
         return words.transpose(0, 4, 1, 5, 3, 2, 6).reshape(*stack, k_tiles, n_tiles, -1)
 
@@ -51,7 +51,7 @@ class BitFields(Packing):
         return 16 // self.bits
 
     @property
-    def shifts(self) -> np.ndarray:
+    def _shifts(self) -> np.ndarray:
         """The lowest bit of each field, [i, h]."""
         i, h = np.ogrid[: self._pairs, :2]
         return np.asarray(16 * h + 8 * (i % 2) + self.bits * (i // 2), np.uint32)
@@ -60,7 +60,7 @@ class BitFields(Packing):
         """[..., K tile, vector, t, c] -> int8 [..., K]."""
         *channels, k_tiles, _, _, _ = words.shape
         words = words.swapaxes(-1, -2)[..., None, :, None]
-        to_top = (32 - self.bits - self.shifts)[:, None, :]
+        to_top = (32 - self.bits - self._shifts)[:, None, :]
         codes = (words << jax.lax.broadcast_to_rank(to_top, words.ndim)).view(jnp.int32)
         codes >>= 32 - self.bits
         return codes.astype(jnp.int8).reshape(*channels, k_tiles * self.tile_k)
@@ -70,6 +70,6 @@ class PairBytes(BitFields):
     """Nibbles, with each pair in one byte, by which a kernel looks up both levels at once."""
 
     @property
-    def shifts(self) -> np.ndarray:
+    def _shifts(self) -> np.ndarray:
         i, h = np.ogrid[: self._pairs, :2]
         return np.asarray(8 * i + 4 * h, np.uint32)

@@ -30,16 +30,22 @@ def from_e8m0(data: np.ndarray) -> np.ndarray:
     return powers
 
 
+def holds_nan(e4m3: np.ndarray) -> bool:
+    """For bytes, without a copy of them."""
+    return bool(e4m3.max() == 255 or e4m3.view(np.int8).max() == 127)
+
+
 def affine(codes: np.ndarray, bits: int, scales: np.ndarray, offsets: np.ndarray) -> Codes:
     """`codes * scales + offsets`, for unsigned codes and float32 scales."""
-    middles = offsets + np.float32(2 ** (bits - 1)) * scales
-    zeros = -middles / scales
+    negated_middles = np.float32(-(2 ** (bits - 1))) * scales - offsets
+    zeros = negated_middles / scales
     signed = centre(codes, bits).reshape(*scales.shape[:-1], -1, scales.shape[-1])
     # Where the zero does not fit float16, the group is constant to float16's precision.
     if not (fits := np.abs(zeros) <= HALF_MAX).all():
         signed *= fits.view(np.int8)[..., None, :]
-        signed += (~fits).view(np.int8)[..., None, :]
-        scales, zeros = np.where(fits, scales, middles), np.where(fits, zeros, np.float32(0))
+        flat, scales = np.flatnonzero(~fits), scales.copy()
+        scales.put(flat, negated_middles.take(flat))
+        zeros.put(flat, 1)
     return Codes(signed.reshape(codes.shape), scales, zeros)
 
 

@@ -19,7 +19,7 @@ def columns(rows: np.ndarray) -> np.ndarray:
     # Rows that lie an odd number of lines apart do not evict each other from the cache.
     spaced = np.empty((n, (ceil_div(width, _CACHE_LINE) | 1) * _CACHE_LINE), np.uint8)
     spaced[:, :width] = rows
-    return bytes_of(spaced.view(np.uint32)[:, : ceil_div(width, 4)].T)[:width]
+    return np.ascontiguousarray(spaced[:, :width].T)
 
 
 def bytes_of(words: np.ndarray) -> np.ndarray:
@@ -37,11 +37,10 @@ def fields(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
     Each run of bytes gives the lowest fields of all its bytes, then the next ones.
     """
     *outer, _, n = data.shape
-    runs = data.reshape(*outer, -1, run * n)
+    runs = np.ascontiguousarray(data).reshape(*outer, -1, run * n)
     result = np.empty((*runs.shape[:-1], 8 // bits, run * n), np.uint8)
     for index in range(8 // bits):
-        result[..., index, :] = shifted(runs, -index * bits)
-    result &= 2**bits - 1
+        np.bitwise_and(shifted(runs, -index * bits), 2**bits - 1, out=result[..., index, :])
     return result.reshape(*outer, -1, n)
 
 
@@ -58,8 +57,7 @@ def stream(data: np.ndarray, bits: int, count: int) -> np.ndarray:
         value = periods[:, byte] >> shift
         if shift + bits > 8:
             value |= shifted(periods[:, byte + 1], 8 - shift)
-        result[:, index] = value
-    result &= 2**bits - 1
+        np.bitwise_and(value, 2**bits - 1, out=result[:, index])
     return result.reshape(-1, n)[:count]
 
 

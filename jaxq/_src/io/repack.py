@@ -17,9 +17,9 @@ from jaxq._src.array.transform import InputTransform
 from jaxq._src.formats import FP8, get_tile_format
 from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, TILE_N, count_groups
 from jaxq._src.formats.scales import E4M3_SCALES
-from jaxq._src.io.codes import ROUNDED_BLOCK, Codes, round_to_int8, to_floats
+from jaxq._src.io.codes import ROUNDED_BLOCK, Codes, holds_nan, round_to_int8, to_floats
 from jaxq._src.io.errors import BadFileError, printable
-from jaxq._src.io.scales import split_scales
+from jaxq._src.io.scales import split_scales, to_half
 from jaxq._src.io.tiles import aligned_zeros, empty_tiles, for_each_run, put_tiles
 
 # Decodes some channels of the matrix at an index into the flattened stack. Threads share it.
@@ -133,15 +133,16 @@ def _repack(tensor: Quantized, group_size: int) -> QArray:
             zeros = None if run.zeros is None else run.zeros[blocks]
             run = run._replace(scales=run.scales[blocks], zeros=zeros)
         codes = run.codes.view(np.uint8)
-        if codec is FP8 and (codes & 127).max() == 127:
+        if codec is FP8 and holds_nan(codes):
             raise ValueError("its codes hold NaN")
         if codec.scale_type is E4M3_SCALES and run.scales.max() > 127:
             codes = codes ^ (run.scales >> 4 & 8).repeat(group_size, axis=0)[:k]
         put_tiles(codec.packing, codes, leaves["codes"][index], channels)
         leaves["channel_scales"][index, channels], groups = split_scales(run, codec, group_size)
-        for name, values in (("group_scales", groups), ("zeros", run.zeros)):
-            if leaves[name] is not None:
-                leaves[name][index, :, channels] = values
+        if groups is not None:
+            leaves["group_scales"][index, :, channels] = groups
+        if run.zeros is not None:
+            leaves["zeros"][index, :, channels] = to_half(run.zeros)
 
     for_each_run(count, k, n, put)
     leaves = jax.tree.map(lambda leaf: leaf.reshape(*stack, *leaf.shape[1:]), leaves)

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxq._src.formats.bitfields import BitFields
+from jaxq._src.formats.bitfields import BitFields, PairBytes
 from jaxq._src.formats.dense import Dense
 from jaxq._src.formats.layout import TILE_N, Packing, TileFormat, ceil_div
 from jaxq._src.formats.ternary import DIGITS_PER_BYTE
 from jaxq._src.io.columns import pad_to, shifted
 
-_WEIGHTS_AT_ONCE = 2**20  # So that a run's temporaries stay in the cache.
+# A run's temporaries should fit the cache, and be small beside the result. But each costs calls.
+_MOST_WEIGHTS, _LEAST_WEIGHTS, _USUAL_RUNS = 2**21, 2**19, 16
 _LEAST_CHANNELS = 128  # Of a run. NumPy's inner loops are this long.
 _MOST_THREADS = 4
 _ALIGNMENT = 64  # At which a CPU device takes an array without copying it.
@@ -23,14 +24,15 @@ _ALIGNMENT = 64  # At which a CPU device takes an array without copying it.
 
 def for_each_run(count: int, k: int, n: int, work: Callable[[int, slice], None]) -> None:
     """Calls `work(matrix, channels)` for runs of whole tiles that cover `count` matrices [k, n]."""
-    step = max(_WEIGHTS_AT_ONCE // k // _LEAST_CHANNELS, 1) * _LEAST_CHANNELS
+    weights = min(max(count * k * n // _USUAL_RUNS, _LEAST_WEIGHTS), _MOST_WEIGHTS)
+    step = max(weights // k // _LEAST_CHANNELS, 1) * _LEAST_CHANNELS
     runs = [(i, slice(c, min(c + step, n))) for i in range(count) for c in range(0, n, step)]
 
     def run(index: int, channels: slice) -> None:
         with np.errstate(all="ignore"):  # NaN and Inf are refused by name, further on.
             work(index, channels)
 
-    if count * k * n <= _WEIGHTS_AT_ONCE:
+    if count * k * n <= _LEAST_WEIGHTS:
         for index, channels in runs:
             run(index, channels)
         return
@@ -79,24 +81,34 @@ def _put_dense(packing: Dense, codes: np.ndarray, out: np.ndarray) -> None:
         words[..., t] = wide[:, :, t].reshape(k_tiles, vectors, 2, -1, 2).transpose(1, 2, 4, 0, 3)
     words = words.reshape(4 * vectors, k_tiles, -1, 32)
     for carrier, place, word, bit in packing.moves():
-        words[carrier] |= (words[word] >> bit & packing.ones) << place
+        words[carrier] |= (words[word] >> bit & packing.ones) * np.uint32(2**place)
     out.reshape(k_tiles, -1, packing.bits, 32)[...] = words[: packing.bits].transpose(1, 2, 0, 3)
 
 
 def _words(packing: BitFields, codes: np.ndarray, bits: int) -> np.ndarray:
     """uint32 [K tile, vector, t, c, channel], of which each field keeps its low `bits`."""
     k, n = codes.shape
-    codes = codes if bits == 8 else codes & (2**bits - 1)
-    # [(K tile, vector), c, i, t, h, channel]
-    codes = codes.reshape(-1, 2, len(packing.shifts), 4, 2, n)
-    data = np.empty((len(codes), 4, 2, n, 4), np.uint8)
-    for byte in range(4):
-        first, *others = (
-            shifted(codes[:, :, i, :, h], int(packing.shifts[i, h]) % 8)
-            for i, h in np.argwhere(packing.shifts // 8 == byte)
-        )
-        data[..., byte] = sum(others, first).swapaxes(1, 2)
+    if isinstance(packing, PairBytes):  # Byte i holds both halves of pair i.
+        planes = _join(codes.reshape(-1, 2, n), 4, bits).reshape(-1, 2, 4, 4, n)
+        by_byte = [planes[:, :, i] for i in range(4)]
+    else:  # Byte 2h + p holds half h of the pairs p, p + 2, and so on.
+        planes = _join(codes.reshape(-1, 8 // packing.bits, 16 * n), packing.bits, bits)
+        by_byte = [planes.reshape(-1, 2, 2, 4, 2, n)[:, :, p, :, h] for h in (0, 1) for p in (0, 1)]
+    data = np.empty((len(by_byte[0]), 4, 2, n, 4), np.uint8)
+    for byte, plane in enumerate(by_byte):
+        data[..., byte] = plane.swapaxes(1, 2)
     return data.view(np.uint32).reshape(k // packing.tile_k, -1, 4, 2, n)
+
+
+def _join(fields: np.ndarray, width: int, bits: int) -> np.ndarray:
+    """[rows, the fields of a byte, columns] -> bytes [rows, columns]."""
+    if bits == 8:
+        return fields[:, 0]
+    data: np.ndarray = fields[:, -1] & (2**bits - 1)
+    for index in reversed(range(fields.shape[1] - 1)):
+        data *= 2**width
+        data |= fields[:, index] & (2**bits - 1)
+    return data
 
 
 def _put_digits(codes: np.ndarray, out: np.ndarray) -> None:

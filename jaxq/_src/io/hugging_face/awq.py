@@ -53,8 +53,9 @@ def awq_layer(shards: Shards, name: str, block: int) -> Layer:
 def _unpack(words: np.ndarray, channels: slice) -> np.ndarray:
     """Channel j of a word is its nibble j / 2 + 4 (j mod 2)."""
     run = np.array(words[:, channels.start // _CHANNELS : channels.stop // _CHANNELS]).view("<u4")
-    pairs = np.empty((*run.shape, 4), "<u2")  # Channels 2i and 2i + 1, a byte each.
-    for i in range(4):
-        both = run >> 4 * i & 0x000F000F
-        pairs[..., i] = both | both >> 8
+    # With the middle bytes swapped, the low nibbles are channels 0, 1, 4 and 5.
+    run = run & 0xFF0000FF | run >> 8 & 0xFF00 | (run & 0xFF00) * np.uint32(256)
+    pairs = np.empty((len(run), 2 * run.shape[1], 2), "<u2")
+    for index in range(2):
+        pairs[..., index] = (run >> 4 * index & 0x0F0F0F0F).view("<u2")
     return centre(pairs.view(np.uint8).reshape(len(words), -1), 4)

@@ -78,10 +78,12 @@ def _floats(shards: Shards, name: str, codes: str, scheme: Scheme, n: int, k: in
         raise ValueError(f"'{printable(zeros)}' is not 0, which a float format cannot hold")
     element = "fp8"
     if scheme.bits == 4:
-        element = "nvfp4" if shards.tensors[scales].dtype == jnp.float8_e4m3fn else "mxfp4"
+        dtype = shards.tensors[scales].dtype
+        is_e4m3 = dtype == jnp.float8_e4m3fn or (dtype == np.uint8 and scheme.has_global_scale)
+        element = "nvfp4" if is_e4m3 else "mxfp4"
     factor = part_of(name, "weight_global_scale") if scheme.has_global_scale else None
     spans = scheme.channels, scheme.block
-    return Scaled(codes, scales, element, spans, factor, factor_divides=True).describe(shards)
+    return Scaled(codes, scales, element, spans, factor, np.reciprocal).describe(shards)
 
 
 def _integers(shards: Shards, name: str, codes: str, scheme: Scheme, n: int, k: int) -> Layer:

@@ -15,10 +15,13 @@ _INPUTS_FIRST = "qwen3_vl_moe", "llama4", "gpt_oss"
 
 
 def fp8_layers(shards: Shards, settings: Settings, model_type: object) -> Layers:
-    refuse_unknown(settings, ("weight_block_size", "fmt", "scale_fmt", "expert_dtype"))
-    choice(settings, "fmt", ("e4m3", "e5m2"), "e4m3")
+    refuse_unknown(
+        settings, ("weight_block_size", "fmt", "scale_fmt", "expert_dtype", "store_dtype")
+    )
+    choice(settings, "fmt", ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), "e4m3")
     choice(settings, "scale_fmt", ("float", "ue8m0"), "float")
-    choice(settings, "expert_dtype", ("fp8", "fp4"), "fp8")
+    for key in ("expert_dtype", "store_dtype"):  # The tensors' types tell these too.
+        choice(settings, key, ("fp8", "fp4", "mxfp4"), "fp8")
     spans = [MX] if settings["quant_method"] == "mxfp8" else [PER_TENSOR, BY_CHANNEL]
     if settings.get("weight_block_size") is not None:
         spans = [block_sizes(settings, "weight_block_size")]

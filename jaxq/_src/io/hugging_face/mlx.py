@@ -15,7 +15,8 @@ from jaxq._src.io.hugging_face.scaled import Scaled
 from jaxq._src.io.hugging_face.settings import Settings, choice, refuse_unknown
 from jaxq._src.io.repack import Quantized, Reader
 
-_KEYS = "bits", "group_size", "mode"
+_KEYS = "bits", "group_size", "mode", "global_scale"
+_NVFP4_PEAK = 6 * 448  # The largest code times scale. `global_scale` is the weight that it means.
 # The bits and the group sizes of each mode, with the default first.
 _MODES = {
     "affine": ((4, 2, 3, 5, 6, 8), (64, 16, 32, 128)),
@@ -60,14 +61,18 @@ def mlx_layers(shards: Shards, settings: Settings) -> Layers:
         shards.expect(scales, jnp.floating if mode == "affine" else np.uint8, (*outer, k // block))
         if mode == "affine":
             return _affine(shards, name, (*outer, k), bits, block)
-        factor = part_of(name, "global_scale")
-        if factor in shards.tensors:
-            raise ValueError(f"'{printable(factor)}' is unsupported")
+        peak = part_of(name, "global_scale")
+        factor = peak if mode == "nvfp4" and peak in shards.tensors else None
         element = "fp8" if mode == "mxfp8" else mode
-        return Scaled(name, scales, element, (1, block)).describe(shards, (*outer, k))
+        layout = Scaled(name, scales, element, (1, block), factor, lambda f: f / _NVFP4_PEAK)
+        return layout.describe(shards, (*outer, k))
 
-    scaled = [name for name in shards.weights_with("biases") if name not in shards.tensors]
-    return shards.weights_of(np.uint32) + scaled, describe
+    scaled = [
+        name
+        for name in shards.weights_with("scales")
+        if len(shards.tensors[part_of(name, "scales")].shape) > 1
+    ]
+    return list(dict.fromkeys(shards.weights_of(np.uint32) + scaled)), describe
 
 
 def _scheme(settings: Settings) -> _Scheme:

@@ -10,7 +10,7 @@ _KEYS = {
         model_name_or_path model_file_base_name quantization_status global_compression_ratio
         registry_requires_subclass torch_dtype dtype device pack_impl offload_to_disk
         offload_to_disk_path llm_int8_enable_fp32_cpu_offload llm_int8_has_fp16_weight
-        bnb_4bit_compute_dtype full_precision_matrix_mult
+        bnb_4bit_compute_dtype full_precision_matrix_mult quant_library
     """,
     "which layers are quantized, which the tensors tell too": """
         lm_head ignore ignored_layers exclude_modules targets modules_to_not_convert
@@ -23,6 +23,7 @@ _KEYS = {
         act_data_type act_group_size act_sym act_dynamic llm_int8_threshold kv_cache_scheme
         kv_cache_quant_algo static_kv_dtype static_kv_granularity static_attention_dtype
         static_attention_granularity attention_input_activations use_rms_norm rms_norm_eps
+        with_input_scale act_per_tensor
     """,
     "how the codes were chosen": """
         dataset tokenizer batch_size nsamples seqlen model_seqlen pad_token_id damp_percent
@@ -31,7 +32,7 @@ _KEYS = {
         module_name_preceding_first_block observer observer_kwargs iters lr minmax_lr amp
         enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input enable_alg_ext
         enable_torch_compile disable_opt_rtn gradient_accumulate_steps low_gpu_mem_usage
-        train_bs use_quant_input scale_dtype zp_dtype
+        train_bs n_samples enable_full_range use_quant_input scale_dtype zp_dtype
     """,
 }
 NEUTRAL_KEYS = frozenset(key for keys in _KEYS.values() for key in keys.split())

@@ -13,7 +13,7 @@ from jaxq._src.io.codes import Codes, from_e8m0
 from jaxq._src.io.columns import columns, nibbles_high_first, stream
 from jaxq._src.io.errors import printable
 from jaxq._src.io.hugging_face.folder import Shards
-from jaxq._src.io.hugging_face.layer import Layer, finite, read_scales, scale_columns
+from jaxq._src.io.hugging_face.layer import Layer, read_scales, scale_columns
 from jaxq._src.io.repack import Quantized, Reader
 
 FLOAT8 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -33,7 +33,7 @@ class Scaled:
     element: str  # "fp8", "int8", or e2m1 as "mxfp4" or "nvfp4"
     spans: tuple[int, int]
     factor: str | None = None  # A float for each matrix.
-    factor_divides: bool = False
+    multiplier: Callable[[np.ndarray], np.ndarray] | None = None  # If not the factor itself.
     high_nibble_first: bool = False
     tiled_scales: bool = False
 
@@ -83,8 +83,10 @@ class Scaled:
         rows = shards.read_bytes(self.codes).reshape(count, n, -1)
         scales_of = self._open_scales(shards, format, count, n, k)
         factors = np.ones(1) if self.factor is None else read_scales(shards, self.factor).ravel()
-        if self.factor_divides:
-            factors = finite(1 / factors, f"1 / {self.factor}")
+        if self.factor is not None and self.multiplier is not None:
+            factors = self.multiplier(factors)
+            if not np.isfinite(factors).all():
+                raise ValueError(f"'{printable(self.factor)}' is a divisor, and holds 0")
         factors = np.broadcast_to(factors, count)
         is_e5m2 = shards.tensors[self.codes].dtype == jnp.float8_e5m2
 

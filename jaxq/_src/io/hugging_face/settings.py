@@ -58,6 +58,8 @@ def _method(settings: Settings) -> Any:
         return "modelopt" if method.startswith("modelopt") else method.removeprefix("intel/")
     # Old versions of these writers name no method.
     implied = {"quant_algo": "modelopt", "load_in_8bit": "bitsandbytes", "mode": "mlx"}
+    if method is None and settings.keys() == {"bits", "group_size"}:
+        return "mlx"
     return method or next((implied[key] for key in implied if key in settings), None)
 
 

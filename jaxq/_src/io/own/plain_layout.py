@@ -19,6 +19,7 @@ from jaxq._src.formats.layout import (
 )
 from jaxq._src.formats.levels import TABLE_SIZE
 from jaxq._src.formats.scales import HALF_HEADROOM
+from jaxq._src.io.codes import holds_nan
 from jaxq._src.io.own.plain_codes import count_bytes, to_bytes, to_tiles
 from jaxq._src.io.streams import join_streams, split_streams
 from jaxq._src.quantize.rounding import check_symmetric
@@ -158,7 +159,7 @@ def _check_values(parts: Parts, format: str) -> None:
             raise ValueError(f"its {name} hold NaN or Inf")
     if format == "ternary" and parts["codes"].max() >= 3**5:
         raise ValueError("its codes are out of range: five ternary digits make at most 242")
-    if format == "fp8" and _holds_nan(parts["codes"]):
+    if format == "fp8" and holds_nan(parts["codes"]):
         raise ValueError("its codes are out of range: they hold NaN")
     if format in _LARGEST_SCALE_BYTE and parts["group_scales"].max() > _LARGEST_SCALE_BYTE[format]:
         raise ValueError(f"its group_scales are out of range: above {_LARGEST_SCALE_BYTE[format]}")
@@ -175,8 +176,3 @@ def _check_values(parts: Parts, format: str) -> None:
     order = parts.get("permutation")
     if order is not None and (np.sort(order) != np.arange(order.shape[-1])).any():
         raise ValueError("its permutation does not hold each input once")
-
-
-def _holds_nan(e4m3: np.ndarray) -> bool:
-    """Without a copy of the codes."""
-    return bool(e4m3.max() == 255 or e4m3.view(np.int8).max() == 127)
