@@ -194,6 +194,7 @@ def test_dequantize_to_an_integer_type():
         ({"scales": np.ones((3, 4), F32)}, ValueError, r"scales has shape \(3, 4\)"),
         ({"scales": np.ones((4, 2), F32)}, ValueError, r"scales has shape \(4, 2\)"),
         ({"scales": np.ones((2, 4), np.int32)}, TypeError, "scales must"),
+        ({"scales": np.ones((2, 4), np.uint8)}, TypeError, r"scales\.view\(jnp\.float8_e8m0fnu"),
         ({"scales": np.full((2, 4), np.nan, F32)}, ValueError, "scales holds NaN or Inf"),
         ({"zeros": np.ones((1, 4), F32)}, ValueError, "zeros must have scales' shape"),
         ({"zeros": np.full((2, 4), 1e6, F32)}, ValueError, "zeros must fit float16"),

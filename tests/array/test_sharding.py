@@ -190,3 +190,12 @@ def test_reading_and_packing_sharded_weights(rng, mode):
     again = jaxq.from_codes(codes, scales, "int4", zeros)
     assert_sharded(again, mesh, "data", "model")
     jax.tree.map(assert_same_bits, again, weights.qw)
+
+
+@pytest.mark.parametrize("format", ["lut4", "nvfp4"])
+def test_a_table_or_a_tensor_scale_is_recovered_from_sharded_floats(rng, format):
+    mesh, weights = make_mesh(EXPLICIT), random_weights(rng, (K, N), Scheme(format))
+    codes, scales, _ = jaxq.to_codes(place(weights.qw, mesh, "data", "model"))
+    qw = jaxq.from_codes(codes, scales, format)
+    assert_sharded(qw, mesh, "data", "model")
+    np.testing.assert_array_equal(weights_of(qw).dense, weights.dense)

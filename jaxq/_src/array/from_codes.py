@@ -58,7 +58,13 @@ def from_codes(
             matrix or each channel.
     """
     codec = get_format(format)
-    codes, scales = as_array(codes, "codes"), as_float_array(scales, "scales")
+    codes, scales = as_array(codes, "codes"), as_array(scales, "scales")
+    if scales.dtype == jnp.uint8:
+        raise TypeError(
+            "scales must be floats, but are bytes; view them as the type that they hold, such as "
+            "scales.view(jnp.float8_e8m0fnu) for MX formats or jnp.float8_e4m3fn for nvfp4"
+        )
+    scales = as_float_array(scales, "scales")
     check_matrix(codes, "codes")
     table = _table(levels, codes, codec)
     _check_codes(codes, codec, table)
@@ -98,7 +104,7 @@ def _table(levels: ArrayLike | None, codes: jax.Array, codec: Format) -> jax.Arr
         if not jnp.issubdtype(codes.dtype, jnp.floating):
             raise ValueError(f"integer codes index {codec.name}'s table: pass it as levels=")
         with jax.ensure_compile_time_eval():
-            found: jax.Array = distinct_values(codes)
+            found: jax.Array = with_auto_axes(distinct_values, jax.P(), codes)
         return found
     table, shape = as_array(levels, "levels"), (*codes.shape[:-2], TABLE_SIZE)
     if table.shape not in (shape, shape[-1:]):
@@ -123,7 +129,8 @@ def _check_codes(codes: jax.Array, codec: Format, table: jax.Array | None) -> No
         raise TypeError(f"codes must have {kind} dtype for {codec.name}, got {codes.dtype}")
     if not isinstance(table, jax.core.Tracer):
         message = f"codes must be {values} for {codec.name}"
-        require(codes, lambda codes: _are_codes(codes, codec, table), message)
+        on_host = jax.device_get(table)  # Then it suits codes on any mesh.
+        require(codes, lambda codes: _are_codes(codes, codec, on_host), message)
 
 
 @functools.partial(jax.jit, static_argnames="codec")
@@ -178,7 +185,7 @@ def _byte_scales(
         elif tensor_scale is not None:
             what = f"{E4M3.dtype} values beside a tensor_scale"
         else:
-            scales, tensor_scale = factor_e4m3(scales)
+            scales, tensor_scale = with_auto_axes(factor_e4m3, jax.P(), scales)
             what = f"{E4M3.dtype} values times one float for each channel"
     require(scales, are_kept, f"scales must be {what} for {codec.name}")
     return scales, tensor_scale

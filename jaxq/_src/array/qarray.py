@@ -159,7 +159,7 @@ def _key(name: str) -> Any:
 
 
 def unflatten(static: tuple[Any, ...], leaves: Any) -> QArray:
-    fields = dict(zip(_STATIC, static, strict=True), group_scales=None, zeros=None)
+    fields: dict[str, Any] = dict(zip(_STATIC, static, strict=True), group_scales=None, zeros=None)
     fields.update(zip(fields["storage"].leaf_names(fields["codec"]), leaves, strict=True))
     return QArray(**fields)
 

@@ -53,7 +53,9 @@ class Rounding:
 
         def piece(start: jax.Array) -> jax.Array:
             overhang = jnp.maximum(start + width - n, 0)
-            run = jax.lax.dynamic_slice_in_dim(w, start - overhang, width, axis=1)
+            # XLA on a CPU would otherwise widen all of a 16-bit matrix before the loop.
+            held, first = jax.lax.optimization_barrier((w, start - overhang))
+            run = jax.lax.dynamic_slice_in_dim(held, first, width, axis=1)
             is_inside = jnp.arange(width)[None] < width - overhang
             return jnp.where(is_inside, jnp.roll(run, -overhang, axis=1), 0)
 

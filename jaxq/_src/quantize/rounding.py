@@ -176,5 +176,6 @@ def _each_matrix(
     if w.ndim == 2:
         return rounding.on_device(w, table, split_over)
     # One matrix at a time, so that the search's temporaries stay small.
-    qw: QArray = jax.lax.map(lambda one: _each_matrix(*one, rounding, split_over), (w, table))
+    quantize_one = functools.partial(_each_matrix, rounding=rounding, split_over=split_over)
+    qw: QArray = jax.lax.map(lambda one: quantize_one(*one), (w, table))
     return qw

@@ -127,7 +127,7 @@ class _Search(NamedTuple):
             wins = (weighted < best[0]) & ((plain <= limit) | (not self.is_guess))
             return jax.tree.map(lambda a, b: jnp.where(wins, a, b), (weighted, grid), best), None
 
-        (_, grid), _ = jax.lax.scan(keep_better, (least, usual), np.array(candidates, np.float32))
+        (_, grid), _ = jax.lax.scan(keep_better, (least, usual), jnp.array(candidates, jnp.float32))
         return grid
 
 
