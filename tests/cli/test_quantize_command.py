@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -54,6 +55,17 @@ def test_takes_large_matrices_in_pieces(cli, source, tensors, tmp_path, monkeypa
     assert repr(result["model.up.weight"]) == "QArray(int8[64, 40], groups of 32, with zeros)"
     assert relative_error(result["model.up.weight"], tensors["model.up.weight"].T) < 0.01
     assert isinstance(result["model.embed_tokens.weight"], jax.Array)
+
+
+def test_formats_with_a_table_or_byte_scales(cli, source, tensors, tmp_path):
+    options = "--format", "lut4", "--embeddings", "nvfp4", "--rule", "*.down.*=float"
+    cli("quantize", source / "model.safetensors", tmp_path / "out", *options)
+    result = jaxq.load(tmp_path / "out")
+    for name, format in {"model.up.weight": "lut4", "model.embed_tokens.weight": "nvfp4"}.items():
+        assert result[name].format == format
+        assert relative_error(result[name], tensors[name].T) < 0.11
+    assert (tmp_path / "out" / "tokenizer.json").is_file()
+    assert re.search(r"up.weight +\[64, 40\] +lut4 +lut4", cli("inspect", tmp_path / "out"))
 
 
 def test_fetches_the_tokenizer_of_a_hub_name(cli, source, tmp_path, monkeypatch):
