@@ -12,7 +12,7 @@ PACKAGE = Path(jaxq.__file__).parent
 # Each may import those before it.
 LAYERS = [
     *("runtime", "formats", "array", "quantize", "ops", "accelerate", "calibrate"),
-    *("flax", "io", "cli", "old_paths"),
+    *("flax", "io", "lm", "cli", "old_paths"),
 ]
 
 

@@ -21,6 +21,13 @@ def find_source(arguments: argparse.Namespace) -> Path:
     return download(source, revision=arguments.revision)
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text: {error}") from None
+
+
 def add_format_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=FORMATS, default="int4", help="default: int4")
     parser.add_argument(

@@ -11,11 +11,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxq._src.cli import bench, info, inspect
+from jaxq._src.cli import bench, chat, evaluate, generate, info, inspect
 from jaxq._src.cli.quantize import command as quantize
 from jaxq._src.io.errors import printable
 
-_COMMANDS = {"info": info, "inspect": inspect, "quantize": quantize, "bench": bench}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "evaluate": evaluate,
+    "info": info,
+    "inspect": inspect,
+    "quantize": quantize,
+    "bench": bench,
+}
 # What a bad file, argument or installation raises. XLA's errors are RuntimeErrors.
 _EXPECTED = (ValueError, TypeError, OSError, ImportError, MemoryError, RuntimeError)
 

@@ -6,11 +6,18 @@ from types import ModuleType
 
 import jax
 
-EXTRA_OF = {"flax": "flax", "gguf": "io", "huggingface_hub": "io"}
+EXTRA_OF = {
+    "flax": "flax",
+    "gguf": "io",
+    "huggingface_hub": "io",
+    "jinja2": "lm",
+    "tokenizers": "lm",
+}
 # As in pyproject.toml. The cure names these, since installing jaxq again would compile it again.
 _REQUIREMENTS = {
     "flax": ("flax>=0.12.8,<=0.12.12", "jax<=0.12.1", "rich"),
     "io": ("gguf", "huggingface_hub"),
+    "lm": ("gguf", "huggingface_hub", "jinja2", "tokenizers>=0.22.2"),
 }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import functools
 import re
 import warnings
 from pathlib import Path
@@ -20,6 +21,7 @@ from jaxq._src.cli.common import (
     format_bytes,
     print_table,
 )
+from jaxq._src.cli.quantize.calibrated import calibrate, files_of_gguf
 from jaxq._src.cli.quantize.companions import Companions
 from jaxq._src.cli.quantize.destination import Destination
 from jaxq._src.cli.quantize.plan import Plan, make_plan
@@ -32,6 +34,7 @@ from jaxq._src.io.own.nest import Stored
 from jaxq._src.io.reading import open_source
 from jaxq._src.io.repack import decoding
 from jaxq._src.io.source import Source, copy_from_file
+from jaxq._src.lm.sources.saving import write_weights
 from jaxq._src.quantize.rounding import round_from_host
 from jaxq._src.quantize.rules import Policy, Scheme
 from jaxq._src.runtime.checks import is_finite_float32, require
@@ -61,6 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a format, or float, for the tensors that match a glob; the first match wins",
     )
     parser.add_argument(
+        "--calibrate",
+        metavar="TEXT",
+        type=Path,
+        help="a UTF-8 text file to fit the rounding to; for a model that `jaxq generate` runs",
+    )
+    parser.add_argument(
         "--stack-axes",
         choices=AXIS_ORDERS,
         help="the last two axes of stacked experts, for when their shapes do not tell",
@@ -84,10 +93,18 @@ def run(arguments: argparse.Namespace) -> None:
             "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=1
         )
 
+    write = functools.partial(_write_weights, source=source, plan=plan)
+    if arguments.calibrate is not None:
+        model = calibrate(source, policy, arguments.calibrate)
+        write = functools.partial(write_weights, config=model.config, params=model.params)
+
     with destination.all_or_nothing():
         companions.copy()
+        for name, contents in (files_of_gguf(source) if destination.is_folder else {}).items():
+            with destination.writing(name) as path:
+                path.write_bytes(contents)
         with destination.writing(destination.weights.name) as path:
-            _write_weights(path, source, plan)
+            write(path)
 
     _list_floats(source, plan)
     if companions.other_weights:

@@ -51,7 +51,7 @@ def rotated(operands: Operands) -> Operands:
     if operands.rotary is not None:
         positions = new_positions(operands)
         cos, sin = (table.at[positions].get(mode="clip")[:, :, None] for table in operands.rotary)
-        query, key = _rotate(query, cos, sin), _rotate(key, cos, sin)
+        query, key = rotate(query, cos, sin), rotate(key, cos, sin)
     return operands._replace(query=query, key=key, value=value, rotary=None)
 
 
@@ -61,7 +61,7 @@ def pad_heads(array: jax.Array, cache: KVCache) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, extra)]) if extra else array
 
 
-def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
     half = cos.shape[-1]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

@@ -1,0 +1,1 @@
+"""Language models: the `model`, its `sources` and `text`, and `generation` with it."""

@@ -1,0 +1,1 @@
+"""Runs the decoder over caches, for many prompts at once."""

@@ -1,0 +1,160 @@
+"""`load`: from a model's name to its weights on the devices."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxq._src.accelerate.reporting import report
+from jaxq._src.calibrate.pack import pack
+from jaxq._src.io.errors import PathLike
+from jaxq._src.lm.language_model import LanguageModel
+from jaxq._src.lm.model.decoder import forward
+from jaxq._src.lm.model.layout import Kind, Params
+from jaxq._src.lm.model.memory import first_device, needing_memory
+from jaxq._src.lm.model.placement import check_mesh, place_weight, weight_shards
+from jaxq._src.lm.scoring import calibration_batches
+from jaxq._src.lm.sources.checkpoint import Checkpoint, open_checkpoint
+from jaxq._src.lm.sources.weights import (
+    choose_schemes,
+    estimate_bytes,
+    read_weights,
+    stored_activations,
+)
+from jaxq._src.ops.cached.cache import format_name
+from jaxq._src.quantize.rules import Policy, Rule, Scheme
+
+_DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32)]
+_SAMPLE_IDS = jax.ShapeDtypeStruct((1, 1), jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How to pack a float checkpoint: `pack`'s options."""
+
+    format: str | None = "int4"
+    group_size: int | None = None
+    symmetric: bool = True
+    activations: str | None = None
+    rules: Mapping[str, Rule] | None = None
+    embeddings: Rule = "int8"
+    calibration: Any = None
+    bits: float | None = None
+
+    def policy(self) -> Policy | None:
+        if self.format is not None:
+            scheme = Scheme.create(self.format, self.group_size, self.symmetric, self.activations)
+            return Policy(scheme, self.rules, self.embeddings)
+        self.refuse(["rules", "calibration", "bits", "activations"], "format is None")
+        return None
+
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} cannot be used, because {reason}")
+
+
+def load(
+    name: PathLike,
+    format: str | None = "int4",
+    dtype: DTypeLike | None = None,
+    cache: DTypeLike | None = None,
+    mesh: Mesh | int | None = None,
+    *,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    activations: str | None = None,
+    rules: Mapping[str, Rule] | None = None,
+    embeddings: Rule = "int8",
+    calibration: Any = None,
+    bits: float | None = None,
+    verbose: bool = False,
+    revision: str | None = None,
+    token: str | bool | None = None,
+) -> LanguageModel:
+    """Opens a language model. A float one is quantized tensor by tensor, so it need not fit.
+
+    Args:
+        name: a name on the Hugging Face Hub, a folder or a GGUF file, as `jaxq.io.read` takes it.
+        format: for a float checkpoint, which None leaves float. A quantized one runs as stored.
+        dtype: of the activations and float weights; by default bfloat16, or float32 on a CPU.
+        cache: the format of the `KVCache`; by default `dtype`.
+        mesh: a mesh, or a number of devices. Its axes split the matrices, the experts and the
+            caches' heads, except that one named "data" splits the rows of a batch.
+        group_size: as in `jaxq.pack`, and so are `symmetric`, `embeddings`, `bits` and `verbose`.
+        activations: as in `jaxq.matmul`. They also apply to a quantized checkpoint's layers.
+        rules: as in `jaxq.pack`, over names such as "model.layers.0.mlp.down_proj.weight".
+        calibration: sample text, a list of texts, or batches of token ids [batch, tokens]. With
+            this or `bits`, the float model must fit in the host's memory.
+        revision: the branch, tag or commit of a name on the Hub.
+        token: for a gated or private model on the Hub.
+    """
+    recipe = Recipe(
+        format, group_size, symmetric, activations, rules, embeddings, calibration, bits
+    )
+    # Checked before a download that may take long.
+    dataclasses.replace(recipe, activations=None).policy()
+    mesh = check_mesh(mesh)
+    dtype, cache = choose_types(dtype, cache, mesh)
+    model = load_checkpoint(open_checkpoint(name, revision, token), recipe, dtype, cache, mesh)
+    if verbose:
+        print(report(model.apply, model.params, _SAMPLE_IDS))
+    return model
+
+
+def choose_types(
+    dtype: DTypeLike | None, cache: DTypeLike | None, mesh: Mesh | None
+) -> tuple[np.dtype, str]:
+    if dtype is None:
+        dtype = jnp.float32 if first_device(mesh).platform == "cpu" else jnp.bfloat16
+    names = [known.name for known in _DTYPES]
+    if dtype not in names if isinstance(dtype, str) else jnp.dtype(dtype) not in _DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(names)}; got {dtype!r}")
+    return jnp.dtype(dtype), format_name(jnp.dtype(dtype) if cache is None else cache)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, recipe: Recipe, dtype: np.dtype, cache: str, mesh: Mesh | None = None
+) -> LanguageModel:
+    schemes: Mapping[str, Scheme] = {}
+    activations: Mapping[str, str] = {}
+    needs_whole_model = recipe.calibration is not None or recipe.bits is not None
+    if checkpoint.is_quantized:
+        recipe.refuse(["rules", "calibration", "bits"], "the checkpoint is quantized already")
+        activations = stored_activations(checkpoint, recipe.activations)
+    elif (policy := recipe.policy()) is not None and not needs_whole_model:
+        schemes = choose_schemes(checkpoint, policy)
+
+    device, nbytes = first_device(mesh), estimate_bytes(checkpoint, schemes, dtype)
+    weights: Iterable[Any] = read_weights(checkpoint, schemes, activations, dtype)
+    if needs_whole_model:
+        with needing_memory(nbytes, None, "the float weights", "quantize without calibration"):
+            weights = _pack_whole(checkpoint, recipe, weights)
+        nbytes = sum(leaf.nbytes for _, weight in weights for leaf in jax.tree.leaves(weight))
+    cure = "choose a smaller model or format, or a mesh of more devices"
+    with needing_memory(nbytes / weight_shards(mesh), device, "the weights", cure):
+        params = {slot.name: place_weight(slot, weight, mesh) for slot, weight in weights}
+    config, tokenizer = checkpoint.config, checkpoint.tokenizer
+    return LanguageModel(config, checkpoint.fields, params, tokenizer, cache, mesh)
+
+
+def _pack_whole(checkpoint: Checkpoint, recipe: Recipe, weights: Iterable[Any]) -> list[Any]:
+    options = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    sample: Any = _SAMPLE_IDS
+    if recipe.calibration is not None:
+        batches = calibration_batches(recipe.calibration, checkpoint.config, checkpoint.tokenizer)
+        options["calibration"], sample = batches, batches[0]
+    if recipe.bits is None:
+        del options["bits"]
+    floats = dict(weights)
+    params: Params = {slot.name: weight for slot, weight in floats.items()}
+    routers = {slot.name: None for slot in floats if slot.kind == Kind.ROUTER}
+    options["rules"] = dict(recipe.rules or {}) | routers
+    packed = pack(functools.partial(forward, checkpoint.config), params, sample, **options)
+    return [(slot, packed[slot.name]) for slot in floats]

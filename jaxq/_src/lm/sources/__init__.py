@@ -1,0 +1,1 @@
+"""Reads a model from a checkpoint, and writes one."""

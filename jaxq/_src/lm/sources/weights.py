@@ -1,0 +1,149 @@
+"""Reads a checkpoint's weights one at a time, and packs those that are float."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from jaxq._src.accelerate.kernels import PackedKernel
+from jaxq._src.accelerate.packing import pack_kernel_quietly
+from jaxq._src.array.codes import dequantize
+from jaxq._src.array.joining import concatenate, stack
+from jaxq._src.array.qarray import QArray
+from jaxq._src.formats import get_format
+from jaxq._src.formats.activations import check_activations
+from jaxq._src.formats.layout import TILE_N, TileFormat
+from jaxq._src.io.errors import printable
+from jaxq._src.lm.model.layout import Kind, Slot
+from jaxq._src.lm.sources.checkpoint import Checkpoint
+from jaxq._src.lm.sources.tensors import Stored, read
+from jaxq._src.ops.contraction import Folding
+from jaxq._src.quantize.rules import Policy, Scheme, Weight
+
+_PACKABLE = Kind.TABLE, Kind.ROUTER, Kind.MATRIX, Kind.EXPERTS
+
+
+def choose_schemes(checkpoint: Checkpoint, policy: Policy) -> dict[str, Scheme]:
+    """For the weights of a float checkpoint. A rule may use their names or those in the file."""
+    weights = {}
+    for slot, parts in checkpoint.tensors:
+        if slot.kind in _PACKABLE:
+            stays_float = slot.kind == Kind.ROUTER or min(slot.shape[-2:]) < TILE_N
+            weights[slot.name] = Weight(
+                [slot.name, *(part.name for part in parts)],
+                is_embedding=slot.kind == Kind.TABLE,
+                float_because="it is a router, or narrow" if stays_float else None,
+            )
+    choices = policy.choose(weights, "matrix of the model")
+    schemes = {name: scheme for name, (scheme, _) in choices.items() if scheme is not None}
+    if any(get_format(scheme.format).is_coarse for scheme in schemes.values()):
+        warnings.warn(
+            "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=4
+        )
+    return schemes
+
+
+def stored_activations(checkpoint: Checkpoint, asked: str | None) -> Mapping[str, str]:
+    """For a quantized checkpoint. What is asked applies to the packed matrices of its layers."""
+    if asked is None:
+        return checkpoint.activations
+    return {
+        slot.name: asked
+        for slot, parts in checkpoint.tensors
+        if slot.kind == Kind.MATRIX and slot.role != "head" and parts[0].entry.format
+    }
+
+
+def estimate_bytes(checkpoint: Checkpoint, schemes: Mapping[str, Scheme], dtype: np.dtype) -> float:
+    """In memory, and if anything too few."""
+    total = 0.0
+    for slot, parts in checkpoint.tensors:
+        if parts[0].entry.format is not None:
+            total += sum(part.entry.nbytes for part in parts)
+        elif slot.name in schemes:
+            codec = get_format(schemes[slot.name].format)
+            bits = (
+                codec.packing.bits if isinstance(codec, TileFormat) and not codec.is_coarse else 1
+            )
+            total += math.prod(slot.shape) * bits / 8
+        else:
+            total += math.prod(slot.shape) * dtype.itemsize
+    return total
+
+
+def read_weights(
+    checkpoint: Checkpoint,
+    schemes: Mapping[str, Scheme],
+    activations: Mapping[str, str],
+    dtype: np.dtype,
+) -> Iterator[tuple[Slot, Any]]:
+    """Each weight as a NumPy array or a PackedKernel. `activations` are for those stored so."""
+    total = sum(part.entry.nbytes for _, parts in checkpoint.tensors for part in parts)
+    verb = "quantizing" if schemes else "loading"
+    # It appears only once loading has taken a second.
+    with tqdm(total=total, desc=verb, unit="B", unit_scale=True, delay=1, leave=False) as progress:
+        gate = None
+        for slot, parts in checkpoint.tensors:
+            scheme, tensors = schemes.get(slot.name), []
+            for part in parts:
+                tensors.append(_read_part(part, slot, scheme, dtype))
+                progress.update(part.entry.nbytes)
+            is_whole = len(parts) == 1 and len(parts[0].entry.shape) == len(slot.shape)
+            tensor = tensors[0] if is_whole else _stacked(tensors, slot)
+            ready = [(slot, tensor)]
+            if not checkpoint.config.architecture.has_gpt_oss_experts:
+                if slot.role == "experts_gate":
+                    gate, ready = (slot, tensor), []
+                elif slot.role == "experts_up" and gate is not None:
+                    gate, ready = None, _side_by_side(*gate, slot, tensor)
+            asked = activations.get(slot.name) if scheme is None else scheme.activations
+            for own, weight in ready:
+                yield own, _as_weight(weight, own, dtype, asked)
+
+
+def _read_part(part: Stored, slot: Slot, scheme: Scheme | None, dtype: np.dtype) -> Any:
+    tensor = read(part)
+    if isinstance(tensor, QArray) and slot.kind not in _PACKABLE:
+        tensor = np.asarray(dequantize(tensor)).T  # Experts' biases, taken for a matrix.
+    if isinstance(tensor, QArray):
+        return tensor
+    if scheme is None:
+        return tensor.astype(np.float32 if slot.kind == Kind.VECTOR else dtype, copy=False)
+    folding, name = Folding(tensor.shape[-2:], (0,)), f"'{printable(part.name)}'"
+    # Without waiting, the host would send every float tensor to the device at once.
+    return jax.block_until_ready(pack_kernel_quietly(tensor, folding, scheme, name).matrix)
+
+
+def _stacked(experts: list[Any], slot: Slot) -> Any:
+    if not any(isinstance(expert, QArray) for expert in experts):
+        return np.stack(experts)
+    try:
+        return stack(experts)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the experts of {slot.name} are not all in one format: {error}") from None
+
+
+def _side_by_side(gate_slot: Slot, gate: Any, up_slot: Slot, up: Any) -> list[tuple[Slot, Any]]:
+    """As one stack, which saves a launch, if one can hold both."""
+    name = gate_slot.name.replace("gate_proj", "gate_up_proj")
+    shape = *gate_slot.shape[:-1], 2 * gate_slot.shape[-1]
+    joined = Slot(name, "experts_gate_up", Kind.EXPERTS, shape)
+    if isinstance(gate, np.ndarray) and isinstance(up, np.ndarray):
+        return [(joined, np.concatenate([gate, up], axis=-1))]
+    with contextlib.suppress(TypeError, ValueError):
+        return [(joined, concatenate([gate, up]))]
+    return [(gate_slot, gate), (up_slot, up)]
+
+
+def _as_weight(tensor: Any, slot: Slot, dtype: np.dtype, activations: str | None) -> Any:
+    is_table = slot.kind == Kind.TABLE
+    if not isinstance(tensor, QArray):
+        return tensor.T if is_table else tensor
+    check_activations(activations, tensor.codec)
+    folding = Folding(slot.shape[-2:], (1,) if is_table else (0,))
+    return PackedKernel(tensor, folding, dtype, activations)
