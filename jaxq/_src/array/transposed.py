@@ -35,7 +35,8 @@ class Transposed(RefusesFloatOperations):
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(self.mT.dtype)
+        dtype: np.dtype = self.mT.dtype
+        return dtype
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -189,7 +189,8 @@ class LookedUp(Levels):
         for bit in (1, 2, 4, 8):
             pairs = zip(levels[::2], levels[1::2], strict=True)
             levels = [jnp.where(fields & bit == 0, clear, set_) for clear, set_ in pairs]
-        return levels[0]
+        codes: jax.Array = levels[0]
+        return codes
 
     def _entries(self, table: Table, rank: int, ordered: bool = False) -> list[Any]:
         """Each level, ready to broadcast against an array of `rank` axes."""

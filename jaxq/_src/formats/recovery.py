@@ -44,7 +44,7 @@ def factor_e4m3(scales: jax.Array) -> tuple[jax.Array, jax.Array]:
         wins = (error < best[0]) & (peak > 0)
         return (jnp.where(wins, error, best[0]), jnp.where(wins, factor, best[1])), None
 
-    guesses = np.tile(_PEAKS, len(_NUDGES)), np.repeat(_NUDGES, len(_PEAKS))
+    guesses = jnp.tile(_PEAKS, len(_NUDGES)), jnp.repeat(_NUDGES, len(_PEAKS))
     start = jnp.where(peak == 0, 0, jnp.full_like(peak, jnp.inf)), jnp.ones_like(peak)
     (error, factor), _ = jax.lax.scan(try_factor, start, guesses)
     values = jnp.where(error <= _TOLERANCE, E4M3.round(scales / factor, None), jnp.nan)

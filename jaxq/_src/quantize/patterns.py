@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from typing import Any
 
 import jax
 
@@ -11,7 +12,7 @@ import jax
 _ATTRIBUTE = re.compile(r"(/(kernel|weight|w|embeddings?))?(/value)?$")
 
 
-def path_of(keys: jax.tree_util.KeyPath) -> str:
+def path_of(keys: jax.tree_util.KeyPath[Any]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
