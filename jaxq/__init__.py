@@ -2,14 +2,14 @@
 
 from jaxq import export, io, sharding  # noqa: F401
 from jaxq._src import old_paths  # noqa: F401
+from jaxq._src.accelerate.placing import dequantize, shard
 from jaxq._src.accelerate.reporting import report
 from jaxq._src.accelerate.running import accelerate
 from jaxq._src.accelerate.tree import quantize_tree
-from jaxq._src.array.codes import dequantize, to_codes
+from jaxq._src.array.codes import to_codes
 from jaxq._src.array.from_codes import from_codes
 from jaxq._src.array.joining import concatenate, stack
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.sharding import shard
 from jaxq._src.calibrate.pack import pack
 from jaxq._src.io.own.checkpoint import load, save
 from jaxq._src.ops.attention.api import dot_product_attention

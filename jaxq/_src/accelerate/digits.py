@@ -82,7 +82,7 @@ def positions(digits: Digits, offset: Any) -> jax.Array:
 
 def select(array: jax.Array, axis: int, digits: Digits, offset: Any) -> jax.Array:
     """Keeps only `positions(digits, offset)` of an axis. The offset may be traced."""
-    if not _is_run(digits):
+    if not is_run(digits):
         return jnp.take(array, positions(digits, offset), axis, mode="clip")
     size = count(digits)
     if size == array.shape[axis]:
@@ -94,9 +94,9 @@ def select(array: jax.Array, axis: int, digits: Digits, offset: Any) -> jax.Arra
 
 def spread(array: jax.Array, digits: Digits, offset: Any, size: int) -> jax.Array:
     """The inverse of `select` for the last axis, which gets zeros in the other places."""
-    if _is_run(digits) and array.shape[-1] == size:
+    if is_run(digits) and array.shape[-1] == size:
         return array
-    if _is_run(digits) and isinstance(offset, int):
+    if is_run(digits) and isinstance(offset, int):
         return jnp.pad(
             array, [(0, 0)] * (array.ndim - 1) + [(offset, size - offset - count(digits))]
         )
@@ -123,5 +123,6 @@ def rearrange(array: jax.Array, have: Sequence[Digits], want: Sequence[Digits]) 
     return lax.reshape(array, (*map(count, want), *rest))
 
 
-def _is_run(digits: Digits) -> bool:
+def is_run(digits: Digits) -> bool:
+    """Whether they visit neighbouring elements, in order, along each stored axis."""
     return all(digit.stride == 1 for digit in merge(digits))

@@ -91,6 +91,11 @@ def with_type(aval: Any, function: Callable[..., jax.Array], *arguments: Any) ->
             result = jax.jit(auto(function, out_sharding=aval.sharding.spec))(*arguments)
     else:
         result = function(*arguments)
-    varying = aval.manual_axis_type.varying - jax.typeof(result).manual_axis_type.varying
-    typed: jax.Array = lax.pcast(result, tuple(varying), to="varying") if varying else result
+    return varying_like(result, aval)
+
+
+def varying_like(array: jax.Array, aval: Any) -> jax.Array:
+    """Under shard_map, `array` as one that differs between the same devices as `aval`."""
+    varying = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    typed: jax.Array = lax.pcast(array, tuple(varying), to="varying") if varying else array
     return typed

@@ -1,9 +1,15 @@
 """Reads and evaluates jaxprs in the same way on every supported JAX."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
+
+from jaxq._src.ops.matmul.primitive import matmul_op
+
+MATMUL = matmul_op.primitive.name
 
 # Primitives that only call a jaxpr when nothing is differentiated, and the parameter that holds it.
 CALLS = {
@@ -18,6 +24,29 @@ CALLS = {
 def open_jaxpr(closed: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr and its constants. Before jax 0.11, only a ClosedJaxpr has any."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def per_jaxpr(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """Remembers the answer for as long as the jaxpr lives."""
+    answers: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(test)
+    def remembering(jaxpr: Any) -> bool:
+        if jaxpr not in answers:
+            answers[jaxpr] = test(jaxpr)
+        return answers[jaxpr]
+
+    return remembering
+
+
+def calls_matmul(eqn: JaxprEqn) -> bool:
+    """Whether `jaxq.matmul` is anywhere inside it."""
+    return any(map(_has_matmul, jaxprs_in_params(eqn.params)))
+
+
+@per_jaxpr
+def _has_matmul(jaxpr: Any) -> bool:
+    return any(eqn.primitive.name == MATMUL or calls_matmul(eqn) for eqn in jaxpr.eqns)
 
 
 def read(values: dict[Var, Any], atoms: Sequence[Var | Literal]) -> list[Any]:

@@ -18,7 +18,7 @@ from jaxq._src.array.qarray import QArray, check_qarray
 from jaxq._src.array.transposed import Transposed
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.patterns import path_of
-from jaxq._src.runtime.meshes import MeshAxes, mesh_axes
+from jaxq._src.runtime.meshes import MeshAxes, count_shards, mesh_axes
 
 Packed = QArray | Transposed | PackedKernel | Adapted
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
@@ -53,7 +53,7 @@ def open_leaf(leaf: Packed, name: str) -> Opened:
     storage = matrices.shape
     parts, structure = jax.tree.flatten(matrices)
     layout = structure, tuple(part.shape for part in parts)
-    packing = Packing(matrices.blocks, kernel.folding.is_table, layout)
+    packing = Packing(matrices.blocks, kernel.folding.is_table, layout, matrices.kind)
     axes = _unfold(kernel.folding, storage, name)
     view = View((name,), storage, axes, (0,) * len(storage), np.dtype(kernel.dtype), packing)
     # A bare QArray has no type of its own: as in `x @ qw`, it takes that of x.
@@ -65,7 +65,7 @@ def _with_adapter(base: Opened, leaf: Adapted) -> Opened:
     matrices, packing = AdaptedMatrices(base.held.matrices, *leaf.adapter), base.view.packing
     assert packing is not None
     layout = packing.layout, leaf.lora_b.shape, leaf.lora_scale
-    view = base.view.replace(packing=packing._replace(layout=layout, has_adapter=True))
+    view = base.view.replace(packing=packing._replace(layout=layout, kind=None, has_adapter=True))
     return Opened(view, Held(matrices, {}), base.aval)
 
 
@@ -121,14 +121,20 @@ def _misfit(name: str, folding: Folding, storage: tuple[int, ...]) -> str:
 
 def _type_of(view: View, matrices: Matrices, weak_type: bool) -> Any:
     first = jax.typeof(jax.tree.leaves(matrices)[0])
-    spec: list[MeshAxes] = [()] * len(view.axes)
+    sharding = first.sharding.update(spec=jax.P(*[None] * len(view.axes)))
     if isinstance(matrices, PackedMatrices) and any(first.sharding.spec):
-        stored = mesh_axes(matrices.qw._logical_spec(first.sharding.spec), len(view.storage))
-        for axis, digits in enumerate(view.axes):
-            if digits and (major := digits[0]).axis is not None:
-                shards = math.prod(first.sharding.mesh.shape[name] for name in stored[major.axis])
-                leads = major.stride * major.size == view.storage[major.axis]
-                if leads and major.size % shards == 0:
-                    spec[axis] = stored[major.axis]
-    sharding = NamedSharding(first.sharding.mesh, jax.P(*(names or None for names in spec)))
+        stored = matrices.qw._logical_spec(first.sharding.spec)
+        sharding = unfold_spec(view, sharding.update(spec=stored))
     return first.update(shape=view.shape, dtype=view.dtype, weak_type=weak_type, sharding=sharding)
+
+
+def unfold_spec(view: View, sharding: NamedSharding) -> NamedSharding:
+    """A sharding of the matrices -> one of the float array, as far as there is such a one."""
+    stored = mesh_axes(sharding.spec, len(view.storage))
+    spec: list[MeshAxes | None] = [None] * len(view.axes)
+    for axis, digits in enumerate(view.axes):
+        if digits and (major := digits[0]).axis is not None:
+            leads = major.stride * major.size == view.storage[major.axis]
+            if leads and major.size % count_shards(stored[major.axis], sharding.mesh) == 0:
+                spec[axis] = stored[major.axis] or None
+    return sharding.update(spec=jax.P(*spec))

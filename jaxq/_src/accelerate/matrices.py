@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 from jaxq._src.array.codes import dequantize, dequantize_channels
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.sharding import leaf_specs
-from jaxq._src.formats.layout import TILE_N, ceil_div
+from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.ragged.api import ragged_dot
 
@@ -49,6 +50,11 @@ class Matrices(abc.ABC):
     def blocks(self) -> tuple[int, int]:
         """The most shards that K and N can be split into. Any divisor works too."""
         return 1, 1
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for the matrices that one fused call can read, and None if none can."""
+        return None
 
     def leaf_specs(self, spec: jax.P) -> Any:
         """shard_map's `in_specs`, from a spec with an entry for each of [*stack, K, N]."""
@@ -92,6 +98,13 @@ class PackedMatrices(Matrices):
     def blocks(self) -> tuple[int, int]:
         k_blocks, n_blocks = self.qw._blocks
         return k_blocks if self.qw.transform is None else 1, n_blocks
+
+    @property
+    def kind(self) -> Hashable:
+        qw = self.qw
+        is_plain = self.activations is None and qw.transform is None
+        has_tiles = isinstance(qw.codec, TileFormat)
+        return (qw.format, qw.group_size, qw.zeros is None) if is_plain and has_tiles else None
 
     def leaf_specs(self, spec: jax.P) -> Any:
         return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))

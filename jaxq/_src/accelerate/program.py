@@ -14,6 +14,7 @@ from jaxq._src.accelerate.held import with_type
 from jaxq._src.accelerate.jaxprs import bind, read
 from jaxq._src.accelerate.views import View
 from jaxq._src.formats.layout import TILE_N
+from jaxq._src.ops.fused.operands import Options
 
 Run = Callable[..., Sequence[Any]]  # Takes arrays, and a Held for each view. Gives the same.
 
@@ -24,6 +25,7 @@ class Kind(enum.Enum):
     GRADIENT = "gradient"
     LOOK_UP = "look-up"
     FLOAT = "float"
+    FUSED = "fused"  # A launch, beside the use that each of its matrices has.
 
 
 class Use(NamedTuple):
@@ -37,6 +39,7 @@ class Use(NamedTuple):
     x: jax.ShapeDtypeStruct | None = None  # [tokens, K]: what each matrix multiplies.
     obstacle: str = ""  # Why the operation needs floats, unless it always does.
     source: Any = None
+    fused: Options | None = None
 
     @classmethod
     def as_float(cls, view: View, operation: str, obstacle: str = "", source: Any = None) -> "Use":
@@ -50,12 +53,13 @@ class Use(NamedTuple):
         return cls(view, Kind.FLOAT, operation, obstacle=obstacle, source=source)
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Step:
-    """Computes the results of one equation."""
+    """Computes the results of one equation, or of several that are fused."""
 
     eqn: JaxprEqn
     inputs: Sequence[Any]  # Variables and literals.
+    outputs: Sequence[Var]
     run: Run | None = None  # None to bind the equation as it is.
     floats: Mapping[int, View] | None = None  # The inputs to dequantize first.
     uses: Sequence[Use] = ()
@@ -91,7 +95,7 @@ class Program:
                 source.traceback, name_stack=scope + source.name_stack
             ):
                 results = step(read(values, step.inputs))
-            values.update(zip(step.eqn.outvars, results, strict=True))
+            values.update(zip(step.outputs, results, strict=True))
             for var in step.last_reads:  # Outside `jit` this frees the array.
                 del values[var]
         outputs = read(values, self.outputs)

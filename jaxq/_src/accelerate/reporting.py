@@ -14,7 +14,9 @@ from jaxq._src.accelerate.notices import describe_float_use
 from jaxq._src.accelerate.program import Kind, Use
 from jaxq._src.accelerate.running import plan_call
 from jaxq._src.accelerate.survey import Finding, Survey, tie_of
-from jaxq._src.ops.matmul.explain import explain
+from jaxq._src.ops.fused.lowering import obstacle
+from jaxq._src.ops.matmul.explain import explain, platform_of
+from jaxq._src.runtime.meshes import known_sharding
 
 _HEADINGS = ("weight", "shape", "format", "bytes", "uses")
 
@@ -23,14 +25,19 @@ def report(fn: Callable[..., Any], params: Any, *args: Any) -> str:
     """A table of the weights of `accelerate(fn)(params, *args)`. Nothing is run.
 
     Each leaf of two or more axes has its format, its bytes, and either its uses with their
-    kernels or the reason why it is float. The last lines give the packed share.
+    kernels or the reason why it is float. Then come the fused calls, and the packed share.
 
     Args:
         fn: as in `pack`, and so are `args`.
         params: what `pack` gave, or any tree with QArrays.
     """
     survey = Survey(fn, params, args)
-    findings, uses = survey.find(), _packed_uses(survey)
+    findings, found = survey.find(), _packed_uses(survey)
+    uses = collections.defaultdict(list)
+    for use in found:
+        for name in use.view.names if use.kind is not Kind.FUSED else ():
+            uses[name].append(use)
+    followed = set(survey.inputs)
     rows: list[Sequence[str]] = [_HEADINGS]
     first_names: dict[Any, str] = {}
     packed = matrices = everything = size_in_bytes = 0
@@ -39,6 +46,7 @@ def report(fn: Callable[..., Any], params: Any, *args: Any) -> str:
             continue
         finding, size = findings.get(index, Finding()), math.prod(leaf.shape)
         format, said = _describe(leaf, uses[name], finding)
+        said = said if index in followed else "fn hands it to jaxq's operations itself"
         first_name = first_names.setdefault(tie_of(leaf, index), name)
         if first_name == name:
             everything, size_in_bytes = everything + size, size_in_bytes + _count_bytes(leaf)
@@ -48,25 +56,39 @@ def report(fn: Callable[..., Any], params: Any, *args: Any) -> str:
             held = f"{_count_bytes(leaf):,}" if first_name == name else f"as {first_name}"
             rows.append((name, "x".join(map(str, leaf.shape)), format, held, said))
     return (
-        f"{_lay_out(rows)}\n\n"
+        f"{_lay_out(rows)}\n\n{_list_fusions(found, survey.leaves)}"
         f"packed: {packed / (matrices or 1):.1%} of the {matrices:,} weights in matrices that are "
         f"multiplied or looked up\n"
         f"all parameters: {everything:,} weights in {size_in_bytes:,} bytes"
     )
 
 
-def _packed_uses(survey: Survey) -> dict[str, list[Use]]:
+def _packed_uses(survey: Survey) -> Sequence[Use]:
     opened = {
         place: open_leaf(survey.leaves[index], survey.names[index])
         for place, index in enumerate(survey.inputs)
         if index is not None and isinstance(survey.leaves[index], Packed)
     }
     views = [opened[p].view if p in opened else None for p in range(len(survey.inputs))]
-    uses = collections.defaultdict(list)
-    for use in plan_call(survey.traced.jaxpr, views).program.uses:
-        for name in use.view.names:
-            uses[name].append(use)
-    return uses
+    return plan_call(survey.traced.jaxpr, views).program.uses
+
+
+def _list_fusions(uses: Sequence[Use], leaves: Sequence[Any]) -> str:
+    arrays = jax.tree.leaves([leaf for leaf in leaves if isinstance(leaf, Packed)])
+    platform = platform_of(*arrays)
+    meshes = (sharding.mesh for sharding in map(known_sharding, arrays) if sharding)
+    devices = max((mesh.size for mesh in meshes), default=1)
+    lines: collections.Counter[str] = collections.Counter()
+    for use in uses:
+        if use.fused and use.x:
+            reason = obstacle(platform, devices, use.x.shape, use.fused)
+            how = f"separate calls, because {reason}" if reason else "one launch"
+            lines[f"{use.operation} ({', '.join(use.view.names)}): {how}"] += 1
+    return "".join(f"fused: {line}\n" for line in _counted(lines)) + "\n" * bool(lines)
+
+
+def _counted(counts: collections.Counter[str]) -> list[str]:
+    return [text if times == 1 else f"{times} x {text}" for text, times in counts.items()]
 
 
 def _describe(leaf: Any, uses: list[Use], finding: Finding) -> tuple[str, str]:
@@ -79,8 +101,7 @@ def _describe(leaf: Any, uses: list[Use], finding: Finding) -> tuple[str, str]:
         ), f"float: {finding.float_because or 'skipped, though it can be packed'}"
     kernel = as_kernel(leaf)
     counts = collections.Counter(_describe_use(use, kernel) for use in uses)
-    said = "; ".join(text if times == 1 else f"{times} x {text}" for text, times in counts.items())
-    return str(kernel.scheme), said or "unused"
+    return str(kernel.scheme), "; ".join(_counted(counts)) or "unused"
 
 
 def _describe_use(use: Use, kernel: PackedKernel) -> str:

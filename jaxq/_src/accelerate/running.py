@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 from jaxq._src.accelerate.leaves import Packed, open_leaf
 from jaxq._src.accelerate.notices import warn_of_floats
 from jaxq._src.accelerate.program import Program
-from jaxq._src.accelerate.steps import WALKER
 from jaxq._src.accelerate.tracing import Call
 from jaxq._src.accelerate.walk import Views
+from jaxq._src.accelerate.walker import WALKER
 
 Result = TypeVar("Result")
 
@@ -19,7 +19,10 @@ def accelerate(fn: Callable[..., Result]) -> Callable[..., Result]:
 
     `fn` is traced with a float array in place of each packed leaf, so its code needs no change.
     Any other use of such a leaf dequantizes it there, with a warning. A leaf that `fn` returns as
-    it got it stays packed. Put `jax.jit` around the result, or it is traced on every call.
+    it got it stays packed. Matmuls are fused with each other, and with the norms, gates, biases and
+    residuals around them, also where `fn` calls `matmul` or jaxq's layers itself.
+
+    Put `jax.jit` around the result, or it is traced on every call.
 
     Args:
         fn: a pure function. Any of its arguments may hold leaves that `pack` made, or QArrays,
@@ -37,15 +40,14 @@ def accelerate(fn: Callable[..., Result]) -> Callable[..., Result]:
             for place, leaf in enumerate(call.leaves)
             if isinstance(leaf, Packed)
         }
-        if not opened:
-            return call({})
         traced = call.trace({place: leaf.aval for place, leaf in opened.items()})
-        program, returned = plan_call(traced.jaxpr, [leaf.view for leaf in opened.values()])
+        inputs = [opened[place] for place in traced.replaced]
+        views = [*(leaf.view for leaf in inputs), *[None] * len(traced.parts)]
+        program, returned = plan_call(traced.jaxpr, views)
         warn_of_floats(program.uses)
-        outputs = program(*(leaf.held for leaf in opened.values()))
-        given = [call.leaves[place] for place in opened]
-        for output, place in returned.items():
-            outputs[output] = given[place]
+        outputs = program(*(leaf.held for leaf in inputs), *traced.parts)
+        for output, index in returned.items():
+            outputs[output] = call.leaves[traced.replaced[index]]
         return traced.rebuild(outputs)
 
     return accelerated

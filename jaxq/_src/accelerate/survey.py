@@ -14,9 +14,9 @@ from jaxq._src.accelerate.kernels import TrainableKernel
 from jaxq._src.accelerate.leaves import Array, Packed, flatten, is_float_array, open_leaf
 from jaxq._src.accelerate.notices import describe_float_use
 from jaxq._src.accelerate.program import Kind, Use
-from jaxq._src.accelerate.steps import WALKER
 from jaxq._src.accelerate.tracing import Call, unique
 from jaxq._src.accelerate.views import View
+from jaxq._src.accelerate.walker import WALKER
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.runtime.meshes import known_sharding
 
@@ -47,7 +47,8 @@ class Survey:
         }
         self.traced = call.trace(types)
         # For each of the jaxpr's inputs, the index of its leaf in `params`, or None for data.
-        self.inputs = [place - 1 if place <= len(self.leaves) else None for place in types]
+        self.inputs = [p - 1 if p <= len(self.leaves) else None for p in self.traced.replaced]
+        self.inputs += [None] * len(self.traced.parts)
 
     def find(self) -> dict[int, Finding]:
         """For each float leaf that is not a scalar, by its index."""
@@ -72,7 +73,7 @@ class Survey:
         ties = {self.names[index]: tie_of(leaf, index) for index, leaf in floats.items()}
         uses = collections.defaultdict(list)
         for use in program.with_float_results(looked_up, "fn's result").uses:
-            for name in use.view.names:
+            for name in use.view.names if use.kind is not Kind.FUSED else ():
                 # A loop's counter indexes a stack of norms or biases, and not a table.
                 if use.operation != "dynamic_slice" or name in flow.indexed:
                     uses[ties[name]].append(use)

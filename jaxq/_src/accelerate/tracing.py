@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxq._src.accelerate.kernels import TrainableKernel
+from jaxq._src.accelerate.kernels import PackedKernel, TrainableKernel
 from jaxq._src.accelerate.leaves import Packed, flatten
 
 
 class Traced(NamedTuple):
     jaxpr: Any
+    replaced: list[int]  # The places of the leaves whose stand-ins are its first inputs.
+    parts: list[Any]  # Its other inputs: the arrays of the packed leaves that have no stand-in.
     rebuild: Callable[[Sequence[Any]], Any]  # The function's result, from the jaxpr's outputs.
 
 
@@ -64,13 +66,46 @@ class Call:
         return fn(*values[:positional], **keywords)
 
     def trace(self, types: Mapping[int, Any]) -> Traced:
-        """The jaxpr's inputs are the leaves at the keys of `types`."""
+        """With a stand-in for the leaf at each key of `types`, if the function takes it.
+
+        One that calls jaxq's own operations or layers refuses floats. It gets its QArrays as they
+        are, or else all its packed leaves.
+        """
+        try:
+            return self._trace(types, [])
+        except KeyError as error:
+            raise ValueError(
+                f"fn looked up the key {error}, which is missing. If it is a parameter's, these "
+                "parameters have another structure than those that fn was written and packed for"
+            ) from error
+        except Exception as error:
+            failure = error
+        packed = [place for place in types if isinstance(self.leaves[place], Packed)]
+        bare = [place for place in packed if not isinstance(self.leaves[place], PackedKernel)]
+        note = (
+            "jaxq was tracing fn, with a float array in place of each packed leaf. The parameters "
+            "must have the structure and shapes of those that were packed, and fn must be one that "
+            "jax.jit takes with float parameters."
+        )
+        other = failure
+        for kept in dict.fromkeys(tuple(places) for places in (bare, packed) if places):
+            try:
+                return self._trace({p: aval for p, aval in types.items() if p not in kept}, kept)
+            except Exception as error:
+                other = error
+        if repr(other) != repr(failure):
+            note += f" With the packed leaves as they are, it raised {other!r}."
+        failure.add_note(note)
+        raise failure
+
+    def _trace(self, types: Mapping[int, Any], kept: Sequence[int]) -> Traced:
         outputs: list[Any] = []
         structure: Any = None
 
-        def flat(*stand_ins: jax.Array) -> list[jax.Array]:
+        def flat(*given: Any) -> list[jax.Array]:
             nonlocal outputs, structure
-            outputs, structure = jax.tree.flatten(self(dict(zip(types, stand_ins, strict=True))))
+            result = self(dict(zip([*types, *kept], given, strict=True)))
+            outputs, structure = jax.tree.flatten(result)
             arrays = [leaf for leaf in outputs if isinstance(leaf, jax.Array)]
             outputs = [None if isinstance(leaf, jax.Array) else leaf for leaf in outputs]
             return arrays
@@ -79,20 +114,9 @@ class Call:
             rest = iter(arrays)
             return structure.unflatten(next(rest) if leaf is None else leaf for leaf in outputs)
 
-        try:
-            return Traced(jax.make_jaxpr(flat)(*types.values()), rebuild)
-        except KeyError as error:
-            raise ValueError(
-                f"fn looked up the key {error}, which is missing. If it is a parameter's, these "
-                "parameters have another structure than those that fn was written and packed for"
-            ) from error
-        except Exception as error:
-            error.add_note(
-                "jaxq was tracing fn, with a float array in place of each packed leaf. The "
-                "parameters must have the structure and shapes of those that were packed, and fn "
-                "must be one that jax.jit takes with float parameters."
-            )
-            raise
+        packed = [self.leaves[place] for place in kept]
+        jaxpr = jax.make_jaxpr(flat)(*types.values(), *packed)
+        return Traced(jaxpr, list(types), jax.tree.leaves(packed), rebuild)
 
 
 def unique(names: Sequence[str]) -> list[str]:

@@ -19,6 +19,7 @@ class Packing(NamedTuple):
     blocks: tuple[int, int]  # The most shards that K and N can be split into.
     is_table: bool  # Whether each of its rows is a channel.
     layout: Hashable  # Equal for the leaves that can be stacked.
+    kind: Hashable  # As `Matrices.kind`.
     has_adapter: bool = False  # Which, unlike packed weights, has a gradient.
 
 

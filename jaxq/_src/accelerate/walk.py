@@ -6,12 +6,12 @@ leaves, and runs the steps. Nothing is traced or computed during the walk.
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.accelerate.jaxprs import open_jaxpr, variables
+from jaxq._src.accelerate.jaxprs import calls_matmul, open_jaxpr, variables
 from jaxq._src.accelerate.program import Kind, Program, Run, Step, Use
 from jaxq._src.accelerate.views import NeedsFloatError, View
 
@@ -26,7 +26,11 @@ class Outcome(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Walker:
     rules: Mapping[str, Callable[["Site"], Outcome]]  # By the primitive's name.
-    passes: Sequence[Callable[[list[Step]], None]]  # Each improves a jaxpr's steps in place.
+    # The primitives whose rule also takes a body that has no view, but calls `jaxq.matmul`.
+    transparent: Collection[str]
+    prepare: Callable[[Iterable[JaxprEqn]], Iterable[JaxprEqn]]
+    # Takes a jaxpr's steps, outputs and constants, and gives faster steps.
+    improve: Callable[[list[Step], Sequence[Any], Mapping[Var, Any]], list[Step]]
     _programs: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[Program, list[str]]]] = (
         dataclasses.field(default_factory=weakref.WeakKeyDictionary)
     )
@@ -36,10 +40,10 @@ class Walker:
         jaxpr, consts = open_jaxpr(closed)
         known = {var: view for var, view in zip(jaxpr.invars, views, strict=True) if view}
         scope = Scope(self, known, {}, is_backward)
-        steps = _drop_dead([scope.plan(eqn) for eqn in jaxpr.eqns], jaxpr.outvars)
-        for improve in self.passes:
-            improve(steps)
+        steps = _drop_dead(list(map(scope.plan, self.prepare(jaxpr.eqns))), jaxpr.outvars)
         constants = dict(zip(jaxpr.constvars, consts, strict=True))
+        if not is_backward:
+            steps = _drop_dead(self.improve(steps, jaxpr.outvars, constants), jaxpr.outvars)
         results = [scope.view_of(atom) for atom in jaxpr.outvars]
         uses = [use for step in steps for use in step.uses]
         return Program(constants, jaxpr.invars, steps, jaxpr.outvars, results, {}, uses)
@@ -60,7 +64,9 @@ class Walker:
             )
         program, first_names = programs[key]
         renamed = dict(zip(first_names, names, strict=True))
-        return program, lambda view: view.replace(names=tuple(map(renamed.get, view.names)))
+        return program, lambda view: view.replace(
+            names=tuple(renamed.get(n, n) for n in view.names)
+        )
 
 
 class Scope(NamedTuple):
@@ -79,8 +85,9 @@ class Scope(NamedTuple):
             self.producers[var] = eqn
         name = eqn.primitive.name
         # A product may find its weights behind an operand that is not a view.
-        if name != "dot_general" and not any(map(self.view_of, eqn.invars)):
-            return Step(eqn, eqn.invars)
+        has_weights = name == "dot_general" or any(map(self.view_of, eqn.invars))
+        if not has_weights and not (name in self.walker.transparent and calls_matmul(eqn)):
+            return Step(eqn, eqn.invars, eqn.outvars)
         site = Site(self, eqn)
         try:
             if name not in self.walker.rules:
@@ -89,11 +96,11 @@ class Scope(NamedTuple):
         except NeedsFloatError as error:
             site = Site(self, eqn)
             site.to_float(range(len(eqn.invars)), str(error))
-            return Step(eqn, eqn.invars, None, site.floats, site.uses)
+            return Step(eqn, eqn.invars, eqn.outvars, None, site.floats, site.uses)
         self.views.update(
             (var, view) for var, view in zip(eqn.outvars, results, strict=False) if view
         )
-        return Step(eqn, site.inputs, run, site.floats, site.uses)
+        return Step(eqn, site.inputs, eqn.outvars, run, site.floats, site.uses)
 
 
 class Site:
@@ -147,7 +154,7 @@ def _drop_dead(steps: list[Step], outputs: Sequence[Any]) -> list[Step]:
     """Code that nothing reads must cause no warning. Its products stay, for `pack` to find."""
     live, kept = set(variables(outputs)), []
     for step in reversed(steps):
-        is_read = step.eqn.effects or not live.isdisjoint(step.eqn.outvars)
+        is_read = step.eqn.effects or not live.isdisjoint(step.outputs)
         if is_read or any(use.kind is not Kind.FLOAT for use in step.uses):
             step.last_reads = list(set(variables(step.inputs)) - live)
             live.update(step.last_reads)

@@ -8,21 +8,10 @@ from jaxq._src.runtime.meshes import MeshAxes, constrain, count_shards, known_sh
 
 
 def shard(qw: QArray, sharding: Sharding | jax.P) -> QArray:
-    """Places `qw` as `jax.device_put` would place the float matrix that it stands for.
-
-    Shards must be whole tiles: any other split is refused, with the sizes that would work. If one
-    ends inside a group of 128, the result holds the same weights in groups of 64. sub1 cannot be
-    split along K.
-
-    Args:
-        qw: [..., K, N]. Its leaves may be traced, or ShapeDtypeStructs, except where sub1 is
-            first split along N, which moves its codes.
-        sharding: a NamedSharding over the axes of `qw.shape`, a PartitionSpec for the mesh of
-            `jax.set_mesh`, or any sharding that splits nothing.
-    """
+    """`jaxq.shard`, for one QArray."""
     check_qarray(qw)
     if isinstance(sharding, jax.P):
-        sharding = NamedSharding(_current_mesh(qw), sharding)
+        sharding = NamedSharding(current_mesh(qw.codes), sharding)
     if not isinstance(sharding, NamedSharding):
         if not isinstance(sharding, Sharding) or not sharding.is_fully_replicated:
             raise TypeError(
@@ -45,16 +34,7 @@ def laid_out_for(qw: QArray, sharding: NamedSharding) -> QArray:
 
 
 def leaf_specs(qw: QArray, spec: jax.P, mesh: Mesh | AbstractMesh | None = None) -> QArray:
-    """A QArray of PartitionSpecs that splits `qw` as `spec` would split its float matrix.
-
-    It serves as `in_specs` or `out_specs` of `jax.shard_map`, and as `jax.jit`'s shardings.
-
-    Args:
-        qw: [..., K, N], which may be abstract.
-        spec: over the axes of `qw.shape`.
-        mesh: if given, the split is checked as in `shard`. Otherwise a bad one is refused later,
-            by `shard_map` or `matmul`, in terms of the leaves.
-    """
+    """`jaxq.sharding.leaf_specs`, for one QArray."""
     check_qarray(qw)
     axes = _logical_axes(qw, spec)
     if mesh is not None:
@@ -69,10 +49,10 @@ def sharding_of(qw: QArray) -> NamedSharding | None:
     return None if sharding is None else sharding.update(spec=qw._logical_spec(sharding.spec))
 
 
-def _current_mesh(qw: QArray) -> Mesh | AbstractMesh:
+def current_mesh(array: jax.Array) -> Mesh | AbstractMesh:
     if (mesh := jax.sharding.get_abstract_mesh()).empty:
         raise ValueError("a PartitionSpec needs a mesh: use jax.set_mesh, or pass a NamedSharding")
-    return mesh if isinstance(qw.codes, jax.core.Tracer) else jax.sharding.get_mesh()
+    return mesh if isinstance(array, jax.core.Tracer) else jax.sharding.get_mesh()
 
 
 def _logical_axes(qw: QArray, spec: jax.P) -> tuple[MeshAxes, ...]:

@@ -20,7 +20,7 @@ from jaxq._src.runtime.native import LAYOUT_VERSION
 
 def disabled_checks() -> list[jax.export.DisabledSafetyCheck]:
     """The `disabled_checks` of `jax.export.export` that let a program call jaxq's kernels."""
-    operations = *operation_names(), "dequantize"
+    operations = *operation_names(), "dequantize", "fused_matmul"
     return [jax.export.DisabledSafetyCheck.custom_call(native.target(op)) for op in operations]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import JaxprEqn
 
 from jaxq._src.accelerate.digits import flat, merge, whole
 from jaxq._src.accelerate.held import Held
@@ -14,73 +15,75 @@ from jaxq._src.accelerate.views import NeedsFloatError, Rows, View
 from jaxq._src.accelerate.walk import Outcome, Site
 
 
-def _viewing(follow: Callable[[Site, View], list[View]]) -> Callable[[Site], Outcome]:
+def _viewing(follow: Callable[[JaxprEqn, View], list[View]]) -> Callable[[Site], Outcome]:
     """The rule for an operation that costs nothing when the program runs."""
 
     def rule(site: Site) -> Outcome:
         if any(var.aval.size == 0 for var in site.eqn.outvars):
             raise NeedsFloatError
-        results = follow(site, site.weight())
+        results = follow(site.eqn, site.weight())
         return Outcome(lambda held, *_: [held] * len(results), results)
 
     return rule
 
 
-def _transpose(site: Site, view: View) -> list[View]:
-    return [view.keeping(site.params["permutation"])]
+def _transpose(eqn: JaxprEqn, view: View) -> list[View]:
+    return [view.keeping(eqn.params["permutation"])]
 
 
-def _reshape(site: Site, view: View) -> list[View]:
-    if site.params["dimensions"] is not None:
-        view = view.keeping(site.params["dimensions"])
-    return [view.reshaped(site.out.shape)]
+def _reshape(eqn: JaxprEqn, view: View) -> list[View]:
+    if eqn.params["dimensions"] is not None:
+        view = view.keeping(eqn.params["dimensions"])
+    return [view.reshaped(eqn.outvars[0].aval.shape)]
 
 
-def _squeeze(site: Site, view: View) -> list[View]:
-    return [_without(view, *site.params["dimensions"])]
+def _squeeze(eqn: JaxprEqn, view: View) -> list[View]:
+    return [_without(view, *eqn.params["dimensions"])]
 
 
-def _broadcast(site: Site, view: View) -> list[View]:
-    kept = dict(zip(site.params["broadcast_dimensions"], view.axes, strict=True))
-    axes = (kept.get(axis) or whole(None, size) for axis, size in enumerate(site.out.shape))
+def _broadcast(eqn: JaxprEqn, view: View) -> list[View]:
+    kept = dict(zip(eqn.params["broadcast_dimensions"], view.axes, strict=True))
+    axes = (
+        kept.get(axis) or whole(None, size) for axis, size in enumerate(eqn.outvars[0].aval.shape)
+    )
     return [view.replace(axes=tuple(axes))]
 
 
-def _slice(site: Site, view: View) -> list[View]:
-    steps = site.params["strides"] or itertools.repeat(1)
-    cuts = zip(site.params["start_indices"], site.out.shape, steps, strict=False)
+def _slice(eqn: JaxprEqn, view: View) -> list[View]:
+    steps = eqn.params["strides"] or itertools.repeat(1)
+    cuts = zip(eqn.params["start_indices"], eqn.outvars[0].aval.shape, steps, strict=False)
     for axis, (start, size, step) in enumerate(cuts):
         view = view.sliced(axis, int(start), size, int(step))
     return [view]
 
 
-def _split(site: Site, view: View) -> list[View]:
-    sizes = list(map(int, site.params["sizes"]))
+def _split(eqn: JaxprEqn, view: View) -> list[View]:
+    sizes = list(map(int, eqn.params["sizes"]))
     starts = itertools.accumulate(sizes, initial=0)
-    return [view.sliced(site.params["axis"], *cut) for cut in zip(starts, sizes, strict=False)]
+    return [view.sliced(eqn.params["axis"], *cut) for cut in zip(starts, sizes, strict=False)]
 
 
-def _unstack(site: Site, view: View) -> list[View]:
-    axis = site.params["axis"]
+def _unstack(eqn: JaxprEqn, view: View) -> list[View]:
+    axis = eqn.params["axis"]
     return [_without(view.sliced(axis, index, 1), axis) for index in range(view.shape[axis])]
 
 
-def _reverse(site: Site, view: View) -> list[View]:
-    for axis in site.params["dimensions"]:
+def _reverse(eqn: JaxprEqn, view: View) -> list[View]:
+    for axis in eqn.params["dimensions"]:
         view = view.reversed(axis)
     return [view]
 
 
-def _convert(site: Site, view: View) -> list[View]:
-    dtype = site.out.dtype
+def _convert(eqn: JaxprEqn, view: View) -> list[View]:
+    dtype = eqn.outvars[0].aval.dtype
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise NeedsFloatError(f"it is cast to {dtype}")
     return [view.replace(dtype=dtype)]
 
 
-def _reduce_precision(site: Site, view: View) -> list[View]:
+def _reduce_precision(eqn: JaxprEqn, view: View) -> list[View]:
     """`jax.checkpoint` adds these, without losing a bit, to keep XLA from moving casts."""
-    if site.params["mantissa_bits"] < jnp.finfo(view.dtype).nmant:
+    if eqn.params["mantissa_bits"] < jnp.finfo(view.dtype).nmant:
         raise NeedsFloatError
     return [view]
 
@@ -183,18 +186,22 @@ def _device_put(site: Site) -> Outcome:
 # Hints and labels for the float array, which mean nothing to the packed one.
 _UNCHANGED = ("copy", "name", "sharding_constraint", "layout_constraint", "pvary")
 
+REARRANGEMENTS = {
+    "transpose": _transpose,
+    "reshape": _reshape,
+    "squeeze": _squeeze,
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "split": _split,
+    "unstack": _unstack,
+    "rev": _reverse,
+    "convert_element_type": _convert,
+    "reduce_precision": _reduce_precision,
+}
+
 RULES = {
     **dict.fromkeys(_UNCHANGED, _viewing(lambda _, view: [view])),
-    "transpose": _viewing(_transpose),
-    "reshape": _viewing(_reshape),
-    "squeeze": _viewing(_squeeze),
-    "broadcast_in_dim": _viewing(_broadcast),
-    "slice": _viewing(_slice),
-    "split": _viewing(_split),
-    "unstack": _viewing(_unstack),
-    "rev": _viewing(_reverse),
-    "convert_element_type": _viewing(_convert),
-    "reduce_precision": _viewing(_reduce_precision),
+    **{name: _viewing(follow) for name, follow in REARRANGEMENTS.items()},
     "dynamic_slice": _dynamic_slice,
     **dict.fromkeys(("mul", "div", "neg"), _scale),
     "stop_gradient": _stop_gradient,

@@ -69,7 +69,7 @@ def _scan(site: Site) -> Outcome:
     floats = [
         place
         for place, view in enumerate(unchecked.results)
-        if view and (place < carried or view.is_scaled or view.shifted)
+        if view and (place < carried or not _can_be_collected(view))
     ]
     program, results = site.enter(site.params["jaxpr"], views, floats)
     options = {name: site.params[name] for name in ("length", "reverse", "unroll")}
@@ -83,7 +83,8 @@ def _scan(site: Site) -> Outcome:
         def body(carry: list[Any], sliced: list[Any]) -> tuple[list[Any], list[Any]]:
             parts = zip(sliced, xs, stacks, strict=True)
             sliced = [x._replace(matrices=part) if view else part for part, x, view in parts]
-            outputs = program(*operands[:shared], *carry, *sliced)
+            pairs = zip(program(*operands[:shared], *carry, *sliced), results, strict=True)
+            outputs = [y.restacked(view, _own_stack(view)) if view else y for y, view in pairs]
             return outputs[:carried], outputs[carried:]
 
         scanned = [x.matrices if view else x for x, view in zip(xs, stacks, strict=True)]
@@ -91,7 +92,18 @@ def _scan(site: Site) -> Outcome:
         return [*carry, *ys]
 
     loop = program.traced_once((shared, carried, *stacks, *options.values()), run)
-    return Outcome(loop, [view and view.stacked(options["length"], 0) for view in results])
+    collected = (v.restacked(_own_stack(v)) if v and v.packing else v for v in results)
+    return Outcome(loop, [view and view.stacked(options["length"], 0) for view in collected])
+
+
+def _can_be_collected(view: View) -> bool:
+    """Whether the same view holds for each step, once its matrices are cut from their stack."""
+    first_fixed = view.k_axis if view.packing else 0
+    return not view.is_scaled and all(axis < first_fixed for axis in view.shifted)
+
+
+def _own_stack(view: View) -> list[Digits]:
+    return [(digit,) for digit in view.stack]
 
 
 def _loop_first(view: View) -> list[Digits]:

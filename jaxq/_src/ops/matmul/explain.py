@@ -23,7 +23,7 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | 
         jax.eval_shape(jnp.asarray, x).dtype, qw, activations
     )
     tokens = out.size // (qw.channel_scales.size or 1)
-    platform = _platform(x, qw.codes)
+    platform = platform_of(x, qw.codes)
     call = f"M={tokens}{'' if activations == FLOAT else f' in {activations}'} and {qw!r}"
     detour = ""
     if activations != FLOAT and not has_code_product(qw):
@@ -36,7 +36,7 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | 
     return f"{plan.kernel} on {platform}, for {call}: {plan.reason}{detour}"
 
 
-def _platform(*arguments: object) -> str:
+def platform_of(*arguments: object) -> str:
     placed = [
         next(iter(argument.devices()))
         for argument in arguments
