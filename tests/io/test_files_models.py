@@ -128,6 +128,19 @@ def test_a_bare_layer_a_stack_of_layers_and_experts(rng, path):
         assert_same_model(jaxq.load(path, like=nnx.eval_shape(make)), layer)
 
 
+def test_a_bare_qarray_becomes_the_kernel_of_a_layer_that_contracts_its_k(rng, path):
+    w, x = (
+        oracle.random_weights(rng, (32, 32), oracle.Scheme("int8", -1)),
+        oracle.normal(rng, (1, 32)),
+    )
+    jaxq.save(path, {"kernel": w.qw})
+    linear = nnx.eval_shape(lambda: nnx.Linear(32, 32, use_bias=False, rngs=nnx.Rngs(0)))
+    oracle.assert_product(jaxq.load(path, like=linear)(x), x, w.dense)
+    jaxq.save(path, {"embedding": w.qw})
+    with pytest.raises(ValueError, match=r"'embedding' was packed as a matrix \[K, N\], but its"):
+        jaxq.load(path, like=nnx.eval_shape(lambda: nnx.Embed(32, 32, rngs=nnx.Rngs(0))))
+
+
 def test_adapters_with_their_model_and_alone(small, path):
     tuned = jaxq.nnx.add_lora(small, rank=2, rngs=nnx.Rngs(1))
     jaxq.save(path, tuned)

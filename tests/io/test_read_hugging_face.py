@@ -139,6 +139,16 @@ def test_auto_round_with_settings_for_single_layers(tmp_path, rng, suffix, versi
     assert_equals(read_layer(tmp_path, parts, settings), w)
 
 
+@pytest.mark.parametrize(("bits", "format"), [(5, "int5"), (6, "int6"), (7, "int8")])
+def test_auto_round_of_other_widths_chosen_by_a_pattern(tmp_path, rng, bits, format):
+    parts, w = gptq_layer(rng, K, N, bits, GROUPS, symmetric=True)
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 64}
+    settings |= {"packing_format": "auto_round:auto_gptq", "extra_config": {".*p": {"bits": bits}}}
+    qw = read_layer(tmp_path, parts, settings)
+    assert qw.format == format
+    assert_equals(qw, w)
+
+
 def test_settings_of_a_multimodal_model(tmp_path, rng):
     parts, w = gptq_layer(rng, K, N, 4, GROUPS)
     config = {"text_config": {"quantization_config": GPTQ}}

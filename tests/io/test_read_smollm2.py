@@ -25,7 +25,7 @@ from checkpoint import DEFAULT_MODEL, find_model, load_model
 from decoding import Sampling, decode, prefill
 from tokenizer import Tokenizer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*grow to int8")
+pytestmark = pytest.mark.filterwarnings("ignore:.*rounded to int8")
 
 FOLDER = Path(os.environ["JAXQ_SMOLLM2"])
 PROMPT = "The capital of France is"

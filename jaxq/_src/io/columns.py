@@ -76,7 +76,8 @@ def shifted(data: np.ndarray, places: int) -> np.ndarray:
     """Bytes shifted up, or down by negative `places`. NumPy multiplies faster than it shifts."""
     if places == 0:
         return data
-    return data * np.uint8(2**places) if places > 0 else data >> -places
+    moved: np.ndarray = data * np.uint8(2**places) if places > 0 else data >> -places
+    return moved
 
 
 def pad_to(array: np.ndarray, rows: int, channels: int) -> np.ndarray:

@@ -99,7 +99,8 @@ def ptq1_0(blocks: np.ndarray) -> Codes:
 
 def _half(blocks: np.ndarray, offset: int) -> np.ndarray:
     low, high = blocks[:, offset, None], blocks[:, offset + 1, None]
-    return (high * np.uint16(256) + low).view(np.float16).astype(np.float32)
+    bits: np.ndarray = high * np.uint16(256) + low
+    return bits.view(np.float16).astype(np.float32)
 
 
 def _halves(data: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from jaxq._src.io.hugging_face.settings import (
     refuse_unknown,
     section,
 )
-from jaxq._src.io.repack import Quantized, Reader, notice
+from jaxq._src.io.repack import Quantized, Reader, integer_format, notice
 
 _WORDS = np.int32, np.int16, np.int8, np.int64
 # Up to its version 6, GPTQModel took these from the three words of 3-bit zeros.
@@ -43,9 +43,9 @@ def gptq_layers(shards: Shards, settings: Settings) -> Layers:
     return with_options(shards, settings, read_scheme, layout.describe)
 
 
-def read_scheme(settings: Settings) -> Scheme:
+def read_scheme(settings: Settings, widths: tuple[int, ...] = (2, 3, 4, 8)) -> Scheme:
     block = block_size(settings.get("group_size", PER_CHANNEL))
-    bits = choice(settings, "bits", (2, 3, 4, 8))
+    bits = choice(settings, "bits", widths)
     return Scheme(bits, block, choice(settings, "sym", (False, True), True))
 
 
@@ -69,7 +69,7 @@ class Gptq:
     def describe(self, name: str, scheme: Scheme) -> Layer:
         shards, (bits, block, _) = self._shards, scheme
         qweight, qzeros, scales = parts = tuple(part_of(name, part) for part in PARTS)
-        info = shards.expect(qweight, np.int32 if bits == 3 else _WORDS, (None, None))
+        info = shards.expect(qweight, np.int32 if 8 % bits else _WORDS, (None, None))
         (words, n), word_bits = info.shape, 8 * info.dtype.itemsize
         k = words * word_bits // bits
         if (g_idx := part_of(name, "g_idx")) in shards.tensors:
@@ -92,7 +92,7 @@ class Gptq:
 
             return read
 
-        weights = Quantized(f"GPTQ {bits}-bit", (k, n), f"int{bits}", block, open)
+        weights = Quantized(f"GPTQ {bits}-bit", (k, n), integer_format(bits), block, open)
         return in_order_of(Layer(weights, parts), shards, g_idx)
 
     def _zeros(self, words: np.ndarray, scheme: Scheme, n: int) -> np.ndarray | None:

@@ -11,6 +11,7 @@ from jaxq._src.flax.nnx.survey import Site, find_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.io.own.nest import KeyPath, StoredKernel, join
 from jaxq._src.io.own.walk import LORA_SCALE
+from jaxq._src.ops.contraction import Folding
 
 
 class Restorer(Protocol):
@@ -18,6 +19,8 @@ class Restorer(Protocol):
 
     def find(self, path: KeyPath) -> Any: ...
     def restore(self, like: Any, path: KeyPath) -> Any: ...
+    def is_bare_qarray(self, path: KeyPath) -> bool: ...
+    def as_kernel(self, path: KeyPath, folding: Folding, dtype: Any) -> None: ...
     def mismatch(self, cause: str) -> ValueError: ...
 
 
@@ -55,6 +58,8 @@ def _pack(restorer: Restorer, tied: list[Site], root: KeyPath) -> list[Any]:
     variables: dict[StoredKernel, Any] = {}
     for site, own_path in zip(tied, paths, strict=True):
         path = own_path or fallback
+        if path is not None and restorer.is_bare_qarray(path):  # As `jaxq quantize` leaves one.
+            restorer.as_kernel(path, _plain_folding(restorer, site, path), site.kernel.dtype)
         if path is None or not isinstance(leaf := restorer.find(path), StoredKernel):
             continue
         if not site.is_packed and (obstacle := site.obstacle()) is not None:
@@ -65,6 +70,19 @@ def _pack(restorer: Restorer, tied: list[Site], root: KeyPath) -> list[Any]:
             raise restorer.mismatch(f"{join(path)!r} was packed along other axes")
         install(site, variables[leaf])
     return list(variables.values())
+
+
+def _plain_folding(restorer: Restorer, site: Site, path: KeyPath) -> Folding:
+    """The layer's, if its kernel is [..., K, N] as a QArray is."""
+    folding: Folding | None = site.kernel.folding if site.is_packed else site.folding()
+    if folding is not None and len(folding.shape) > 1:
+        *batch, inputs, _ = range(len(folding.shape))
+        if folding == Folding(folding.shape, (inputs,), tuple(batch)):
+            return folding
+    raise restorer.mismatch(
+        f"{join(path)!r} was packed as a matrix [K, N], but its {site.kind.__name__} contracts "
+        "other axes; leave it in float, or quantize the model with jaxq.nnx.quantize_model"
+    )
 
 
 def _add_adapter(restorer: Restorer, site: Site, root: KeyPath) -> None:

@@ -16,6 +16,7 @@ from jaxq._src.io.own.nest import KeyPath, Stored, StoredKernel, StoredKey, join
 from jaxq._src.io.own.placement import Shardings, place
 from jaxq._src.io.own.walk import IS_EMBEDDING, LORA_SCALE, branch, is_nnx, lora_scale_of, unwrap
 from jaxq._src.io.source import copy_from_file
+from jaxq._src.ops.contraction import Folding
 
 
 class Restorer:
@@ -76,6 +77,16 @@ class Restorer:
 
     def find(self, path: KeyPath) -> Any:
         return self._leaves.get(_as_text(path))
+
+    def as_kernel(self, path: KeyPath, folding: Folding, dtype: Any) -> None:
+        """Makes the bare QArray at `path` read as a layer's kernel."""
+        self._leaves[_as_text(path)] = StoredKernel(
+            self.find(path).name, folding, np.dtype(dtype), None
+        )
+
+    def is_bare_qarray(self, path: KeyPath) -> bool:
+        leaf = self.find(path)
+        return type(leaf) is Stored and self._file.entries[leaf.name].format is not None
 
     def mismatch(self, cause: str) -> ValueError:
         return ValueError(f"{self._file.path} does not fit `like`: {cause}")
