@@ -4,7 +4,6 @@ With --encoder, the speed of sub1's encoder instead.
 """
 
 import argparse
-import dataclasses
 import functools
 import math
 import time
@@ -14,17 +13,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from block_spec import BLOCK
+from block_spec import BLOCK, Case
 
 import jaxq
 from jaxq._src.runtime import native
 
-FORMATS = ("int4", "int8", "fp8", "int2", "ternary", "sub1")
-# A column's weights, and what its activations are quantized to.
-COLUMNS = [
-    *((format, None) for format in FORMATS),
-    *((format, "int8") for format in ("int4", "int8", "ternary")),
-]
+CASES = (
+    *("int8", "int6", "int5", "int4", "int3", "int2", "ternary", "sub1"),
+    *("fp8", "mxfp4", "nvfp4", "nf4", "lut4"),
+    *("int6/16", "int4/32z", "int2/16z"),  # What GGUF's Q6_K, Q4_K and Q2_K become.
+    *("int8:int8", "int4:int8", "ternary:int8"),
+)
+QUANTIZED_CHANNELS = 128  # Copies of these fill a matrix, which takes far less time.
 SHARE_OF_ZEROS = 0.885  # What sub1's dictionary is made for.
 
 rng = np.random.default_rng(0)
@@ -41,22 +41,16 @@ def random_symbols(shape: tuple[int, int], share_of_zeros: float) -> np.ndarray:
     return np.asarray(rng.integers(1, 3, shape, np.uint8) * is_level)
 
 
-def random_qarray(k: int, n: int, format: str) -> jaxq.QArray:
-    """Random codes in the format's default groups, without the cost of quantizing."""
-    if format == "sub1":
+def random_qarray(k: int, n: int, case: Case) -> jaxq.QArray:
+    """Of variance about 1 / K."""
+    if case.format == "sub1":
         codes = np.array([0, -1, 1], np.int8)[random_symbols((k, n), SHARE_OF_ZEROS)]
         scales = np.full((2, n), ((1 - SHARE_OF_ZEROS) * k) ** -0.5, np.float32)
-        return jaxq.from_codes(codes, scales, format)
-    spec = jax.eval_shape(
-        lambda w: jaxq.quantize(w, format), jax.ShapeDtypeStruct((k, n), jnp.float32)
-    )
-    ones = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), spec)
-    qw: jaxq.QArray = dataclasses.replace(
-        ones,
-        codes=jnp.asarray(rng.integers(0, 2**32, spec.codes.shape, np.uint32)),
-        channel_scales=jnp.full(n, math.sqrt(3 / k) / spec.codec.max_code, jnp.float32),
-    )
-    return qw
+        return jaxq.from_codes(codes, scales, case.format)
+    w = random_matrix(k, QUANTIZED_CHANNELS)
+    group_size, symmetric = case.group_size or -1, not case.has_zeros
+    qw = jaxq.quantize(w, case.format, group_size=group_size, symmetric=symmetric)
+    return jaxq.concatenate([qw] * (n // QUANTIZED_CHANNELS))
 
 
 @functools.partial(jax.jit, static_argnames="activations")
@@ -71,24 +65,46 @@ def run_block(x: jax.Array, weights: list[Any], activations: str | None) -> jax.
     return x
 
 
-def seconds(function: Callable[..., jax.Array], *arguments: Any) -> float:
-    start = time.perf_counter()
-    function(*arguments).block_until_ready()
-    return time.perf_counter() - start
-
-
 def best_times(
-    x: jax.Array, cases: list[tuple[list[Any], str | None]], budget: float
+    x: jax.Array,
+    blocks: list[tuple[list[Any], str | None]],
+    budget: float,
+    clock: Callable[[], float],
 ) -> list[float]:
     """Takes turns, so that noise hits all alike and no block stays in the cache."""
-    best = [math.inf] * len(cases)
-    compiled = [run_block.lower(x, *case).compile() for case in cases]
+    best = [math.inf] * len(blocks)
+    compiled = [run_block.lower(x, *block).compile() for block in blocks]
     rounds, deadline = 0, time.perf_counter() + budget
     while rounds < 3 or time.perf_counter() < deadline:
-        for i, (block, _) in enumerate(cases):
-            best[i] = min(best[i], seconds(compiled[i], x, block))
+        for i, (weights, _) in enumerate(blocks):
+            start = clock()
+            compiled[i](x, weights).block_until_ready()
+            best[i] = min(best[i], clock() - start)
         rounds += 1
     return best
+
+
+def report_blocks(
+    cases: list[Case], tokens: list[int], budget: float, clock: Callable[[], float]
+) -> None:
+    formats = {case.weights: case for case in cases}
+    packed = {name: [random_qarray(k, n, case) for k, n in BLOCK] for name, case in formats.items()}
+    blocks: list[tuple[list[Any], str | None]] = [([random_matrix(k, n) for k, n in BLOCK], None)]
+    blocks += [(packed[case.weights], case.activations) for case in cases]
+    columns = [["weights", "float32 JAX", *(" x ".join(filter(None, case[1:])) for case in cases)]]
+    for m in tokens:
+        x = jnp.asarray(rng.standard_normal((m, BLOCK[0][0]), np.float32))
+        plain, *quantized = best_times(x, blocks, budget, clock)
+        cells = [f"{1e3 * best:.1f} ({plain / best:.2f}x)" for best in quantized]
+        columns.append([f"M={m}", f"{1e3 * plain:.1f}", *cells])
+    heading, *rows = zip(*columns, strict=True)
+    for row in [heading, ["---"] * len(heading), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print(f"\nAt M={m}, {cases[0].weights} takes: {jaxq.explain(x, packed[cases[0].weights][0])}")
+
+
+def parse_case(text: str) -> Case:
+    return Case.parse(f"jaxq:{text}")
 
 
 def report_encoder() -> None:
@@ -106,27 +122,28 @@ def report_encoder() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "cases",
+        type=parse_case,
+        nargs="*",
+        default=[parse_case(case) for case in CASES],
+        help='weights[:activations], where "int4/32z" is int4 in groups of 32 with zeros',
+    )
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 17, 64, 512])
     parser.add_argument("--seconds", type=float, default=5, help="time to spend on each M")
+    parser.add_argument(
+        "--processor-time",
+        action="store_true",
+        help="add up all threads' time, which other programs disturb less than the clock's",
+    )
     parser.add_argument("--encoder", action="store_true", help="time sub1's encoder")
     args = parser.parse_args()
     if args.encoder:
         report_encoder()
         return
     jax.config.update("jax_platforms", "cpu")
-
-    blocks = {format: [random_qarray(k, n, format) for k, n in BLOCK] for format in FORMATS}
-    cases: list[tuple[list[Any], str | None]] = [([random_matrix(k, n) for k, n in BLOCK], None)]
-    cases += [(blocks[format], activations) for format, activations in COLUMNS]
-    names = [" x ".join(filter(None, column)) for column in COLUMNS]
-    print(f"| M | float32 JAX | {' | '.join(names)} |")
-    print("|---" * (1 + len(cases)) + "|")
-    for m in args.tokens:
-        x = jnp.asarray(rng.standard_normal((m, BLOCK[0][0]), np.float32))
-        plain, *quantized = best_times(x, cases, args.seconds)
-        cells = [f"{1e3 * best:.1f} ({plain / best:.2f}x)" for best in quantized]
-        print(f"| {m} | {1e3 * plain:.1f} | {' | '.join(cells)} |", flush=True)
-    print(f"\nAt M={m}, int4 takes: {jaxq.explain(x, blocks['int4'][0])}")
+    clock = time.process_time if args.processor_time else time.perf_counter
+    report_blocks(args.cases, args.tokens, args.seconds, clock)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,28 @@ JAXQ_INLINE Words select(Ints mask, Words if_set, Words if_clear) {
   return (Words(mask) & if_set) | (~Words(mask) & if_clear);
 }
 
-JAXQ_INLINE Floats from_bf16(Shorts values) {
-  return Floats(__builtin_convertvector(values, Words) << 16);
+// GCC's own widening goes by halves, or lane by lane.
+JAXQ_INLINE Shorts widen(UnsignedBytes values) {
+#if defined(__AVX512F__)
+  return Shorts(_mm256_cvtepu8_epi16(__m128i(values)));
+#elif defined(__AVX2__)
+  return Shorts(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(load<int64_t>(&values))));
+#else
+  return __builtin_convertvector(values, Shorts);
+#endif
 }
+
+JAXQ_INLINE Words widen(Shorts values) {
+#if defined(__AVX512F__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(values)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(values)));
+#else
+  return __builtin_convertvector(values, Words);
+#endif
+}
+
+JAXQ_INLINE Floats from_bf16(Shorts values) { return Floats(widen(values) << 16); }
 
 JAXQ_INLINE Shorts to_bf16(Floats values) {
   const Words bits = Words(values);
@@ -30,7 +49,7 @@ JAXQ_INLINE Floats from_f16(Shorts values) {
 #elif defined(__AVX2__) && defined(__F16C__)
   return _mm256_cvtph_ps(__m128i(values));
 #else
-  const Words bits = __builtin_convertvector(values, Words);
+  const Words bits = widen(values);
   const Ints magnitude = Ints(bits & 0x7fff);
   const Words normal = Words(magnitude << 13) + kRebias;
   const Words subnormal = Words(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
@@ -110,10 +129,11 @@ JAXQ_INLINE void store_up_to(void* array, DType dtype, int64_t index, int count,
 constexpr float kE4m3OverF16 = 0x1p8f;
 
 // Of kLanes channels in a group.
-JAXQ_INLINE Floats load_scales(const void* from, ScaleType type) {
-  if (type == ScaleType::kF16) return from_f16(load<Shorts>(from));
-  const Shorts bytes = __builtin_convertvector(load<UnsignedBytes>(from), Shorts);
-  return type == ScaleType::kE8m0 ? from_bf16(bytes << 7) : from_f16(bytes << 7) * kE4m3OverF16;
+template <ScaleType kType>
+JAXQ_INLINE Floats load_scales(const void* from) {
+  if constexpr (kType == ScaleType::kF16) return from_f16(load<Shorts>(from));
+  const Shorts bits = widen(load<UnsignedBytes>(from)) << 7;
+  return kType == ScaleType::kE8m0 ? from_bf16(bits) : from_f16(bits) * kE4m3OverF16;
 }
 
 }  // namespace jaxq::cpu::JAXQ_ISA

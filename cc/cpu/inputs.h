@@ -21,25 +21,42 @@ struct CodeRow {
 };
 static_assert(sizeof(CodeRow) <= sizeof(float) * kRowStride, "a row must fit Scratch::x");
 
-// Each block quantizes for itself. That repeats a little work, but no thread waits for another
-// and no copy of x is kept.
-class Inputs {
- public:
-  JAXQ_NOINLINE Inputs(const Matmul& matmul, const Block& block)
-      : matmul_(matmul),
-        first_row_(first_row(matmul, block)),
-        tokens_(block.tokens),
-        quantizes_(matmul.activations != Activations::kFloat && !is_integer(matmul.x_dtype)) {
-    for (int token = 0; token < tokens_; ++token) per_token_[token] = scaling_of_token(token);
+// What a token's sums still lack, as two factors around the channel's scale. `first` is a power of
+// two, which changes no bits. It keeps a large sum times a large channel scale from overflowing
+// when the token's scale is small.
+struct TokenScale {
+  TokenScale() = default;
+
+  JAXQ_INLINE explicit TokenScale(float scale) {
+    const uint32_t exponent = load<uint32_t>(&scale) & 0x7f800000;
+    first = max(0x1p-64f, min(load<float>(&exponent), 1.0f));
+    last = scale / first;
   }
 
-  // What remains to be applied to the token's sums over all of K.
-  float token_scale(int token) const { return per_token_[token].scale; }
+  float first, last;
+};
+
+// Each block quantizes for itself. That repeats a little work, but no thread waits for another
+// and no copy of x is kept. Every kernel reads x through at(), where a fused norm would belong.
+class Inputs {
+ public:
+  JAXQ_NOINLINE explicit Inputs(const Operands& operands)
+      : operands_(operands),
+        matmul_(operands.matmul),
+        tokens_(operands.block.tokens),
+        quantizes_(matmul_.activations != Activations::kFloat && !is_integer(matmul_.x_dtype)) {
+    for (int token = 0; token < tokens_; ++token) {
+      const auto [multiplier, scale] = scaling_of_token(token);
+      per_token_[token] = {multiplier, TokenScale(scale), false};
+    }
+  }
+
+  JAXQ_INLINE TokenScale token_scale(int token) const { return per_token_[token].scale; }
 
   // kLanes of a token's inputs as they are, from `input` on. Past K come zeros.
   JAXQ_INLINE Floats at(int token, int input) const {
-    const int k = matmul_.weights.k;
-    return load_up_to(matmul_.x, matmul_.x_dtype, (first_row_ + token) * k + input, k - input);
+    const int count = operands_.weights.k - input;
+    return load_up_to(matmul_.x, matmul_.x_dtype, operands_.x_index(token, input), count);
   }
 
   // Fills rows[token][kRowStride] with kDepth inputs from `begin` on.
@@ -71,23 +88,32 @@ class Inputs {
     float multiplier, scale;
   };
 
+  struct Token {
+    float multiplier;  // Turns its inputs into codes, if they share one scale.
+    TokenScale scale;
+    bool is_huge;
+  };
+
   JAXQ_NOINLINE void read(int token, int begin, float* __restrict values) const {
     for (int i = 0; i < kDepth; i += kLanes) store(values + i, at(token, begin + i));
   }
 
-  // Sums are taken before the channel's scale, and can be 2^55 times the largest input while the
+  // Sums are taken before the channel's scale, and can be 2^62 times the largest input while the
   // result is far smaller. So a token with a huge input is divided by a power of two, which changes
   // no bits. Such tokens are too rare to look for in a pass of its own.
   JAXQ_INLINE void read_in_range(int token, int begin, float* values) {
     constexpr float kHuge = 0x1p64f;
     read(token, begin, values);
     if (is_integer(matmul_.x_dtype) || (quantizes_ && !matmul_.weights.group_scales)) return;
-    if (per_token_[token].scale == kHuge) {
+    if (per_token_[token].is_huge) {
       for (int i = 0; i < kDepth; ++i) values[i] *= 1 / kHuge;
       return;
     }
     const float peak = largest(raise_peaks(Ints{}, values, kDepth));
-    if (peak > kHuge && peak < __builtin_inff()) per_token_[token].scale = kHuge, rescaled_ = true;
+    if (peak > kHuge && peak < __builtin_inff()) {
+      per_token_[token] = {1, TokenScale(kHuge), true};
+      rescaled_ = true;
+    }
   }
 
   // Magnitudes are compared by their bits, which puts NaN above all others.
@@ -108,7 +134,9 @@ class Inputs {
   }
 
   Scaling scaling_of_token(int token) const {
-    if (matmul_.x_scale) return {1, matmul_.x_scale[matmul_.one_x_scale ? 0 : first_row_ + token]};
+    if (matmul_.x_scale) {
+      return {1, matmul_.x_scale[matmul_.one_x_scale ? 0 : operands_.token_row(token)]};
+    }
     if (!quantizes_ || matmul_.weights.group_scales) return {1, 1};
     Ints peaks{};
     for (int begin = 0; begin < matmul_.weights.k; begin += kDepth) {
@@ -152,12 +180,12 @@ class Inputs {
     }
   }
 
+  const Operands& operands_;
   const Matmul& matmul_;
-  const int64_t first_row_;
   const int tokens_;
   const bool quantizes_;
   bool rescaled_ = false;
-  Scaling per_token_[kMaxBlockTokens];
+  Token per_token_[kMaxBlockTokens];
 };
 
 }  // namespace jaxq::cpu::JAXQ_ISA

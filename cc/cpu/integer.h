@@ -15,27 +15,33 @@ static_assert(int64_t{kDepth} * 32768 * 128 <= INT32_MAX, "a panel's sums must f
 // A region's codes, for two neighbouring inputs in each lane.
 struct CodePanel {
   template <class Unpacker>
-  JAXQ_NOINLINE CodePanel(const Unpacker& unpacker, const Region& region) : groups(region) {
-    Strip<Unpacker, kPanelVectors> strip(unpacker, region, groups);
+  JAXQ_NOINLINE CodePanel(const Unpacker& unpacker, const Region& region)
+      : groups(region), has_zeros(region.operands.weights.zeros) {
+    using Order = typename Unpacker::Order;
+    Strip<Unpacker, kPanelVectors> strip(unpacker, region);
     strip.for_each_slab([&](int first) {
       JAXQ_UNROLL
-      for (int index = 0; index < kSlabRuns; ++index) {
-        const int input = first + index * kRunK;
-        const auto run = strip.run(input);
+      for (int run = 0; run < strip.kSlabRuns; ++run) {
+        strip.prefetch(run);
+        auto* rows = pairs + first / 2 + Order::first_input(run) / 2;
         JAXQ_UNROLL
-        for (int t = 0; t < kQuads; ++t) {
-          run.prefetch(t);
+        for (int v = 0; v < kPanelVectors; ++v) {
           JAXQ_UNROLL
-          for (int i = 0; i < 2 * kPanelVectors; ++i) {
-            const int v = i / 2, pair = i % 2;
-            pairs[input / 2 + input_of(t, 2 * pair) / 2][v] = run.pair(v, t, pair);
+          for (int pair = 0; pair < Order::kPairs; ++pair) {
+            rows[pair * kPairStep / 2][v] = strip.pair(v, run, pair);
           }
         }
       }
     });
   }
 
+  JAXQ_INLINE const Floats* zeros(int group) const {
+    static constexpr Floats kNone[kPanelVectors] = {};
+    return has_zeros ? groups.zeros(group) : kNone;
+  }
+
   const Groups<kPanelVectors> groups;
+  const bool has_zeros;
   alignas(64) ShortPairs pairs[kDepth / 2][kPanelVectors];
 };
 
@@ -78,7 +84,7 @@ JAXQ_NOINLINE void multiply_per_channel(const CodePanel& panel, int depth, const
   prefetch_sums<kTokens>(sums);
   Ints dots[kTokens][kPanelVectors] = {};
   add_dots(panel, x, 0, depth, dots);
-  const Lanes<float> zeros(panel.groups.zeros(0));
+  const Lanes<float> zeros(panel.zeros(0));
   JAXQ_UNROLL
   for (int token = 0; token < kTokens; ++token, sums += kPanelChannels) {
     const Lanes<int32_t> dot(dots[token]);
@@ -101,7 +107,7 @@ JAXQ_NOINLINE void multiply_by_groups(const CodePanel& panel, int depth, int gro
       JAXQ_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const Floats dot =
-            multiply_add(-panel.groups.zeros(group)[v], broadcast(x[token].code_sums[group]),
+            multiply_add(-panel.zeros(group)[v], broadcast(x[token].code_sums[group]),
                          __builtin_convertvector(dots[token][v], Floats));
         totals[token][v] = multiply_add(dot * panel.groups.scales(group)[v],
                                         broadcast(x[token].scales[group]), totals[token][v]);
@@ -133,7 +139,7 @@ class IntegerKernel {
  private:
   JAXQ_NOINLINE static void multiply(const CodePanel& panel, const Region& region, const CodeRow* x,
                                      int tokens, double* sums) {
-    const Weights& w = region.weights;
+    const Weights& w = region.operands.weights;
     for_each_pass<kMaxTokens>(tokens, [&](int first, auto count) {
       constexpr int kTokens = decltype(count)::value;
       double* own = sums + first * kChannels;

@@ -25,7 +25,6 @@ constexpr int kDecodeCost = 2;  // Of a weight, in multiply-adds.
 class Workspace {
  public:
   Workspace(const Weights& w, int tokens, int channels, int sum_bytes, int workers) {
-    constexpr int kCacheLine = 64;
     const bool sparse = w.format == kSub1;
     const size_t rows = sparse ? kSparseTokens : tokens;
     x_bytes_ = sizeof(float) * rows * (sparse ? kSparseWindow : kRowStride);
@@ -121,7 +120,7 @@ void Job::plan_dense(const Matmul& matmul, int64_t threads) {
 
   const MatmulKernel kernel = choose_kernel(matmul, matmul.m);
   const Workspace workspace(w, grid_.tokens, grid_.channels, kernel.sum_bytes, workers_);
-  run_ = [=](const Block& block, int worker) { kernel.run(matmul, block, workspace[worker]); };
+  run_ = [=](const Block& block, int worker) { kernel.run({matmul, block}, workspace[worker]); };
 }
 
 // The grid takes each band of rows for a matrix with one token, and so cuts only its channels.
@@ -141,8 +140,8 @@ void Job::plan_ragged(const Matmul& matmul, int64_t threads) {
     const Band& band = bands[cell.matrix];
     const Block block{band.matrix, band.first_token, cell.first_channel, band.tokens,
                       cell.channels};
-    if (band.matrix == kNoMatrix) return write_zeros(matmul, block);
-    choose_kernel(matmul, band.tokens).run(matmul, block, workspace[worker]);
+    if (band.matrix == kNoMatrix) return write_zeros({matmul, block});
+    choose_kernel(matmul, band.tokens).run({matmul, block}, workspace[worker]);
   };
 }
 
@@ -156,7 +155,9 @@ Job::Job(const Dequantize& dequantize, int64_t threads) {
   grid_ = make_grid(w.stack, 1, w.n, workers);
   workers_ = useful_workers(workers, grid_);
   const auto kernel = w.format == kSub1 ? dequantize_sub1 : active_isa().kernels->dequantize;
-  run_ = [=](const Block& block, int) { kernel(dequantize, block); };
+  run_ = [=](const Block& block, int) {
+    kernel({dequantize.weights, block}, static_cast<float*>(dequantize.out));
+  };
 }
 
 bool Job::work(int worker) {

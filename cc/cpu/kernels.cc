@@ -21,64 +21,59 @@ JAXQ_INLINE Floats load_sums(const double* sums) {
 
 // Fills Scratch::sums, as [region across][token][Kernel::kChannels].
 template <class Kernel, class Unpacker>
-JAXQ_NOINLINE void sum_block(const Unpacker& unpacker, const Weights& w, const Block& block,
+JAXQ_NOINLINE void sum_block(const Unpacker& unpacker, const Operands& operands,
                              const Scratch& scratch, Inputs& inputs) {
   auto* x = static_cast<typename Kernel::Input*>(scratch.x);
   auto* sums = static_cast<typename Kernel::Sum*>(scratch.sums);
-  const int channels = ceil_div(block.channels, Kernel::kChannels) * Kernel::kChannels;
+  const int tokens = operands.block.tokens;
+  const int channels = ceil_div(operands.block.channels, Kernel::kChannels) * Kernel::kChannels;
   do {
-    std::memset(sums, 0, sizeof *sums * block.tokens * channels);
-    for (int begin = 0; begin < w.k; begin += kDepth) {
-      inputs.gather(begin, x);
-      for (int i = 0; i < channels; i += Kernel::kChannels) {
-        const Region region =
-            region_at(w, block, {block.first_channel + i, begin}, Kernel::kChannels);
-        Kernel::accumulate(unpacker, region, x, block.tokens, sums + i * block.tokens);
-      }
+    std::memset(sums, 0, sizeof *sums * tokens * channels);
+    for (int k = 0; k < operands.weights.k; k += kDepth) {
+      inputs.gather(k, x);
+      for_each_region(operands, k, Kernel::kChannels, [&](const Region& region) {
+        Kernel::accumulate(unpacker, region, x, tokens, sums + region.corner.channel * tokens);
+      });
     }
   } while (inputs.must_start_again());
 }
 
 template <class Kernel>
-void multiply_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
-  Inputs inputs(matmul, block);
-  auto sum = [&](const auto& unpacker) {
-    sum_block<Kernel>(unpacker, matmul.weights, block, scratch, inputs);
-  };
+void multiply_block(const Operands& operands, const Scratch& scratch) {
+  Inputs inputs(operands);
+  auto sum = [&](const auto& unpacker) { sum_block<Kernel>(unpacker, operands, scratch, inputs); };
   if constexpr (std::is_same_v<Kernel, IntegerKernel>) {
-    visit_pairs(matmul.weights, sum);
+    visit_pairs(operands, sum);
   } else {
-    visit_levels(matmul.weights, block.matrix, sum);
+    visit_levels(operands, sum);
   }
   const auto* sums = static_cast<const typename Kernel::Sum*>(scratch.sums);
-  write_outputs(matmul, block, inputs, [sums, tokens = block.tokens](int token, int i) {
-    const int in_region = i % Kernel::kChannels;
-    return load_sums(sums + (i - in_region) * tokens + token * Kernel::kChannels + in_region);
+  write_results(operands, inputs, [sums, tokens = operands.block.tokens](int token, int channel) {
+    const int in_region = channel % Kernel::kChannels;
+    return load_sums(sums + (channel - in_region) * tokens + token * Kernel::kChannels + in_region);
   });
 }
 
-// Writes a panel's first `channels`, transposed and scaled.
-JAXQ_NOINLINE void write_panel(const Panel& panel, const Region& region, int channels, void* out) {
-  const Weights& w = region.weights;
+// Writes a region's weights, transposed and scaled.
+JAXQ_NOINLINE void write_panel(const Panel& panel, const Region& region, float* out) {
+  const Weights& w = region.operands.weights;
+  const int channels = min(kPanelChannels, region.operands.block.channels - region.corner.channel);
   for (int i = 0, depth = region.depth(); i < channels; ++i) {
-    const int64_t row = region.matrix * w.n + region.corner.channel + i;
+    const int64_t row = region.operands.channel_index(region.corner.channel + i);
     const float scale = w.channel_scales[row];
-    float* weights = static_cast<float*>(out) + row * w.k + region.corner.k;
+    float* weights = out + row * w.k + region.corner.k;
     for (int k = 0; k < depth; ++k) weights[k] = panel[k][i / kLanes][i % kLanes] * scale;
   }
 }
 
-void dequantize_block(const Dequantize& dequantize, const Block& block) {
-  const Weights& w = dequantize.weights;
-  const int end_channel = block.first_channel + block.channels;
-  visit_levels(w, block.matrix, [&](const auto& unpacker) {
-    alignas(64) Panel panel;
-    for (int begin = 0; begin < w.k; begin += kDepth) {
-      for (int first = block.first_channel; first < end_channel; first += kPanelChannels) {
-        const Region region = region_at(w, block, {first, begin}, kPanelChannels);
+void dequantize_block(const WeightOperands& operands, float* out) {
+  alignas(kCacheLine) Panel panel;
+  visit_levels(operands, [&](const auto& unpacker) {
+    for (int k = 0; k < operands.weights.k; k += kDepth) {
+      for_each_region(operands, k, kPanelChannels, [&](const Region& region) {
         decode_panel(unpacker, region, panel);
-        write_panel(panel, region, min(kPanelChannels, end_channel - first), dequantize.out);
-      }
+        write_panel(panel, region, out);
+      });
     }
   });
 }

@@ -3,21 +3,11 @@
 
 #include <cstdint>
 
-#include "problem.h"
+#include "cpu/operands.h"
 
 namespace jaxq::cpu {
 
-// One task: some tokens and channels of one matrix of the stack, over all of K.
-struct Block {
-  int64_t matrix, first_token;
-  int32_t first_channel;  // A multiple of kChannelStep.
-  int32_t tokens, channels;
-};
-
-// The block's first row in x and in the result.
-JAXQ_INLINE int64_t first_row(const Matmul& matmul, const Block& block) {
-  return (matmul.group_sizes ? 0 : block.matrix * matmul.m) + block.first_token;
-}
+constexpr int kCacheLine = 64;  // In bytes.
 
 // A block decodes its weights and converts its inputs for itself, so large blocks repeat less.
 constexpr int kMaxBlockChannels = 512;
@@ -56,13 +46,13 @@ struct Scratch {
 };
 
 struct MatmulKernel {
-  void (*run)(const Matmul&, const Block&, const Scratch&);
+  void (*run)(const Operands&, const Scratch&);
   int sum_bytes;  // Of one of Scratch::sums.
 };
 
 struct Kernels {
   MatmulKernel streaming, panel, integer, sparse;
-  void (*dequantize)(const Dequantize&, const Block&);  // Of formats in tiles.
+  void (*dequantize)(const WeightOperands&, float* out);  // Of formats in tiles.
 };
 
 namespace baseline {

@@ -14,24 +14,32 @@ constexpr int kPanelChannels = kPanelVectors * kLanes;
 using Panel = Floats[kDepth][kPanelVectors];
 
 template <class Unpacker>
-JAXQ_NOINLINE void decode_panel(const Unpacker& unpacker, const Region& region, Panel& panel) {
+JAXQ_NOINLINE void decode_panel(const Unpacker& unpacker, const Region& region,
+                                Panel& __restrict panel) {
   const Groups<kPanelVectors> groups(region);
-  Strip<Unpacker, kPanelVectors> strip(unpacker, region, groups);
+  using Order = typename Unpacker::Order;
+  Strip<Unpacker, kPanelVectors> strip(unpacker, region);
   strip.for_each_slab([&](int first) {
     JAXQ_KEEP_LOOP
-    for (int input = first; input < first + kSlabK; input += kRunK) {
-      const auto run = strip.run(input);
-      const Floats* scales = groups.scales(groups.of(input));
+    for (int stretch = 0; stretch < strip.kSlabRuns; stretch += kStretchRuns) {
+      const int input = first + Order::first_input(stretch), group = groups.of(input);
+      // Copies stay in registers, whatever is stored to the panel.
+      Floats scales[kPanelVectors], zeros[kPanelVectors];
       JAXQ_UNROLL
-      for (int t = 0; t < kQuads; ++t) {
-        run.prefetch(t);
+      for (int v = 0; v < kPanelVectors; ++v) {
+        scales[v] = groups.scales(group)[v];
+        zeros[v] = Unpacker::kZeros ? groups.zeros(group)[v] : Floats{};
+      }
+      JAXQ_KEEP_LOOP
+      for (int t = 0; t < kStretchRuns; ++t) {
+        strip.prefetch(stretch + t);
+        auto* rows = panel + input + Order::first_input(t);
         JAXQ_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          Floats quad[4];
+        for (int i = 0; i < Order::kRunK; ++i) {
           JAXQ_UNROLL
-          for (int i = 0; i < 4; ++i) quad[i] = run.unscaled(v, t, i) * scales[v];
-          JAXQ_UNROLL
-          for (int i = 0; i < 4; ++i) panel[input + input_of(t, i)][v] = quad[i];
+          for (int v = 0; v < kPanelVectors; ++v) {
+            rows[Order::offset(i)][v] = strip.unscaled(v, stretch + t, i, zeros) * scales[v];
+          }
         }
       }
     }
@@ -42,8 +50,9 @@ JAXQ_NOINLINE void decode_panel(const Unpacker& unpacker, const Region& region, 
 template <int kTokens, class Sum>
 JAXQ_INLINE void prefetch_sums(const Sum* sums) {
   JAXQ_UNROLL
-  for (int i = 0; i < kTokens * kPanelChannels; i += 64 / sizeof(Sum))
+  for (int i = 0; i < kTokens * kPanelChannels; i += kCacheLine / sizeof(Sum)) {
     __builtin_prefetch(sums + i, 1);
+  }
 }
 
 // sums[kTokens][kPanelChannels] += x[kTokens][kRowStride] @ panel[:depth]

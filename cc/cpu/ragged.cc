@@ -22,11 +22,11 @@ std::vector<Band> cut_into_bands(const Matmul& matmul, int max_tokens) {
   return bands;
 }
 
-void write_zeros(const Matmul& matmul, const Block& block) {
-  const int size = size_of(matmul.out_dtype);
-  for (int64_t row = block.first_token; row < block.first_token + block.tokens; ++row) {
-    const int64_t first = row * matmul.weights.n + block.first_channel;
-    std::memset(static_cast<char*>(matmul.out) + first * size, 0, block.channels * size);
+void write_zeros(const Operands& operands) {
+  const int size = size_of(operands.matmul.out_dtype);
+  char* out = static_cast<char*>(operands.matmul.out);
+  for (int token = 0; token < operands.block.tokens; ++token) {
+    std::memset(out + operands.out_index(token, 0) * size, 0, operands.block.channels * size);
   }
 }
 

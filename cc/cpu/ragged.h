@@ -19,6 +19,6 @@ struct Band {
 // Every row is in one band, and a band has 1 to `max_tokens` rows.
 std::vector<Band> cut_into_bands(const Matmul& matmul, int max_tokens);
 
-void write_zeros(const Matmul& matmul, const Block& block);
+void write_zeros(const Operands& operands);
 
 }  // namespace jaxq::cpu

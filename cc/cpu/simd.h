@@ -21,6 +21,8 @@
 // Arrays of vectors stay in registers only if the loops over them have JAXQ_UNROLL. This is for
 // the loops around those, whose copies would cost build time and gain nothing.
 #define JAXQ_KEEP_LOOP _Pragma("GCC unroll 1")
+// For a lambda whose arguments must become constants.
+#define JAXQ_INLINED __attribute__((always_inline))
 // Gives a microkernel the registers to itself.
 #define JAXQ_NOINLINE __attribute__((noinline))
 
@@ -78,7 +80,7 @@ JAXQ_INLINE void store(void* to, Vector vector) {
 // hoists each of them out of the loop, into more registers than there are.
 template <class T>
 JAXQ_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
+  asm volatile("" : "+r"(pointer));
   return pointer;
 }
 
@@ -103,6 +105,18 @@ JAXQ_INLINE float multiply_add(float a, float b, float c) {
   return __builtin_fmaf(a, b, c);
 #else
   return a * b + c;
+#endif
+}
+
+// sum += a * b, in the sum's own register. Free to choose, GCC moves sums about and then spills
+// some of them rather than a constant, which costs up to 30% where there are only 16 registers.
+JAXQ_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(__clang__)
+  Floats in_place = sum;
+  asm("vfmadd231ps %2, %1, %0" : "+x"(in_place) : "x"(a), "x"(b));
+  sum = in_place;
+#else
+  sum = multiply_add(a, b, sum);
 #endif
 }
 
@@ -136,17 +150,17 @@ JAXQ_INLINE Ints dot_pairs(ShortPairs a, ShortPairs b) {
 #endif
 }
 
-// sums[row][column] += scalars[row * stride] * vectors[column]
-template <int kRows, int kColumns>
+// sums[row][first + column] += scalars[row * stride] * vectors[column]
+template <int kRows, int kColumns, int kAllColumns>
 JAXQ_INLINE void add_outer_product(const float* scalars, int stride,
                                    const Floats (&vectors)[kColumns],
-                                   Floats (&sums)[kRows][kColumns]) {
+                                   Floats (&sums)[kRows][kAllColumns], int first = 0) {
   JAXQ_UNROLL
   for (int row = 0; row < kRows; ++row) {
     const Floats scalar = broadcast(scalars[row * stride]);
     JAXQ_UNROLL
     for (int column = 0; column < kColumns; ++column) {
-      sums[row][column] = multiply_add(scalar, vectors[column], sums[row][column]);
+      add_product(sums[row][first + column], scalar, vectors[column]);
     }
   }
 }

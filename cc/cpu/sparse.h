@@ -23,17 +23,17 @@ struct Levels {
   alignas(64) float by_byte[(sub1::kHigh + 1) * kPlaces];
 };
 
-// For sums[channel][stride]. A token's results are NaN if any lane of its spoiler is.
-inline void write_sparse_outputs(const Matmul& matmul, const Block& block, const Inputs& inputs,
-                                 const float* sums, int stride, const Floats* spoilers) {
+// For sums[channel][stride]. A token's results are NaN if any lane of its spoiler is: see gather.
+inline void write_sparse_results(const Operands& operands, const Inputs& inputs, const float* sums,
+                                 int stride, const Floats (&spoilers)[kSparseTokens]) {
   float spoiled[kSparseTokens] = {};
-  for (int token = 0; token < block.tokens; ++token) {
+  for (int token = 0; token < operands.block.tokens; ++token) {
     for (int lane = 0; lane < kLanes; ++lane) spoiled[token] += spoilers[token][lane];
   }
-  write_outputs(matmul, block, inputs, [&](int token, int i) {
+  write_results(operands, inputs, [&](int token, int channel) {
     Floats y{};
-    for (int lane = 0; lane < min(kLanes, block.channels - i); ++lane) {
-      y[lane] = sums[(i + lane) * stride + token];
+    for (int lane = 0; lane < min(kLanes, operands.block.channels - channel); ++lane) {
+      y[lane] = sums[(channel + lane) * stride + token];
     }
     return y + spoiled[token];
   });
@@ -46,8 +46,9 @@ class SparseKernel {
   static constexpr int kTokens = kCount * sizeof(Lanes) / sizeof(float);
   static_assert(kTokens <= kSparseTokens, "the tokens must fit Scratch");
 
-  JAXQ_NOINLINE static void run(const Matmul& matmul, const Block& block, const Scratch& scratch) {
-    const Weights& w = matmul.weights;
+  JAXQ_NOINLINE static void run(const Operands& operands, const Scratch& scratch) {
+    const Weights& w = operands.weights;
+    const Block& block = operands.block;
     auto* x = static_cast<float*>(scratch.x);
     auto* sums = static_cast<float*>(scratch.sums);
     std::memset(sums, 0, sizeof(float) * kTokens * block.channels);
@@ -55,26 +56,26 @@ class SparseKernel {
 
     Cursor cursors[kMaxBlockChannels];
     for (int i = 0; i < block.channels; ++i) {
-      const auto [codes, count] = w.streams.channel(block.matrix, w.n, block.first_channel + i);
+      const auto [codes, count] = operands.stream(i);
       cursors[i] = {codes, codes + count, 0};
     }
-    const Inputs inputs(matmul, block);
-    Floats spoilers[kTokens] = {};
+    const Inputs inputs(operands);
+    Floats spoilers[kSparseTokens] = {};
     Levels levels{};
-    const int64_t first = block.matrix * w.n + block.first_channel;
+    const int64_t first = operands.channel_index(0);
     for (int begin = 0; begin < w.k; begin += kSparseDepth) {
       gather(inputs, block.tokens, begin, w.k, x, spoilers);
       for (int i = 0; i < block.channels; ++i) {
         const char* ahead =
             reinterpret_cast<const char*>(cursors[min(i + 4, block.channels - 1)].next);
         __builtin_prefetch(ahead);
-        __builtin_prefetch(ahead + 64);
+        __builtin_prefetch(ahead + kCacheLine);
         levels.set(sub1::kLow, w.streams.lows[first + i]);
         levels.set(sub1::kHigh, w.channel_scales[first + i]);
         add_codes(cursors[i], levels, min(kSparseDepth, w.k - begin), x, sums + i * kTokens);
       }
     }
-    write_sparse_outputs(matmul, block, inputs, sums, kTokens, spoilers);
+    write_sparse_results(operands, inputs, sums, kTokens, spoilers);
   }
 
  private:
@@ -130,15 +131,16 @@ class SparseKernel {
   }
 };
 
-inline void sparse_block(const Matmul& matmul, const Block& block, const Scratch& scratch) {
+inline void sparse_block(const Operands& operands, const Scratch& scratch) {
   constexpr int kMaxVectors = min(4, kSparseTokens / kLanes);  // Their chains fit the registers.
-  for (int first = 0; first < block.tokens; first += kMaxVectors * kLanes) {
-    Block pass = block;
-    pass.first_token += first;
-    pass.tokens = min(kMaxVectors * kLanes, block.tokens - first);
-    if (pass.tokens == 1) return SparseKernel<float, 1>::run(matmul, pass, scratch);
-    with_constant<kMaxVectors>(ceil_div(pass.tokens, kLanes), [&](auto vectors) {
-      SparseKernel<Floats, decltype(vectors)::value>::run(matmul, pass, scratch);
+  const int tokens = operands.block.tokens;
+  for (int first = 0; first < tokens; first += kMaxVectors * kLanes) {
+    Operands pass = operands;
+    pass.block.first_token += first;
+    pass.block.tokens = min(kMaxVectors * kLanes, tokens - first);
+    if (pass.block.tokens == 1) return SparseKernel<float, 1>::run(pass, scratch);
+    with_constant<kMaxVectors>(ceil_div(pass.block.tokens, kLanes), [&](auto vectors) {
+      SparseKernel<Floats, decltype(vectors)::value>::run(pass, scratch);
     });
   }
 }

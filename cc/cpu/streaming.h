@@ -31,9 +31,10 @@ class StreamingKernel {
         in_one_pass<decltype(count)::value>(unpacker, region, groups, x, totals);
       });
     } else {
-      Strip<Unpacker, kVectors> strip(unpacker, region, groups);
+      Strip<Unpacker, kVectors> strip(unpacker, region);
       strip.for_each_slab([&](int first) {
-        in_several_passes(DecodedSlab(strip, first), groups, first, x, tokens, totals);
+        const DecodedSlab<typename Unpacker::Order> slab(strip, groups, first);
+        in_several_passes(slab, groups, first, x, tokens, totals);
       });
     }
     for (int token = 0; token < tokens; ++token) {
@@ -49,53 +50,49 @@ class StreamingKernel {
   static constexpr int kMaxPassTokens = 6;
   static constexpr int kMaxFusedTokens = 5;
 
-  // Stands in for a strip of any format, with its current slab decoded ahead.
+  // Stands in for a strip, with its current slab decoded ahead.
+  template <class ItsOrder>
   struct DecodedSlab {
-    using Values = Floats[kQuads][4][kVectors];
-
-    struct Run {
-      JAXQ_INLINE Floats unscaled(int vector, int t, int i) const { return values[t][i][vector]; }
-      template <int>
-      JAXQ_INLINE void prefetch(int, int) const {}
-
-      const Values& values;
-    };
+    using Order = ItsOrder;
+    static constexpr bool kDecodesWholeRuns = false;
 
     template <class Source>
-    JAXQ_INLINE DecodedSlab(const Source& strip, int first) {
+    JAXQ_INLINE DecodedSlab(const Source& strip, const Scales& groups, int first) {
       JAXQ_KEEP_LOOP
-      for (int index = 0; index < kSlabRuns; ++index) {
-        const auto run = strip.run(first + index * kRunK);
-        JAXQ_KEEP_LOOP
-        for (int t = 0; t < kQuads; ++t) {
-          run.prefetch(t);
+      for (int run = 0; run < strip.kSlabRuns; ++run) {
+        strip.prefetch(run);
+        const Floats* zeros = groups.zeros(groups.of(first + run * Order::kRunK));
+        JAXQ_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          Floats weights[Order::kRunK];
           JAXQ_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            Floats quad[4];
-            JAXQ_UNROLL
-            for (int i = 0; i < 4; ++i) quad[i] = run.unscaled(v, t, i);
-            JAXQ_UNROLL
-            for (int i = 0; i < 4; ++i) runs[index][t][i][v] = quad[i];
-          }
+          for (int i = 0; i < Order::kRunK; ++i) weights[i] = strip.unscaled(v, run, i, zeros);
+          JAXQ_UNROLL
+          for (int i = 0; i < Order::kRunK; ++i) values[run][i][v] = weights[i];
         }
       }
     }
 
-    JAXQ_INLINE Run run(unsigned input) const { return {runs[input % kSlabK / kRunK]}; }
+    JAXQ_INLINE Floats unscaled(int vector, int run, int i, const Floats*) const {
+      return values[run][i][vector];
+    }
 
-    Values runs[kSlabRuns];
+    template <int>
+    JAXQ_INLINE void prefetch(int, int) const {}
+
+    Floats values[kSlabK / Order::kRunK][Order::kRunK][kVectors];
   };
 
   template <int kTokens, class Unpacker>
   JAXQ_NOINLINE static void in_one_pass(const Unpacker& unpacker, const Region& region,
                                         const Scales& groups, const float* x, Totals* totals) {
-    Strip<Unpacker, kVectors> strip(unpacker, region, groups);
+    Strip<Unpacker, kVectors> strip(unpacker, region);
     strip.for_each_slab([&](int first) { add_slab<kTokens>(strip, groups, first, x, totals); });
   }
 
-  JAXQ_NOINLINE static void in_several_passes(const DecodedSlab& slab, const Scales& groups,
-                                              int first, const float* x, int tokens,
-                                              Totals* totals) {
+  template <class Slab>
+  JAXQ_NOINLINE static void in_several_passes(const Slab& slab, const Scales& groups, int first,
+                                              const float* x, int tokens, Totals* totals) {
     for_each_pass<kMaxPassTokens>(tokens, [&](int token, auto count) {
       add_slab<decltype(count)::value>(slab, groups, first, x + token * kRowStride, totals + token);
     });
@@ -105,21 +102,27 @@ class StreamingKernel {
   template <int kTokens, class Source>
   JAXQ_INLINE static void add_slab(const Source& source, const Scales& groups, int first,
                                    const float* x, Totals* totals) {
+    // As many vectors as have room for their chains, and for their weights and constants.
     constexpr int kAtOnce = (kTokens + 2) * kVectors <= kRegisters ? kVectors : kVectors / 2;
-    const int group_depth = groups.depth(kSlabK);
+    constexpr int kRunK = Source::Order::kRunK;
+    const int group_runs = max(groups.depth_in_slab() / kRunK, kStretchRuns);
     JAXQ_KEEP_LOOP
-    for (int vector = 0; vector < kVectors; vector += kAtOnce) {
-      for (int begin = first; begin < first + kSlabK; begin += group_depth) {
+    for (int begin = 0; begin < kSlabK / kRunK; begin += group_runs) {
+      const int group = groups.of(first + begin * kRunK);
+      JAXQ_UNROLL
+      for (int vector = 0; vector < kVectors; vector += kAtOnce) {
         Floats chains[kTokens][kAtOnce] = {};
-        for (int input = begin; input < begin + group_depth; input += kRunK) {
-          add_run(source.run(input), vector, x + input, chains);
+        JAXQ_KEEP_LOOP
+        for (int run = begin; run < begin + group_runs; ++run) {
+          add_run(source, run, vector, groups.zeros(group), x + first, chains);
         }
-        const Floats* scales = groups.scales(groups.of(begin)) + vector;
+        const Floats* scales = groups.scales(group) + vector;
+        Totals* in_memory = opaque(totals);  // Or copies of them would take registers.
         JAXQ_UNROLL
         for (int token = 0; token < kTokens; ++token) {
           JAXQ_UNROLL
           for (int v = 0; v < kAtOnce; ++v) {
-            Floats& total = totals[token][vector + v];
+            Floats& total = in_memory[token][vector + v];
             total = multiply_add(chains[token][v], scales[v], total);
           }
         }
@@ -127,19 +130,26 @@ class StreamingKernel {
     }
   }
 
-  template <int kTokens, int kAtOnce, class Run>
-  JAXQ_INLINE static void add_run(const Run& run, int first_vector, const float* x,
+  // chains[kTokens] += x[kTokens] @ the unscaled weights of a run. x starts with the slab.
+  template <int kTokens, int kAtOnce, class Source>
+  JAXQ_INLINE static void add_run(const Source& source, int run, int first_vector,
+                                  const Floats* zeros, const float* x,
                                   Floats (&chains)[kTokens][kAtOnce]) {
-    JAXQ_KEEP_LOOP
-    for (int t = 0; t < kQuads; ++t) {
-      run.template prefetch<kAtOnce>(t, first_vector);
-      const float* quad_x = opaque(x + input_of(t, 0));
+    using Order = typename Source::Order;
+    source.template prefetch<kAtOnce>(run, first_vector);
+    // If a run is decoded as a whole, the registers have room for only one vector's at a time.
+    constexpr int kTogether = Source::kDecodesWholeRuns ? 1 : kAtOnce;
+    JAXQ_UNROLL
+    for (int first = 0; first < kAtOnce; first += kTogether) {
+      const float* run_x = opaque(x + Order::first_input(run));
       JAXQ_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        Floats weights[kAtOnce];
+      for (int i = 0; i < Order::kRunK; ++i) {
+        Floats weights[kTogether];
         JAXQ_UNROLL
-        for (int v = 0; v < kAtOnce; ++v) weights[v] = run.unscaled(first_vector + v, t, i);
-        add_outer_product(quad_x + input_of(0, i), kRowStride, weights, chains);
+        for (int v = 0; v < kTogether; ++v) {
+          weights[v] = source.unscaled(first_vector + first + v, run, i, zeros);
+        }
+        add_outer_product(run_x + Order::offset(i), kRowStride, weights, chains, first);
       }
     }
   }

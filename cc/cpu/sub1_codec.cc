@@ -101,20 +101,19 @@ Sub1Stream encode_sub1(const uint8_t* symbols, size_t n, size_t k) {
   return stream;
 }
 
-void dequantize_sub1(const Dequantize& dequantize, const Block& block) {
-  const Weights& w = dequantize.weights;
-  for (int channel = block.first_channel; channel < block.first_channel + block.channels;
-       ++channel) {
-    const int64_t row = block.matrix * w.n + channel;
+void dequantize_sub1(const WeightOperands& operands, float* out) {
+  const Weights& w = operands.weights;
+  for (int channel = 0; channel < operands.block.channels; ++channel) {
+    const int64_t row = operands.channel_index(channel);
     const float low = w.streams.lows[row], high = w.channel_scales[row];
-    float* out = static_cast<float*>(dequantize.out) + row * w.k;
-    std::fill_n(out, w.k, 0.0f);
-    const auto [codes, count] = w.streams.channel(block.matrix, w.n, channel);
+    float* weights = out + row * w.k;
+    std::fill_n(weights, w.k, 0.0f);
+    const auto [codes, count] = operands.stream(channel);
     for (int i = 0, input = 0; i < count && input < w.k; ++i) {
       const sub1::Entry entry = kSub1Dictionary[codes[i]];
       for (int j = 0; j < sub1::kMaxNonzeros && entry.symbol(j) != sub1::kZero; ++j) {
         const int k = input + entry.place(j);
-        if (k < w.k) out[k] = entry.symbol(j) == sub1::kLow ? low : high;
+        if (k < w.k) weights[k] = entry.symbol(j) == sub1::kLow ? low : high;
       }
       input += entry.length();
     }

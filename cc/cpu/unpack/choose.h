@@ -1,39 +1,55 @@
 // Which unpacker serves which decoder. This folder is all that the CPU kernels know of packings.
 #pragma once
 
+#include "cpu/operands.h"
 #include "cpu/unpack/fields.h"
 #include "cpu/unpack/fp8.h"
 #include "cpu/unpack/table.h"
 #include "cpu/unpack/ternary.h"
-#include "problem.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
+// Calls visitor(std::integral_constant<int, pairs>) with the longest run, up to kLongest, that the
+// weights' groups allow.
+template <int kLongest, class Visitor>
+void visit_run_length(const Weights& w, Visitor visitor) {
+  if constexpr (kLongest >= kLongRun) {
+    if (1u << w.group_shift >= kLongRun * kPairStep) {
+      return visitor(std::integral_constant<int, kLongRun>{});
+    }
+  }
+  visitor(std::integral_constant<int, kShortRun>{});
+}
+
 // Calls visitor(unpacker) with the one that gives a matrix's levels as floats.
 template <class Visitor>
-void visit_levels(const Weights& w, int64_t matrix, Visitor visitor) {
+void visit_levels(const WeightOperands& operands, Visitor visitor) {
+  const Weights& w = operands.weights;
   visit_decoder(w.format, [&](auto tag) {
     using Decoder = typename decltype(tag)::Type;
     if constexpr (Decoder::kHasTable || std::is_same_v<Decoder, E2m1>) {
-      visitor(TableLevels<Decoder>(w.levels_of(matrix)));
+      visitor(TableLevels<Decoder>(operands.levels()));
     } else if constexpr (std::is_same_v<Decoder, Fp8>) {
       visitor(Fp8Levels{});
     } else if constexpr (std::is_same_v<Decoder, Ternary>) {
-      visitor(TernaryDigits{});
+      visit_run_length<kLongRun>(w, [&](auto pairs) { visitor(TernaryDigits<pairs()>{}); });
     } else {
       static_assert(Decoder::kHasZeros, "a decoder that is not of integers needs an unpacker");
-      w.zeros ? visitor(FieldLevels<true>(tag)) : visitor(FieldLevels<false>(tag));
+      visit_run_length<Decoder::kPairs>(w, [&](auto pairs) {
+        w.zeros ? visitor(FieldLevels<Decoder, pairs(), true>{})
+                : visitor(FieldLevels<Decoder, pairs(), false>{});
+      });
     }
   });
 }
 
 // The same for codes as int16, if the format takes integer activations.
 template <class Visitor>
-void visit_pairs(const Weights& w, Visitor visitor) {
-  visit_decoder(w.format, [&](auto tag) {
+void visit_pairs(const WeightOperands& operands, Visitor visitor) {
+  visit_decoder(operands.weights.format, [&](auto tag) {
     using Decoder = typename decltype(tag)::Type;
     if constexpr (std::is_same_v<Decoder, Ternary>) {
-      visitor(TernaryDigits{});
+      visitor(TernaryDigits<kLongRun>{});
     } else if constexpr (takes<Decoder>(Activations::kInt8)) {
       visitor(FieldPairs<Decoder>{});
     }

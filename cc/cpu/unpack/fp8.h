@@ -6,26 +6,20 @@
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-struct Fp8Levels : UnpackerOf<Fp8> {
-  using Tile = Shorts[kRuns][kQuads][4];
+struct Fp8Levels : UnpackerOf<Fp8, RunOrder<kShortRun>> {
+  using Tile = Shorts[kRuns][Order::kPairs][2];
 
-  struct Run {
-    JAXQ_INLINE Floats level(const Tile& tile, int t, int i) const {
-      return from_f16(tile[index][t][i]) * kE4m3OverF16;
-    }
-
-    int index;
-  };
-
-  JAXQ_NOINLINE static void read(const uint32_t* words, int first_channel, Tile& tile) {
-    for_each_word(Tag<Fp8>{}, words, first_channel, [&](int run, int t, Words bytes) {
+  JAXQ_NOINLINE static void read(const uint32_t* words, Tile* tiles) {
+    for_each_run(words, [&](int v, int run, Words bytes, int) JAXQ_INLINED {
       const ShortPairs halves = unzip(ShortPairs(bytes), kEachLane);
-      store(&tile[run][t][0], high_bytes_as_f16(ShortPairs(Words(halves) << 8)));
-      store(&tile[run][t][2], high_bytes_as_f16(halves));
+      store(tiles[v][run][0], high_bytes_as_f16(ShortPairs(Words(halves) << 8)));
+      store(tiles[v][run][1], high_bytes_as_f16(halves));
     });
   }
 
-  JAXQ_INLINE static Run run(int index) { return {index}; }
+  JAXQ_INLINE static Floats level(const Tile& tile, int run, int i) {
+    return from_f16(tile[run][Order::pair(i)][Order::half(i)]) * kE4m3OverF16;
+  }
 
  private:
   // The shift copies the sign into the exponent's extra bit, and the mask clears it again.

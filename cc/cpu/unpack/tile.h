@@ -1,7 +1,4 @@
-// Reads a tile's words into vectors whose lanes are channels.
-//
-// Kernels take a tile's inputs a run at a time, and a run in four quads. Quad t holds inputs 2t,
-// 2t + 1, 2t + 8 and 2t + 9 of its run, which every packing keeps in one word.
+// Reads a tile's words into vectors whose lanes are channels, and says what an unpacker is.
 #pragma once
 
 #include "cpu/shuffle.h"
@@ -9,11 +6,32 @@
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-constexpr int kRunK = 16, kQuads = 4;
-static_assert(kSmallestGroup % kRunK == 0, "a run has one scale");
+constexpr int kTileVectors = kTileN / kLanes;
 
-// In its run, of code i of quad t. That code is half i % 2 of the quad's pair i / 2.
-JAXQ_INLINE constexpr int input_of(int t, int i) { return 2 * t + i / 2 * 8 + i % 2; }
+// Every packing keeps inputs in pairs, 2t and 2t + 1 for a t below 4, and a word holds pairs that
+// lie kPairStep inputs apart. Kernels follow that: they take a tile's inputs in runs, and a run is
+// kPairs pairs with the same t. Four runs make a stretch of 16 or 32 inputs, which must share a
+// scale. The long runs need fewer instructions.
+constexpr int kPairStep = 8, kStretchRuns = 4;
+constexpr int kShortRun = 2, kLongRun = 4;  // In pairs.
+static_assert(kSmallestGroup == kShortRun * kPairStep, "short runs serve every group size");
+
+// The order of a tile's inputs. A run has the first input of each pair and then the second of each,
+// or with kByPair, one whole pair after another.
+template <int kRunPairs, bool kByPair = false>
+struct RunOrder {
+  static constexpr int kPairs = kRunPairs, kRunK = 2 * kPairs;
+
+  // Code i of a run is this half of this pair,
+  JAXQ_INLINE static constexpr int pair(int i) { return kByPair ? i / 2 : i % kPairs; }
+  JAXQ_INLINE static constexpr int half(int i) { return kByPair ? i % 2 : i / kPairs; }
+
+  // and belongs to input first_input(run) + offset(i).
+  JAXQ_INLINE static constexpr int first_input(unsigned run) {
+    return run / kStretchRuns * kPairs * kPairStep + run % kStretchRuns * 2;
+  }
+  JAXQ_INLINE static constexpr int offset(int i) { return pair(i) * kPairStep + half(i); }
+};
 
 // Some packings store words as [g][t], for channels 2g and 2g + 1. These are the words of the even
 // and of the odd g among kLanes channels.
@@ -80,21 +98,44 @@ JAXQ_INLINE void for_each_word(Tag<Dense<kWidth>>, const uint32_t* tile, int fir
   }
 }
 
-// An unpacker turns tiles into numbers. It has:
+// An unpacker turns tiles into numbers, and kernels are templates over it. It derives from this,
+// and adds:
 //
-//   tile_k, tile_words   the size of a stored tile
-//   kZeros               whether the weights have zeros
-//   Tile                 kLanes channels of a tile, in a form that is quick to take codes from
-//   read(words, first_channel, tile)
-//   run(index)           whose level(tile, t, i) gives code i of quad t as floats, or whose
-//                        pair(tile, t, pair) gives two codes as int16
-//
-// Kernels are templates over the unpacker. This is the base of one that serves a single decoder.
-template <class Decoder>
+//   Tile                   kLanes channels of a tile, in a form that is quick to take codes from
+//   read(words, tiles)     fills the kTileVectors of these that a stored tile makes
+//   level(tile, run, i)    code i of a run, as floats; or for integer activations
+//   pair(tile, run, pair)  both codes of a pair, as int16
+template <class ItsDecoder, class ItsOrder, bool kHasZeros = false>
 struct UnpackerOf {
-  static constexpr int tile_k = Decoder::kTileK, tile_words = Decoder::kTileWords;
-  static constexpr int kRuns = tile_k / kRunK;
-  static constexpr bool kZeros = false;
+  using Decoder = ItsDecoder;
+  using Order = ItsOrder;
+  static constexpr bool kZeros = kHasZeros;
+  static constexpr bool kDecodesWholeRuns = false;  // Whether a run's codes share most of the work.
+  static constexpr int kRuns = Decoder::kTileK / Order::kRunK;
+
+ protected:
+  // A word is cut into this many runs.
+  static constexpr int kParts = Decoder::kPairs / Order::kPairs;
+
+  // Calls keep(vector, run, words, part) for each run of a tile. The run is that part of the words.
+  template <class Keep>
+  JAXQ_INLINE static void for_each_run(const uint32_t* tile, Keep keep) {
+    JAXQ_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      for_each_word(Tag<Decoder>{}, tile, v * kLanes,
+                    [&](int chunk, int t, Words words) JAXQ_INLINED {
+                      JAXQ_UNROLL
+                      for (int part = 0; part < kParts; ++part) {
+                        keep(v, (chunk * kParts + part) * kStretchRuns + t, words, part);
+                      }
+                    });
+    }
+  }
+
+  // Moves a part's fields to where the first part's lie.
+  JAXQ_INLINE static Words to_first_part(Words words, int part) {
+    return words >> Decoder::shift(part * Order::kPairs);
+  }
 };
 
 }  // namespace jaxq::cpu::JAXQ_ISA

@@ -26,7 +26,9 @@ ISAS = ["baseline", "avx2", "avx512"]
 HALVES = [jnp.bfloat16, jnp.float16]
 E4M3 = jnp.float8_e4m3fn
 LARGEST_CODE = {"int8": 127, "int16": 32767, "int4": 7, "fp8": 448}
-CODE_RANGES = {"int8": (-128, 127), "int4": (-8, 7), "int2": (-2, 1), "ternary": (-1, 1)}
+CODE_RANGES = {f"int{bits}": (-(2**bits) // 2, 2**bits // 2 - 1) for bits in (2, 3, 4, 5, 6, 8)}
+CODE_RANGES["ternary"] = -1, 1
+SCALE_DTYPES = {"mxfp4": jnp.float8_e8m0fnu, "nvfp4": E4M3}
 ABSENT = np.zeros(0, np.float32)
 
 
@@ -47,26 +49,34 @@ def pad(array, *multiples):
     return np.pad(array, [(0, -size % m) for size, m in zip(array.shape, multiples, strict=True)])
 
 
-def pack(codes, format):
+def pack(codes, format, levels):
     scales = np.ones((*codes.shape[:-2], 1, codes.shape[-1]), np.float32)
-    return np.asarray(oracle.Weights(codes, scales, None, oracle.Scheme(format, -1)).qw.codes)
+    own_levels = levels if format == "lut4" else None
+    weights = oracle.Weights(codes, scales, None, oracle.Scheme(format, -1), own_levels)
+    return np.asarray(weights.qw.codes)
 
 
 @dataclasses.dataclass
 class Weights:
     format: str
-    codes: np.ndarray  # int8 or e4m3 [..., K, N]
+    codes: np.ndarray  # [..., K, N]: int8, e4m3, or the levels of a table or of e2m1
     channel_scales: np.ndarray | float = 1.0
     group_size: int = -1
-    group_scales: np.ndarray | None = None  # float16 [..., groups, N], as are the zeros
+    group_scales: np.ndarray | None = None  # [..., groups, N], as are the zeros
     zeros: np.ndarray | None = None
+    levels: np.ndarray | None = None  # [..., 16]
 
     def __post_init__(self):
         *stack, _, n = self.codes.shape
         self.channel_scales = np.full((*stack, n), self.channel_scales, np.float32)
-        self.operands = [pack(self.codes, self.format), self.channel_scales]
-        self.operands += [
+        scales, zeros = (
             ABSENT if a is None else pad(a, 16) for a in (self.group_scales, self.zeros)
+        )
+        self.operands = [
+            pack(self.codes, self.format, self.levels),
+            self.channel_scales,
+            scales.view(np.uint8) if scales.itemsize == 1 else scales,
+            zeros if self.levels is None else self.levels,
         ]
 
     @property
@@ -76,7 +86,7 @@ class Weights:
         if self.zeros is not None:
             w -= self.zeros[..., group, :]
         if self.group_scales is not None:
-            w *= self.group_scales[..., group, :]
+            w *= self.group_scales[..., group, :].astype(np.float64)
         return w * self.channel_scales[..., None, :]
 
     @property
@@ -127,15 +137,26 @@ def random_weights(shape, format="int4", group_size=32, with_zeros=False):
     *stack, k, n = shape
     if format == "sub1":
         return Sub1Weights(format, random_symbols(shape, np.resize([0.885, 0, 1, 0.5, 0.99], n)))
-    if format == "fp8":
-        codes = rng.choice(every_e4m3(), shape)
-    else:
+    levels = oracle.NF4_LEVELS if format == "nf4" else None
+    if format == "lut4":
+        levels = rng.uniform(-1, 1, (*stack, 16)).astype(np.float32)
+        codes = np.take_along_axis(levels[..., None, :], rng.integers(16, size=shape), axis=-1)
+    elif format in CODE_RANGES:
         codes = rng.integers(*CODE_RANGES[format], shape, np.int8, endpoint=True)
+    else:
+        codes = rng.choice(every_e4m3() if format == "fp8" else oracle.FIXED_LEVELS[format], shape)
     per_group = (*stack, 1 if group_size == -1 else -(-k // group_size), n)
-    scales = None if group_size == -1 else rng.uniform(0.5, 2, per_group).astype(np.float16)
+    scale_dtype = SCALE_DTYPES.get(format, np.float16)
+    scales = None if group_size == -1 else rng.uniform(0.5, 2, per_group).astype(scale_dtype)
     zeros = rng.uniform(-3, 3, per_group).astype(np.float16) if with_zeros else None
     channel_scales = rng.uniform(0.5, 2, (*stack, n)) / LARGEST_CODE.get(format, 1)
-    return Weights(format, codes, channel_scales, group_size, scales, zeros)
+    return Weights(format, codes, channel_scales, group_size, scales, zeros, levels)
+
+
+def native_activations(format, group_size):
+    """The quantized ones that have kernels of their own."""
+    has_kernels = format in oracle.CODE_PRODUCT_FORMATS and group_size != 16
+    return oracle.ACTIVATIONS[format] if has_kernels else []
 
 
 def random_symbols(shape, share_of_zeros):
@@ -176,18 +197,52 @@ def assert_product(y, x, w, activations="float"):
 
 @pytest.mark.parametrize(
     ("format", "group_size", "with_zeros"),
-    [(format, size, False) for format in oracle.FORMATS for size in (64, 128, -1)]
-    + [(format, size, True) for format in ("int2", "int4", "int8") for size in (32, -1)]
-    + [("fp8", 32, False), ("ternary", 32, False), ("sub1", -1, False)],
+    # Groups of 16 have kernels of their own, and so do zeros.
+    [(format, 16, False) for format in oracle.FORMATS]
+    + [(format, 16, True) for format in oracle.FORMATS if format not in oracle.WITHOUT_ZEROS]
+    + [(format, size, False) for format in oracle.CODE_PRODUCT_FORMATS for size in (128, -1)]
+    + [("int2", 32, True), ("int3", 32, True), ("int4", 32, True), ("int8", 32, True)]
+    + [("int2", -1, True), ("int4", -1, True), ("int6", -1, True), ("int8", -1, True)]
+    + [("int3", 128, False), ("int4", 64, False), ("int5", 64, False), ("fp8", 32, False)]
+    + [("ternary", 32, False), ("ternary", 64, False), ("nf4", 64, False), ("lut4", -1, False)]
+    + [("mxfp4", 32, False), ("nvfp4", 128, False), ("sub1", -1, False)],
 )
 def test_every_encoding(format, group_size, with_zeros):
     k, n = 512 + 65, 83  # Several times the kernels' depth, and ending inside a tile and a group.
     w = random_weights((2, k, n), format, group_size, with_zeros)
-    for activations in ["float", *oracle.ACTIVATIONS[format]]:
-        for m in (1, 11, 29):
-            x = random_inputs(2, m, k)
-            assert_product(matmul(x, w, activations), x, w, activations)
+    for m in (1, 11, 29):
+        x = random_inputs(2, m, k)
+        assert_product(matmul(x, w), x, w)
+    for activations in native_activations(format, group_size):
+        assert_product(matmul(x, w, activations), x, w, activations)
     np.testing.assert_allclose(dequantize(w), w.matrix, rtol=2**-22)
+
+
+@pytest.mark.parametrize(
+    ("format", "scale_bytes"),
+    [("mxfp4", np.arange(2, 127 + 9)), ("nvfp4", np.arange(127))],  # To 2^8 and to 448.
+)
+def test_every_e2m1_level_meets_every_scale_exactly(format, scale_bytes):
+    scales = np.uint8(scale_bytes)[None].view(SCALE_DTYPES[format])
+    codes = np.tile(oracle.E2M1_LEVELS[:, None], scales.size)
+    w = Weights(format, codes, group_size=16, group_scales=scales)
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+    np.testing.assert_array_equal(matmul(np.eye(16, dtype=np.float32), w), w.matrix)
+
+
+def test_a_tables_levels_keep_all_their_bits():
+    w = random_weights((2, 16, 40), "lut4", -1)
+    w = dataclasses.replace(w, channel_scales=1)
+    np.testing.assert_array_equal(dequantize(w), w.matrix)
+    identity = np.stack([np.eye(16, dtype=np.float32)] * 2)
+    np.testing.assert_array_equal(matmul(identity, w), w.matrix)
+
+
+@pytest.mark.parametrize("m", [1, 17])
+def test_padding_adds_nothing_though_no_level_is_zero(m):
+    levels = np.linspace(1, 2, 16, dtype=np.float32)
+    w = Weights("lut4", np.full((3, 5), 2, np.float32), levels=levels)
+    np.testing.assert_array_equal(matmul(np.ones((m, 3), np.float32), w), 6)
 
 
 def test_every_fp8_weight_is_decoded_exactly():
@@ -277,6 +332,48 @@ def test_awkward_activations(format, activations, group_size):
     assert not np.isfinite(y[5:]).any()
 
 
+def with_magnitude(w, magnitude):
+    """As `quantize` stores weights: group scales near their type's largest, whatever the size."""
+    if w.group_scales is not None:
+        factor = 2**14 if w.group_scales.dtype == np.float16 else 2**7
+        scales = (w.group_scales.astype(np.float32) * factor).astype(w.group_scales.dtype)
+        w = dataclasses.replace(w, group_scales=scales)
+    return dataclasses.replace(w, channel_scales=w.channel_scales * magnitude / w.matrix.std())
+
+
+@pytest.mark.parametrize(
+    ("format", "group_size", "activations"),
+    [("int4", 32, activations) for activations in ("float", "int8", "fp8")]
+    + [("int8", -1, activations) for activations in ("float", "int8", "int16")]
+    + [("fp8", -1, "fp8"), ("int6", 16, "float"), ("lut4", 32, "float"), ("nvfp4", 16, "float")],
+)
+@pytest.mark.parametrize("m", [4, 17])
+def test_no_step_overflows_when_the_result_is_in_range(format, group_size, activations, m):
+    w = random_weights((600, 21), format, group_size)
+    small, large = with_magnitude(w, 1e-6), with_magnitude(w, 1e35)
+    ordinary = random_inputs(m, 600)
+    x = ordinary.copy()
+    x[0] *= 1e32
+    x[1] *= 3e38 / np.abs(x[1]).max()
+    x[2, 590] = -1e37  # It turns up when most of the sum is done.
+    y = matmul(x, small, activations)
+    assert_product(y, x, small, activations)
+    np.testing.assert_array_equal(y[3:], matmul(ordinary, small, activations)[3:])
+    x = ordinary * np.float32(1e-6)
+    assert_product(matmul(x, large, activations), x, large, activations)
+
+
+def test_a_small_x_scale_keeps_large_weights_in_range():
+    w = with_magnitude(random_weights((600, 21), "int8", -1), 1e35)
+    x, x_scale = random_inputs(4, 600, dtype=np.int16), np.float32([1e-4, -1e-12, 1e-30, 0])
+    assert_product(matmul(x, w, "int16", x_scale=x_scale), x * np.float64(x_scale[:, None]), w)
+
+
+def test_huge_inputs_stay_in_range_in_ragged_groups():
+    w, x = with_magnitude(random_weights((2, 300, 21)), 1e-6), random_inputs(2, 3, 300) * 1e32
+    assert_product(ragged_dot(np.concatenate(x), w, [3, 3]).reshape(2, 3, 21), x, w)
+
+
 @pytest.mark.parametrize("activations", ["int8", "fp8"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_inputs_are_quantized_in_float32(dtype, activations):
@@ -317,7 +414,8 @@ def test_integer_x_meets_groups_and_zeros(format, dtype):
 @pytest.mark.parametrize(
     ("format", "group_size", "activations"),
     [("int4", 32, activations) for activations in ("float", "int8", "fp8")]
-    + [("int2", 64, "float"), ("ternary", 128, "float"), ("sub1", -1, "float")],
+    + [("int2", 64, "float"), ("ternary", 128, "float"), ("sub1", -1, "float")]
+    + [("int3", 16, "float"), ("lut4", 32, "float"), ("nvfp4", 16, "float")],
 )
 def test_a_tokens_bits_do_not_depend_on_its_batch(format, group_size, activations):
     # Threaded only at the larger M.
@@ -428,7 +526,7 @@ def test_a_corrupt_sub1_stream_still_stands_for_one_matrix(k, starts, rng):
         assert_product(matmul(x, w), x, w)
 
 
-@pytest.mark.parametrize("format", [*oracle.FORMATS, "sub1"])
+@pytest.mark.parametrize("format", ["int4", "fp8", "ternary", "int5", "lut4", "mxfp4", "sub1"])
 def test_ragged_groups(format):
     w = random_weights((4, 150, 83), format)
     x = random_inputs(300, 150)
