@@ -118,11 +118,7 @@ def _repack(tensor: Quantized, group_size: int) -> QArray:
         "codes": empty_tiles(codec, count, k, n),
         "channel_scales": np.empty((count, n), np.float32),
         "group_scales": None,
-        "zeros": None,
     }
-    with np.errstate(all="ignore"):
-        if read(0, slice(0, min(n, TILE_N))).zeros is not None:
-            leaves["zeros"] = aligned_zeros(per_group, np.dtype(np.float16))
     if group_size != PER_CHANNEL:
         leaves["group_scales"] = aligned_zeros(per_group, codec.scale_type.dtype)
 
@@ -142,9 +138,12 @@ def _repack(tensor: Quantized, group_size: int) -> QArray:
         if groups is not None:
             leaves["group_scales"][index, :, channels] = groups
         if run.zeros is not None:
+            if "zeros" not in leaves:  # If two threads get here, the first one's array stays.
+                leaves.setdefault("zeros", aligned_zeros(per_group, np.dtype(np.float16)))
             leaves["zeros"][index, :, channels] = to_half(run.zeros)
 
     for_each_run(count, k, n, put)
+    leaves.setdefault("zeros", None)
     leaves = jax.tree.map(lambda leaf: leaf.reshape(*stack, *leaf.shape[1:]), leaves)
     leaves |= jax.tree.map(
         lambda shared: np.broadcast_to(shared, (*stack, *shared.shape)).copy(),

@@ -3,6 +3,7 @@
 XLA would compile for every shape in a checkpoint, and then need many times a matrix's memory.
 """
 
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from jaxq._src.formats.ternary import DIGITS_PER_BYTE
 from jaxq._src.io.columns import pad_to, shifted
 
 # A run's temporaries should fit the cache, and be small beside the result. But each costs calls.
-_MOST_WEIGHTS, _LEAST_WEIGHTS, _USUAL_RUNS = 2**21, 2**19, 16
+_MOST_WEIGHTS, _LEAST_WEIGHTS, _USUAL_RUNS = 2**21, 3 * 2**18, 16
 _LEAST_CHANNELS = 128  # Of a run. NumPy's inner loops are this long.
 _MOST_THREADS = 4
 _ALIGNMENT = 64  # At which a CPU device takes an array without copying it.
@@ -25,7 +26,7 @@ _ALIGNMENT = 64  # At which a CPU device takes an array without copying it.
 def for_each_run(count: int, k: int, n: int, work: Callable[[int, slice], None]) -> None:
     """Calls `work(matrix, channels)` for runs of whole tiles that cover `count` matrices [k, n]."""
     weights = min(max(count * k * n // _USUAL_RUNS, _LEAST_WEIGHTS), _MOST_WEIGHTS)
-    step = max(weights // k // _LEAST_CHANNELS, 1) * _LEAST_CHANNELS
+    step = max(round(n / ceil_div(k * n, weights) / _LEAST_CHANNELS), 1) * _LEAST_CHANNELS
     runs = [(i, slice(c, min(c + step, n))) for i in range(count) for c in range(0, n, step)]
 
     def run(index: int, channels: slice) -> None:
@@ -47,7 +48,7 @@ def empty_tiles(codec: TileFormat, count: int, k: int, n: int) -> np.ndarray:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    nbytes = int(np.prod(shape)) * dtype.itemsize
+    nbytes = math.prod(shape) * dtype.itemsize
     data = np.zeros(nbytes + _ALIGNMENT, np.uint8)
     return data[-data.ctypes.data % _ALIGNMENT :][:nbytes].view(dtype).reshape(shape)
 
