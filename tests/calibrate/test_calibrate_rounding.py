@@ -14,9 +14,10 @@ K, N = 80, 24  # The last group is short.
 TOKENS = 512
 SCHEMES = [
     Scheme("int4", 32),
-    Scheme("int8", -1, symmetric=False),
-    Scheme("fp8", -1),
-    Scheme("int2", 64, symmetric=False),
+    Scheme("nvfp4", 16),
+    Scheme("lut4", 32),
+    Scheme("fp8", 64),
+    Scheme("int2", -1, symmetric=False),
     Scheme("ternary", 128),
 ]
 

@@ -9,7 +9,7 @@ from jaxq._src.array.packing import pack, pack_streams
 from jaxq._src.array.qarray import QArray
 from jaxq._src.calibrate.grid import Grid, search_grid
 from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, pad_axis
+from jaxq._src.formats.layout import PER_CHANNEL, TileFormat, count_groups, pad_axis
 from jaxq._src.quantize.rules import Scheme
 from jaxq._src.quantize.search import divide
 
@@ -44,9 +44,9 @@ def _solve(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> tuple[jax.Array,
     exponents = jnp.frexp(jnp.abs(w).max(axis=0, keepdims=True))[1]
     units = ((jnp.clip(exponents, -126, 126) + 127) << 23).view(jnp.float32)
     per_channel = scheme.group_size == PER_CHANNEL
-    multiple = _BLOCK if per_channel else scheme.group_size
+    multiple = _BLOCK if per_channel else max(scheme.group_size, _BLOCK)
     w = pad_axis(w / units, 0, multiple)
-    length = len(w) if per_channel else multiple
+    length = len(w) if per_channel else scheme.group_size
 
     def padded(square: jax.Array) -> jax.Array:
         return pad_axis(pad_axis(square, 0, multiple), 1, multiple)
@@ -83,7 +83,7 @@ def _solve(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> tuple[jax.Array,
 
     codes, grid = jax.lax.fori_loop(0, _ROUNDS, improve, (codes, grid))
     has_strayed = distance(grouped(codes), grid) > limit
-    grid = grid[:, 0]
+    grid = grid[: count_groups(k, scheme.group_size)][:, 0]
     negative_scales = None if grid.negative_scales is None else grid.negative_scales * units
     grid = Grid(codec, grid.scales * units, grid.zeros, negative_scales, grid.tables)
     return codes[:k], grid, has_strayed
@@ -133,7 +133,9 @@ def _refit(w: jax.Array, hessian: jax.Array, codes: jax.Array, grid: Grid) -> Gr
             slope = levels.slopes(group_codes)[field]
             response = _dot(own, slope)
             step = divide(*((slope * a).sum(axis=0, keepdims=True) for a in (pull, response)))
-            levels, pull = levels.moved(field, step), pull - step * response
+            moved = levels.moved(field, step)
+            pull -= (getattr(moved, field) - getattr(levels, field)) * response
+            levels = moved
         return errors.at[group].set(w[group] - levels.values(group_codes)), levels
 
     _, refitted = jax.lax.scan(refit_group, w - grid.values(codes), jnp.arange(count))

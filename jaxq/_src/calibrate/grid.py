@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxq._src.formats.floats import round_to_half
 from jaxq._src.formats.layout import Format, TileFormat
 from jaxq._src.formats.levels import TABLE_SIZE
+from jaxq._src.formats.scales import ByteScales
 from jaxq._src.quantize import search, survey
 from jaxq._src.quantize.search import divide
 
@@ -61,6 +62,8 @@ class Grid:
         value = getattr(self, field) + step
         if field == "zeros":
             value = jnp.clip(value, -_LARGEST_ZERO, _LARGEST_ZERO)
+        elif isinstance(scale_type := getattr(self.codec, "scale_type", None), ByteScales):
+            value = scale_type.round(jnp.maximum(value, 0))  # So that later groups make up for it.
         changes: dict[str, Any] = {field: value}
         return dataclasses.replace(self, **changes)
 
