@@ -131,6 +131,10 @@ def test_fp8_is_plain_only_where_nothing_is_scaled(tmp_path, rng):
     assert result.keys() == bare.keys()
     with pytest.raises(BadFileError, match=r"'image\.down\.scale_weight' is missing"):
         read(write_folder(tmp_path, marked | {"image.down.weight": codes}))
+    kept = {"image.out.weight": np.ones((2, 2), F32), "image.out.scale_weight": np.float32(1)}
+    assert "image.out.weight" in read(write_folder(tmp_path, marked | kept))
+    with pytest.raises(BadFileError, match=r"'image\.out\.scale_weight' belongs"):
+        read(write_folder(tmp_path, marked | kept | {"image.out.scale_weight": np.float32(2)}))
     blocks, _, _ = WRITERS["fp8 blocks, unlabelled"](rng, K, N)
     with pytest.raises(BadFileError, match=r"'text\.up\.scale' is missing"):
         read(write_folder(tmp_path, prefixed("up", blocks) | bare))

@@ -174,8 +174,9 @@ def test_a_scale_tensor_multiplies_its_weights_of_any_type(tmp_path, rng):
             read(write_gguf(tmp_path / "a.gguf", tensors | {"a.scale": plain(np.float32(scale))}))
 
 
-def test_convolutions_keep_their_axes(tmp_path, rng):
+def test_convolutions_and_biases_keep_their_axes(tmp_path, rng):
     shapes = {"conv1.weight": (2, 3, 4), "patch.weight": (2, 3, 4, 5), "video": (2, 3, 2, 4, 5)}
+    shapes["ffn_up_exps.bias"] = 2, 3
     arrays = {name: normal(rng, shape, F16) for name, shape in shapes.items()}
     tensors = {name: plain(array) for name, array in arrays.items()}
     tensors["cut"], rows = random_blocks(rng, "Q8_0", (3, 32))

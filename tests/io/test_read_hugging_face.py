@@ -277,6 +277,7 @@ def test_float_matrices_are_transposed(tmp_path, rng, shards):
     matrices = {"up.weight": normal(rng, (3, 5), BF16), "embed.weight": normal(rng, (7, 5), F16)}
     others = {
         "up.bias": normal(rng, (3,), F32),
+        "experts.up_proj_bias": normal(rng, (2, 3), F32),
         "conv.weight": normal(rng, (2, 3, 4), F32),
         "position_ids": np.arange(4, dtype=np.int32)[None],
         "steps": np.array([2**40]),

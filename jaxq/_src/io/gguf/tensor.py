@@ -38,8 +38,9 @@ class Tensor:
         if isinstance(kind, BlockType) and len(shape) > 1 and shape == self.record.shape:
             packed = kind.describe(shape, self._data, self._factors)
             packed = dataclasses.replace(packed, transform=rotation)
-        # A convolution's last axes are its window, not a matrix.
+        # A convolution's last axes are its window, and experts' biases are vectors.
         is_matrix = len(shape) == 2 or (len(shape) == 3 and "conv" not in name)
+        is_matrix = is_matrix and not name.endswith("bias")
 
         def load() -> QArray | np.ndarray:
             if isinstance(kind, BlockType) and kind.is_rounded:

@@ -43,7 +43,7 @@ def refuse_strays(
             continue
         if owner := next(filter(layers.__contains__, _owners(name)), None):
             cause = f"is no part of '{printable(owner)}' that jaxq knows, and may change its values"
-        elif not looks_quantized(shards, name, has_settings):
+        elif not looks_quantized(shards, name, has_settings) or _is_unit_scale(shards, name):
             continue
         elif layout is None:
             cause = (
@@ -53,6 +53,13 @@ def refuse_strays(
         else:
             cause = f"belongs to a quantized layer, but not to a whole one in {layout}'s layout"
         raise BadFileError(shards.homes[name].path, f"'{printable(name)}' {cause}")
+
+
+def _is_unit_scale(shards: Shards, name: str) -> bool:
+    """ComfyUI's converters may give one to the layers that they leave in float."""
+    weights = name.removesuffix("scale_weight") + "weight"
+    is_scale = name.endswith(".scale_weight") and weights in shards.tensors
+    return is_scale and bool((shards.read(name) == 1).all())
 
 
 def _owners(name: str) -> Iterator[str]:

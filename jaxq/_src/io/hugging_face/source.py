@@ -33,8 +33,8 @@ _UNLABELLED: dict[str, Callable[[Shards], Layers]] = {
     "gpt-oss": gpt_oss.gpt_oss_layers,
     "fp8": fp8.unlabelled_fp8_layers,
 }
-# These are stored [K, N]: Flax's kernels, and in PyTorch only GPT-2's Conv1D layers.
-_FLAX_WEIGHTS = ("kernel",)
+# These end with N already: Flax's kernels, experts' biases, and GPT-2's Conv1D layers.
+_UPRIGHT = ("kernel", "bias")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt")
 _CONV1D_WEIGHTS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight")
 
@@ -66,7 +66,7 @@ def open_hugging_face(path: Path, shards: Shards) -> Source:
     )
     owners = {part: name for name, layer in layers.items() for part in layer.parts}
     has_conv1d = config.get("model_type") in _CONV1D_MODELS
-    upright = _FLAX_WEIGHTS + (_CONV1D_WEIGHTS if has_conv1d else ())
+    upright = _UPRIGHT + (_CONV1D_WEIGHTS if has_conv1d else ())
     entries = {}
     for name, info in shards.tensors.items():
         if name not in owners:
