@@ -94,7 +94,7 @@ def test_bad_arguments(rng):
     qw, rngs = random_weights(rng, SHAPE).qw, nnx.Rngs(0)
     for make, message in [
         (lambda: Experts(0, K, N, rngs=rngs), "must be positive"),
-        (lambda: Experts(*SHAPE, "int5", rngs=rngs), "int5"),
+        (lambda: Experts(*SHAPE, "int7", rngs=rngs), "int7"),
         (lambda: Experts(*SHAPE, kernel_init=lambda *_: np.ones(3), rngs=rngs), "kernel_init"),
         (lambda: Experts.from_weights(np.ones((K, N), F32)), r"\[E, in, out\]"),
         (lambda: Experts.from_weights(np.full(SHAPE, np.nan, F32)), "NaN or Inf"),

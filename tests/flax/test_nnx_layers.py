@@ -233,7 +233,7 @@ def test_bad_input(linear, embeds):
     with pytest.raises(ValueError, match="must be an integer"):
         embeds[0](normal(3))
     with pytest.raises(ValueError, match="format must be one of"):
-        build(Linear, K, N, "int5")
+        build(Linear, K, N, "int7")
     with pytest.raises(ValueError, match="must be positive"):
         build(Linear, 0, N)
     overwritten = nnx.clone(linear)

@@ -184,7 +184,7 @@ def test_merging_a_stack_with_an_input_transform(rng):
     update = np.take_along_axis(set_adapter(rng, tuned, 0.1), order[..., None], axis=1)
     merged = merge_lora(tuned).kernel.matrix
     np.testing.assert_array_equal(merged.transform.permutation, order)
-    error = weights_of(merged).dense - weights.dense - update
+    error = weights_of(dataclasses.replace(merged, transform=None)).dense - weights.dense - update
     assert np.linalg.norm(error) < 0.02 * np.linalg.norm(update)
 
 

@@ -138,8 +138,8 @@ def test_embeddings(model, format, options, expected):
     ("options", "message"),
     [
         ({"group_size": 48}, "group_size must be"),
-        ({"embeddings": "int5"}, "embeddings: format must be"),
-        ({"rules": {"lm_head": "int5"}}, r"rules\['lm_head'\]: format must be"),
+        ({"embeddings": "int7"}, "embeddings: format must be"),
+        ({"rules": {"lm_head": "int7"}}, r"rules\['lm_head'\]: format must be"),
         ({"rules": {"lm_head": {"groups": 32}}}, "keys among format, group_size, symmetric"),
         ({"rules": {"lm_haed": None}}, r"matches no .* \['lm_head'"),
         ({"rules": {"down": None}}, r"did you mean '\*/down'"),

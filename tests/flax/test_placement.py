@@ -8,8 +8,9 @@ from flax import linen as nn
 from flax import nnx
 
 import jaxq.linen
-from jaxq._src.accelerate import packing, pieces
+from jaxq._src.accelerate import packing
 from jaxq._src.ops.contraction import Folding
+from jaxq._src.quantize import pieces
 from jaxq._src.quantize.rules import Scheme
 from jaxq.nnx import Experts, Linear, add_lora, merge_lora, quantize_model
 from meshes import AUTO, EXPLICIT, assert_sharded, in_both_modes, make_mesh
@@ -83,9 +84,9 @@ def test_host_weights_go_to_a_mesh_by_their_annotations(rng):
     mesh = make_mesh(AUTO)
     with jax.set_mesh(mesh):
         model = nnx.eval_shape(tensor_parallel)
-    model = jax.tree.map(lambda leaf: normal(rng, leaf.shape), model)
+    model = jax.tree.map(lambda leaf: np.sign(normal(rng, leaf.shape)), model)
     with pytest.warns(UserWarning, match="'down' is replicated, not sharded.*along K"):
-        small = quantize_model(model, "int8", rules={"down": {"group_size": 128}}, device=mesh)
+        small = quantize_model(model, "int8", rules={"down": "ternary"}, device=mesh)
     assert_sharded(small.up.kernel.matrix, mesh, None, "model")
     assert_sharded(small.down.kernel.matrix, mesh)
 
