@@ -154,6 +154,17 @@ def test_common_types_stay_small_and_need_no_other_package(
     assert peak < qw.nbytes + 2**23  # Two runs' temporaries. The floats would take 2^24 bytes.
 
 
+def test_a_tensor_that_was_dropped_is_freed_before_the_next_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    tensor = 8, (4096, 4096), bytes(2**24 // 32 * 34)
+    source = open_source(write_gguf(tmp_path / "a.gguf", {"a": tensor, "b": tensor}))
+    tracemalloc.start()
+    largest = max(source[name].nbytes for name in source)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1.5 * largest
+
+
 def test_a_scale_tensor_multiplies_its_weights_of_any_type(tmp_path, rng):
     (experts, stack), (matrix, w) = (random_blocks(rng, "Q4_0", s) for s in ((2, N, K), (N, K)))
     floats, inputs = normal(rng, (N, K), F16), normal(rng, (K,), F32)

@@ -3,6 +3,7 @@
 XLA would compile for every shape in a checkpoint, and then need many times a matrix's memory.
 """
 
+import gc
 import math
 import os
 from collections.abc import Callable
@@ -43,6 +44,7 @@ def for_each_run(count: int, k: int, n: int, work: Callable[[int, slice], None])
 
 def empty_tiles(codec: TileFormat, count: int, k: int, n: int) -> np.ndarray:
     """uint32 [count, K tiles, N tiles, words]."""
+    gc.collect(0)  # Only then does JAX let go of the tiles of a QArray that has been dropped.
     shape = count, ceil_div(k, codec.tile_k), ceil_div(n, TILE_N), codec.tile_words
     return aligned_zeros(shape, np.dtype(np.uint32))
 
