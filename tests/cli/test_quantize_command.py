@@ -19,6 +19,7 @@ import oracle
 from fake_hub import serve
 from foreign import write_folder
 from jaxq._src.cli.main import main
+from jaxq._src.cli.quantize.destination import Destination
 
 MARK = {"quantization_config": {"quant_method": "jaxq"}}
 
@@ -245,3 +246,13 @@ def test_jaxq_s_own_file_keeps_its_tree(cli, rng, tmp_path):
     assert result[7][0]["kernel:codes"].tolist() == [0, 1, 2]
     assert (result[7][1], result["step"]) == ((None, "gelu"), 12)
     assert result["key"] == jax.random.key(5)
+
+
+def test_a_file_may_be_staged_twice(tmp_path):
+    """As config.json is, when the source's folder has one beside a GGUF file's metadata."""
+    destination = Destination(tmp_path)
+    with destination.all_or_nothing():
+        for text in ("first", "second"):
+            with destination.writing("config.json") as path:
+                path.write_text(text)
+    assert contents(tmp_path) == {"config.json": b"second"}

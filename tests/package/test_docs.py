@@ -1,5 +1,9 @@
-"""Runs the Python of each page, block after block, as a reader would."""
+"""Runs the Python of each page, block after block, as a reader would.
 
+A block that downloads a model is marked `py` in place of `python`, and is not run.
+"""
+
+import argparse
 import importlib.util
 import pathlib
 import re
@@ -9,7 +13,9 @@ import numpy as np
 import pytest
 
 import jaxq.linen
+import jaxq.lm
 import jaxq.nnx
+from jaxq._src.cli.main import _COMMANDS
 from jaxq._src.formats import FORMATS
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -72,9 +78,17 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_has_every_public_name_and_format():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-    modules = jaxq, jaxq.io, jaxq.nnx, jaxq.linen, jaxq.sharding, jaxq.export
+    modules = jaxq, jaxq.io, jaxq.nnx, jaxq.linen, jaxq.lm, jaxq.sharding, jaxq.export
     names = [*FORMATS, *(name for module in modules for name in module.__all__)]
     assert [name for name in names if not re.search(rf"[`.]{name}[`.]", reference)] == []
+
+
+@pytest.mark.parametrize("command", _COMMANDS)
+def test_the_manual_has_every_option_of_a_command(command):
+    _COMMANDS[command].add_arguments(parser := argparse.ArgumentParser(add_help=False))
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    options = re.findall(r"--[\w-]+", parser.format_usage())
+    assert [text for text in (f"jaxq {command}", *options) if f"`{text}" not in manual] == []
 
 
 def test_files_that_are_named_exist():
@@ -82,9 +96,8 @@ def test_files_that_are_named_exist():
     folders = "jaxq", "cc", "cmake", "benchmarks", "examples", "tests"
     code = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.is_file()]
     code = [path for path in code if path.suffix in (".py", ".h", ".cc", ".cu", ".cuh", ".cmake")]
+    programs, pages = rf"\b(?:{'|'.join(folders)})/[\w/]+\.\w+", r"docs/[\w-]+\.md"
     for path in (ROOT / "README.md", *PAGES, *code):
-        kinds = (
-            rf"\b(?:{'|'.join(folders)})/[\w/]+\.\w+" if path.suffix == ".md" else r"docs/[\w-]+\.md"
-        )
+        kinds = programs if path.suffix == ".md" else pages
         for name in re.findall(kinds, path.read_text(encoding="utf-8")):
             assert (ROOT / name).exists(), f"{path} names {name}"

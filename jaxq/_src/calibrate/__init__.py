@@ -1,1 +1,1 @@
-"""Quantization that is fitted to sample inputs. docs/accuracy.md explains the method."""
+"""Quantization that is fitted to sample inputs. docs/tuning.md explains the method."""

@@ -27,8 +27,8 @@ class Survey(NamedTuple):
         """A guess, without data, at how much each weight's squared error costs the model.
 
         Large weights matter more, though a coarse grid cannot afford to follow them. So do rows
-        that are small in every channel: in the trained model of docs/accuracy.md, favouring them
-        lowers the error of its predictions.
+        that are small in every channel: in the trained model of docs/performance.md, favouring
+        them lowers the error of its predictions.
         """
         return (jnp.ones_like(unit) if codec.is_coarse else jnp.abs(unit)) / self.discounts
 

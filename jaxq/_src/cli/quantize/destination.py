@@ -23,7 +23,7 @@ class Destination:
         self.weights = self.folder / (NAME_IN_FOLDER if self.is_folder else given.name)
         if (index := self.folder / (self.weights.name + INDEX_SUFFIX)).exists():
             raise ValueError(f"{index} would hide the result; choose another DST")
-        self._staged: list[str] = []
+        self._staged: dict[str, None] = {}  # In order, and each once.
 
     def refuse_to_harm(self, source: Source, location: Path, others: Mapping[str, Path]) -> None:
         """`location` is SRC on disk, and `others` are its files that the folder will get."""
@@ -63,7 +63,7 @@ class Destination:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """The path to write to, for the folder's file of that name."""
+        """The path to write to, for the folder's file of that name. The last write wins."""
         staged, target = self._staging / name, self.folder / name
         if target.exists() and not target.is_file():
             raise ValueError(f"{target} exists, and is not a regular file")
@@ -72,7 +72,7 @@ class Destination:
             yield staged
             if target.exists() and not target.is_symlink():
                 shutil.copymode(target, staged)
-        self._staged.append(name)
+        self._staged[name] = None
 
 
 @contextlib.contextmanager
