@@ -99,8 +99,8 @@ class Inputs {
   }
 
   // Sums are taken before the channel's scale, and can be 2^62 times the largest input while the
-  // result is far smaller. So a token with a huge input is divided by a power of two, which changes
-  // no bits. Such tokens are too rare to look for in a pass of its own.
+  // result is far smaller. So a token with a huge input is divided by a power of two, which costs
+  // only what is below 2^-62. Such tokens are too rare to look for in a pass of their own.
   JAXQ_INLINE void read_in_range(int token, int begin, float* values) {
     constexpr float kHuge = 0x1p64f;
     read(token, begin, values);

@@ -33,6 +33,7 @@ struct RunOrder {
   JAXQ_INLINE static constexpr int offset(int i) { return pair(i) * kPairStep + half(i); }
 };
 
+// g and t are the parts of a GPU's lane number, 4g + t: see formats/bitfields.h.
 // Some packings store words as [g][t], for channels 2g and 2g + 1. These are the words of the even
 // and of the odd g among kLanes channels.
 struct ByG {
