@@ -5,6 +5,7 @@ axis of the stored array, by some stride. A transpose permutes axes, a reshape r
 a slice shortens a digit, so none of them has to touch the stored array.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+# A model's layers are alike, so whatever is worked out for one is remembered for the next.
+CACHE_SIZE = 4096
 
 
 class Digit(NamedTuple):
@@ -29,14 +33,15 @@ def whole(axis: int | None, size: int) -> Digits:
 
 
 def count(digits: Iterable[Digit]) -> int:
-    return math.prod(digit.size for digit in digits)
+    return math.prod([digit.size for digit in digits])
 
 
 def flat(groups: Iterable[Digits]) -> Digits:
-    return tuple(digit for group in groups for digit in group)
+    return sum(groups, ())
 
 
-def along(axis: int, digits: Iterable[Digit]) -> Digits:
+@functools.lru_cache(CACHE_SIZE)
+def along(axis: int, digits: Digits) -> Digits:
     """Those that move along a stored axis, in the order in which they are stored."""
     own = (digit for digit in digits if digit.axis == axis)
     return tuple(sorted(own, key=lambda digit: -abs(digit.stride)))
@@ -74,6 +79,10 @@ def regroup(digits: Iterable[Digit], shape: Sequence[int]) -> tuple[Digits, ...]
 
 def positions(digits: Digits, offset: Any) -> jax.Array:
     """The places along one stored axis that its digits visit."""
+    if is_run(digits):
+        return lax.add(
+            lax.iota(jnp.int32, count(digits)), lax.convert_element_type(offset, jnp.int32)
+        )
     found = jnp.full(1, offset, jnp.int32)
     for digit in merge(digits):
         found = (found[:, None] + digit.stride * lax.iota(jnp.int32, digit.size)[None]).ravel()

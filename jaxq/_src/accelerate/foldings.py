@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from jaxq._src.accelerate.digits import Digit, along, flat
+from jaxq._src.accelerate.digits import Digit, Digits, along, flat
 from jaxq._src.accelerate.program import Kind, Use
 from jaxq._src.ops.contraction import Folding
 
@@ -62,7 +62,7 @@ def _input_axes(folding: Folding) -> tuple[int, set[int]]:
 
 
 def _fold_for(
-    use: Use, sharded: Sequence[Digit], sharded_axes: Collection[int], cuts_inputs: bool
+    use: Use, sharded: Digits, sharded_axes: Collection[int], cuts_inputs: bool
 ) -> Folding | None:
     view = use.view
     roles: dict[Digit, Role] = dict.fromkeys(view.notes.indexed, "stack")

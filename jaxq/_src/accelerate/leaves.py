@@ -1,5 +1,6 @@
 """The leaves of a tree of parameters, and the float array that a packed one stands for."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from jaxq._src.accelerate.adapters import Adapted, AdaptedMatrices
-from jaxq._src.accelerate.digits import Digit, Digits, count, flat, regroup
+from jaxq._src.accelerate.digits import CACHE_SIZE, Digit, Digits, count, flat, regroup
 from jaxq._src.accelerate.held import Held
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel
 from jaxq._src.accelerate.matrices import Matrices, PackedMatrices
@@ -48,17 +49,30 @@ def open_leaf(leaf: Packed, name: str) -> Opened:
     kernel = as_kernel(leaf)
     matrices: Any = kernel.matrix
     if not isinstance(matrices, Matrices):
-        check_qarray(matrices, name)
         matrices = PackedMatrices(matrices, kernel.activations)
-    storage = matrices.shape
     parts, structure = jax.tree.flatten(matrices)
-    layout = structure, tuple(part.shape for part in parts)
-    packing = Packing(matrices.blocks, kernel.folding.is_table, layout, matrices.kind)
-    axes = _unfold(kernel.folding, storage, name)
-    view = View((name,), storage, axes, (0,) * len(storage), np.dtype(kernel.dtype), packing)
-    # A bare QArray has no type of its own: as in `x @ qw`, it takes that of x.
-    aval = _type_of(view, matrices, weak_type=kernel is not leaf)
-    return Opened(view, Held(matrices, {}), aval)
+    types = tuple(map(jax.typeof, parts))
+    try:
+        # A bare QArray has no type of its own: as in `x @ qw`, it takes that of x.
+        view, aval = _describe(structure, types, kernel.folding, kernel.dtype, kernel is not leaf)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"the packed leaf {name!r} is malformed: {error}") from None
+    return Opened(view.replace(names=(name,)), Held(matrices, {}), aval)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _describe(
+    structure: Any, types: tuple[Any, ...], folding: Folding, dtype: Any, is_weak: bool
+) -> tuple[View, Any]:
+    matrices = structure.unflatten(types)
+    if isinstance(matrices, PackedMatrices):
+        check_qarray(matrices.qw)
+    storage, layout = matrices.shape, (structure, tuple(part.shape for part in types))
+    packing = Packing(matrices.blocks, folding.is_table, layout, matrices.kind)
+    view = View(
+        (), storage, _unfold(folding, storage), (0,) * len(storage), np.dtype(dtype), packing
+    )
+    return view, _type_of(view, matrices, is_weak)
 
 
 def _with_adapter(base: Opened, leaf: Adapted) -> Opened:
@@ -80,11 +94,11 @@ def as_kernel(leaf: Packed) -> PackedKernel:
     return PackedKernel(qw, Folding(leaf.shape[-2:], inputs), leaf.dtype, None)
 
 
-def _unfold(folding: Folding, storage: tuple[int, ...], name: str) -> tuple[Digits, ...]:
+def _unfold(folding: Folding, storage: tuple[int, ...]) -> tuple[Digits, ...]:
     """The digits of the kernel's axes. Inside shard_map, `storage` is only a shard's."""
     depth = len(storage) - len(folding.folded_shape)
     if depth < 0:
-        raise ValueError(_misfit(name, folding, storage))
+        raise ValueError(_misfit(folding, storage))
     parts = [*((axis,) for axis in folding.batch), folding.inputs, folding.outputs]
     digits: dict[int, Digits] = {}
     for stored, axes in enumerate(parts, depth):
@@ -108,19 +122,19 @@ def _unfold(folding: Folding, storage: tuple[int, ...], name: str) -> tuple[Digi
     fit = (map(fitted, group) for group in leading + own)
     axes_of_leaf = tuple(tuple(digit for digit in group if digit.size != 1) for group in fit)
     if count(flat(axes_of_leaf)) != math.prod(storage):
-        raise ValueError(_misfit(name, folding, storage))
+        raise ValueError(_misfit(folding, storage))
     return axes_of_leaf
 
 
-def _misfit(name: str, folding: Folding, storage: tuple[int, ...]) -> str:
+def _misfit(folding: Folding, storage: tuple[int, ...]) -> str:
     return (
-        f"the packed leaf {name!r} stands for an array of shape {folding.shape}, but its matrices "
+        f"it stands for an array of shape {folding.shape}, but its matrices "
         f"have shape {storage}; only its leading axes can be sliced outside accelerate"
     )
 
 
 def _type_of(view: View, matrices: Matrices, weak_type: bool) -> Any:
-    first = jax.typeof(jax.tree.leaves(matrices)[0])
+    first = jax.tree.leaves(matrices)[0]
     sharding = first.sharding.update(spec=jax.P(*[None] * len(view.axes)))
     if isinstance(matrices, PackedMatrices) and any(first.sharding.spec):
         stored = matrices.qw._logical_spec(first.sharding.spec)

@@ -74,14 +74,12 @@ class PackedMatrices(Matrices):
         return self.qw.shape
 
     def matmul(self, x: jax.Array, out_dtype: np.dtype) -> jax.Array:
-        y: jax.Array = _matmul(x, self.qw, activations=self.activations, out_dtype=out_dtype)
-        return y
+        return matmul(x, self.qw, activations=self.activations, out_dtype=out_dtype)
 
     def ragged_dot(
         self, x: jax.Array, sizes: jax.Array, out_dtype: np.dtype, precision: Any
     ) -> jax.Array:
-        y: jax.Array = _ragged_dot(x, self.qw, sizes, precision, out_dtype)
-        return y
+        return ragged_dot(x, self.qw, sizes, precision, out_dtype)
 
     def dequantize(self, dtype: np.dtype) -> jax.Array:
         return dequantize(self.qw, dtype)
@@ -110,7 +108,5 @@ class PackedMatrices(Matrices):
         return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))
 
 
-# Jitted, so that a model's layers share one trace of each.
-_matmul = jax.jit(matmul, static_argnames=("activations", "out_dtype"), inline=True)
-_ragged_dot = jax.jit(ragged_dot, static_argnums=(3, 4), inline=True)
+# Jitted, so that tables of one shape share a trace.
 _channels = jax.jit(dequantize_channels, inline=True)

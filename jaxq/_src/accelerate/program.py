@@ -73,7 +73,8 @@ class Step:
             return bind(self.eqn, arguments) if self.run is None else self.run(*arguments)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+# JAX would spell out every step for its error messages, each time it wraps a program.
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Program:
     constants: Mapping[Var, Any]
     inputs: Sequence[Var]

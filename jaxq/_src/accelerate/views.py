@@ -84,13 +84,13 @@ class View:
 
     @property
     def stack(self) -> Digits:
-        return flat(along(axis, flat(self.axes)) for axis in range(self.k_axis))
+        return flat([along(axis, flat(self.axes)) for axis in range(self.k_axis)])
 
     def digits_of(self, axes: Iterable[int]) -> Digits:
         return flat(self.axes[axis] for axis in axes)
 
     def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        return type(self)(**vars(self) | changes)  # Much faster than `dataclasses.replace`.
 
     def noting(self, **changes: Any) -> Self:
         return self if self.packing else self.replace(notes=self.notes._replace(**changes))

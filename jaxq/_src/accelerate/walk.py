@@ -42,8 +42,8 @@ class Walker:
         scope = Scope(self, known, {}, is_backward)
         steps = _drop_dead(list(map(scope.plan, self.prepare(jaxpr.eqns))), jaxpr.outvars)
         constants = dict(zip(jaxpr.constvars, consts, strict=True))
-        if not is_backward:
-            steps = _drop_dead(self.improve(steps, jaxpr.outvars, constants), jaxpr.outvars)
+        if not is_backward and (faster := self.improve(steps, jaxpr.outvars, constants)) != steps:
+            steps = _drop_dead(faster, jaxpr.outvars)
         results = [scope.view_of(atom) for atom in jaxpr.outvars]
         uses = [use for step in steps for use in step.uses]
         return Program(constants, jaxpr.invars, steps, jaxpr.outvars, results, {}, uses)

@@ -36,6 +36,8 @@ def fuse(steps: list[Step], outputs: Sequence[Any], constants: Mapping[Var, Any]
                     # One result waits for all its inputs. Several must come before any is read.
                     choose = max if len(launch.results) == 1 else min
                     fused[choose(launch.steps, key=graph.places.__getitem__)] = launch.as_step()
+    if not fused:
+        return steps
     return _in_order([fused.get(s, s) for s in steps if s in fused or s not in graph.claimed])
 
 

@@ -36,6 +36,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 # These keep the elements in their order, though a broadcast may repeat them.
 RELAYOUTS = ("convert_element_type", "copy", "reshape", "squeeze", "broadcast_in_dim", "pvary")
+_PASSING = {*RELAYOUTS, "transpose", "add", "sub"}
 
 
 class Term(NamedTuple):
@@ -73,7 +74,8 @@ class Graph:
             for var in dict.fromkeys(variables(step.inputs)):
                 self.readers[var].append(step)
             name = step.eqn.primitive.name
-            if (name in ARITHMETIC or name in RELAYOUTS) and step.run is None:
+            is_simple = (name in ARITHMETIC or name in RELAYOUTS) and step.run is None
+            if is_simple and self.constant(step.inputs[0]) is not None:
                 values = list(map(self.constant, step.inputs))
                 if None not in values and _is_float(step.outputs[0]):
                     self._scalars[step.outputs[0]] = float(evaluate(step.eqn, values))
@@ -87,9 +89,9 @@ class Graph:
 
     def is_plain(self, step: Step, precision: float) -> bool:
         """Whether a fused call can take over this step."""
-        if step.run is not None or step.floats or step in self.claimed:
+        if step.run is not None or step.floats or step in self.claimed or not step.outputs:
             return False
-        return all(_is_float(var) and epsilon(var.aval.dtype) <= precision for var in step.outputs)
+        return 0 < epsilon(getattr(step.outputs[0].aval, "dtype", None)) <= precision
 
     def maker(self, atom: Any, precision: float) -> JaxprEqn | None:
         step = None if isinstance(atom, Literal) else self.makers.get(atom)
@@ -137,17 +139,16 @@ class Graph:
     def _passed_on(self, eqn: JaxprEqn) -> Term | None:
         """The result as a term of the operand, if it is one."""
         name = eqn.primitive.name
-        if not eqn.invars or not eqn.outvars or not _is_float(source := eqn.invars[0]):
+        if name not in _PASSING or not _is_float(source := eqn.invars[0]):
             return None
         shape = source.aval.shape
         if name == "broadcast_in_dim":
             sizes = dict(zip(eqn.params["broadcast_dimensions"], shape, strict=True))
             result = eqn.outvars[0].aval.shape
             return _spread(source, [sizes.get(axis, 1) for axis in range(len(result))], result)
-        if name in ("add", "sub") and self.constant(eqn.invars[1]) == 0:  # Flax's RMSNorm has it.
-            return _spread(source, shape, eqn.outvars[0].aval.shape)
-        if name != "transpose" and name not in RELAYOUTS:
-            return None
+        if name in ("add", "sub"):  # Flax's RMSNorm subtracts a mean of zeros.
+            is_zero = self.constant(eqn.invars[1]) == 0
+            return _spread(source, shape, eqn.outvars[0].aval.shape) if is_zero else None
         order = eqn.params.get("dimensions" if name == "reshape" else "permutation") or ()
         moved = [axis for axis in order if shape[axis] != 1]
         return Term(source) if moved == sorted(moved) else None
@@ -176,6 +177,8 @@ def _within(term: Term, inner: Term) -> Term:
 
 def _spread(atom: Any, shape: Sequence[int], result: Sequence[int]) -> Term | None:
     """`atom`, once it is broadcast from `shape` to `result`."""
+    if shape == result:
+        return Term(atom)
     varying = [axis for axis, size in enumerate(shape) if size != 1]
     first, stop = (varying[0], varying[-1] + 1) if varying else (len(result),) * 2
     if tuple(shape[first:stop]) != tuple(result[first:stop]):

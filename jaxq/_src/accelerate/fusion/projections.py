@@ -1,5 +1,6 @@
 """A product with one packed matrix, whether `fn` wrote it as a dot or called `jaxq.matmul`."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -7,7 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxq._src.accelerate.digits import Digit, count, flat, is_run, rearrange, regroup, whole
+from jaxq._src.accelerate.digits import (
+    CACHE_SIZE,
+    Digit,
+    count,
+    flat,
+    is_run,
+    rearrange,
+    regroup,
+    whole,
+)
 from jaxq._src.accelerate.fusion.graph import epsilon
 from jaxq._src.accelerate.jaxprs import MATMUL
 from jaxq._src.accelerate.matrices import PackedMatrices
@@ -88,8 +98,18 @@ def _suits(*avals: Any) -> bool:
 
 
 def _of_product(step: Step, product: Product) -> Projection | None:
+    view = product.view
+    if not view.packing or view.packing.kind is None or not (result := _result_of(product)):
+        return None
+    x, weights = step.inputs[1 - product.place], step.inputs[product.place]
+    result = result.replace(names=view.names)
+    return Projection(step, x, weights, None, product, view.packing.kind, result)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def _result_of(product: Product) -> View | None:
     view, tokens = product.view, flat(product.tokens)
-    if not view.packing or view.packing.kind is None or product.experts is not None:
+    if product.experts is not None:
         return None
     if view.stack or view.is_scaled or product.is_transposed or view.n_axis in view.shifted:
         return None
@@ -99,9 +119,7 @@ def _of_product(step: Step, product: Product) -> Projection | None:
     renamed |= {d: Digit(0, count(tokens[i + 1 :]), d.size) for i, d in enumerate(tokens)}
     axes = tuple(tuple(renamed[digit] for digit in digits) for digits in product.out_axes)
     storage, offsets = (count(tokens), view.storage[-1]), (0, view.offsets[-1])
-    result = View(view.names, storage, axes, offsets, product.out.dtype)
-    x, weights = step.inputs[1 - product.place], step.inputs[product.place]
-    return Projection(step, x, weights, None, product, view.packing.kind, result)
+    return View((), storage, axes, offsets, product.out.dtype)
 
 
 def _of_matmul(step: Step) -> Projection | None:

@@ -37,7 +37,11 @@ class Product:
 
     def __call__(self, *operands: Any) -> list[jax.Array]:
         held, x = operands[self.place], operands[1 - self.place]
-        return [with_type(self.out, self._multiply, held, x, *operands[2:])]
+        return [self._traced_once(held, x, *operands[2:])]
+
+    @functools.partial(jax.jit, static_argnums=0, inline=True)
+    def _traced_once(self, *operands: Any) -> jax.Array:
+        return with_type(self.out, self._multiply, *operands)
 
     def _multiply(self, held: Held, x: Any, *sizes: jax.Array) -> jax.Array:
         view = self.view
@@ -92,7 +96,7 @@ def _dot_general(site: Site) -> Outcome:
     dots = [Dot(view, place, contracted, batch) for place, view in enumerate(site.views) if view]
     if not dots:
         raise NeedsFloatError
-    dot = max(dots, key=Dot.merit)
+    dot = max(dots, key=Dot.merit) if len(dots) > 1 else dots[0]
     site.weight(dot.place)
     if is_one_hot(site, dot) and (outcome := one_hot_look_up(site, dot)) is not None:
         return outcome
