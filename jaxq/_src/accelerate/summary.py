@@ -22,7 +22,7 @@ _ON_THE_GRID = 0.02
 def warn_of_surprises(
     plan: Mapping[AnyLayer, Pack | Keep], kinds: str, others: Mapping[str, Any]
 ) -> None:
-    """One warning. `others` are the parameters of modules that are neither Flax's nor jaxq's."""
+    """One warning. `others` are the parameters outside the layers, less convolutions."""
     parts = [] if plan else [f"the model has no {kinds} to quantize."]
     kept = {
         layer: step.reason

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from jaxq._src.calibrate.grid import divide
 from jaxq._src.calibrate.marker import replicate
 from jaxq._src.calibrate.novelty import Tokens, add_tokens, damping_for_novelty, no_tokens
 from jaxq._src.calibrate.run import Pair
 from jaxq._src.formats.activations import quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL, pad_axis
 from jaxq._src.quantize.rules import Scheme
+from jaxq._src.quantize.search import divide
 
 # The damping has three parts. The first two keep float32's Cholesky safe on a singular Hessian.
 _OWN_DAMPING = 1e-3  # Times each input's energy.

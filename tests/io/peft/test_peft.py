@@ -198,7 +198,7 @@ def test_saving_gives_peft_s_files_back(model, tree, tmp_path, adapter):
     save_lora(tmp_path, load_lora(DATA / adapter, model), names=whole_name, rslora=rslora)
     np.testing.assert_equal(load_file(tmp_path / WEIGHTS), theirs)
     ours, expected = settings_of(tmp_path), settings_of(DATA / adapter)
-    for setting in ("peft_type", "r", "lora_alpha", "use_rslora"):
+    for setting in ("peft_type", "r", "lora_alpha", "use_rslora", "ensure_weight_tying"):
         assert ours[setting] == expected[setting]
     assert ours["alpha_pattern"] == ({r"^model\.layers\.1\.down": 1.5} if rslora else {})
 
@@ -277,7 +277,10 @@ def test_an_embedding_that_may_be_the_head(tree, tmp_path):
     pairs = zip("AB", "BA", strict=True)
     same = {f"{head}.lora_{a}.weight": tensors[f"{table}_{b}"].T.copy() for a, b in pairs}
     change_tensors(folder, same)
-    assert load_lora(folder, tied)["model"]["embed_tokens"].is_embedding
+    change_settings(folder, ensure_weight_tying=True)
+    save_lora(tmp_path, load_lora(folder, tied))
+    assert settings_of(tmp_path)["ensure_weight_tying"]
+    change_settings(folder, ensure_weight_tying=False)
     change_tensors(folder, {name: None for name in tensors if "lm_head" in name})
     with pytest.warns(UserWarning, match="is also the model's head"):
         load_lora(folder, tied)

@@ -8,15 +8,15 @@ from typing import Any
 
 import jax
 from flax import linen as nn
-from flax import traverse_util
 from flax.core import DenyList
 
 from jaxq._src.accelerate.plan import Layer
 from jaxq._src.array.qarray import QArray
 from jaxq._src.flax.linen import layers
-from jaxq._src.flax.linen.boxes import float_weights, unbox
+from jaxq._src.flax.linen.boxes import float_weights, is_parameter, unbox
 from jaxq._src.flax.linen.calls import KINDS, find_folding, stored_kernel
 from jaxq._src.ops.contraction import Folding
+from jaxq._src.quantize.patterns import path_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -67,9 +67,9 @@ def find_sites(
 ) -> tuple[list[Site], dict[str, Any]]:
     """The layers that `model.apply(variables, *inputs, **kwargs)` reaches. Nothing is computed.
 
-    Also gives the params, by path, that neither they nor Flax's other layers hold.
+    Also gives the params, by path, that neither they nor a convolution holds.
     """
-    known: set[tuple[str, ...]] = set()
+    known: set[str] = set()
     sites: dict[tuple[str, ...], Site] = {}
     callers: list[nn.Module] = []
 
@@ -84,8 +84,8 @@ def find_sites(
                 if site.problem is None:
                     call = ((), {}) if is_embedding else (args, kwargs)
                     site.foldings.add(find_folding(layer, *call[0], **call[1]))
-        if isinstance(layer, KINDS) or type(layer).__module__.startswith("flax.linen"):
-            known.add(layer.path)
+        if isinstance(layer, (*KINDS, nn.Conv, nn.ConvLocal, nn.ConvTranspose)):
+            known.add("/".join(layer.path))
         callers.append(layer)
         try:
             return method(*args, **kwargs)
@@ -108,8 +108,8 @@ def find_sites(
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", layers.FLOAT_KERNEL_WARNING)
         jax.eval_shape(run, variables, arrays)
-    flat = traverse_util.flatten_dict(variables["params"])
-    others = {"/".join(keys): unbox(leaf) for keys, leaf in flat.items() if keys[:-1] not in known}
+    flat = jax.tree.leaves_with_path(variables["params"], is_parameter)
+    others = {path_of(keys): unbox(leaf) for keys, leaf in flat if path_of(keys[:-1]) not in known}
     return list(sites.values()), others
 
 

@@ -35,7 +35,7 @@ def calibrate_model(
             first_sites[key], variables[key] = site, nnx.clone(site.weights, graph=True)
             variables[key].set_raw_value(_Place(key))
         setattr(layer, site.attribute, variables[key])
-        object.__setattr__(layer, "__class__", _float_class(type(layer), site.kind))
+        object.__setattr__(layer, "__class__", _float_class(layer.__class__, site.kind))
 
     graph, state = nnx.split(model, graph=True)
     leaves, structure = jax.tree.flatten(state)
@@ -49,7 +49,7 @@ def calibrate_model(
             )
 
     def call(leaves: list[Any], *batch: Any) -> Any:
-        return nnx.merge(graph, structure.unflatten(leaves))(*batch)
+        return nnx.merge(graph, jax.tree.unflatten(structure, leaves))(*batch)
 
     return calibrate_leaves(call, leaves, targets, inputs)
 

@@ -98,12 +98,11 @@ def find_sites(model: Any, kinds: tuple[type, ...] = _ALL_KINDS) -> list[Site]:
 
 
 def find_bare_parameters(model: Any) -> dict[str, Any]:
-    """The Params, by path, that no layer of Flax's or jaxq's holds. Adapters do not count."""
+    """The Params, by path, that are no known layer's, convolution's or adapter's."""
     found: dict[int, tuple[str, Any]] = {}
     known: set[int] = set()
     for path, module, _ in _walk(model, (), ()):
-        is_flax_s = type(module).__module__.startswith("flax.nnx.nn")
-        is_known = is_flax_s or isinstance(module, _ALL_KINDS)
+        is_known = isinstance(module, (*_ALL_KINDS, nnx.Conv, nnx.ConvTranspose))
         for keys, node in jax.tree.leaves_with_path(vars(module), _is_flax_node):
             if isinstance(node, nnx.Param) and not isinstance(node, nnx.LoRAParam):
                 found.setdefault(id(node), ("/".join((*path, path_of(keys))), node.get_raw_value()))

@@ -16,7 +16,6 @@ from jaxq._src.io.peft.folder import Update, find_weights, read_updates, write_u
 from jaxq._src.io.peft.holders import Holder, Index, open_tree
 from jaxq._src.io.peft.names import Namer, name_matrix, pair_up, usual_name
 from jaxq._src.quantize.rules import Rule
-from jaxq._src.runtime.checks import is_finite_float32, require
 
 Model = TypeVar("Model")
 
@@ -53,7 +52,7 @@ def load_lora(
     if format is not None and not merge:
         raise ValueError("format is that of the merged weights, so it needs merge=True")
     holders, finish = _open(model)
-    updates = read_updates(find_weights(path_or_name, revision, token))
+    updates, settings = read_updates(find_weights(path_or_name, revision, token))
     repeats = _find_repeats(updates)
     assigned: dict[Holder, dict[Index, tuple[str, Update]]] = collections.defaultdict(dict)
     for module, (holder, index) in _match(updates, holders, names or usual_name, repeats).items():
@@ -66,8 +65,12 @@ def load_lora(
         holder.store(holder)
     if not merge:
         _warn_of_floats([holder.paths[0] for holder in adapted if not holder.is_packed])
-    if not merge and not repeats:
-        _warn_of_tied_heads(adapted, holders)
+    if not merge and not settings.ensure_weight_tying and (table := _lone_table(adapted, holders)):
+        warnings.warn(
+            f"if the embedding {table.paths[0]!r} is also the model's head, its adapter changes "
+            "the head too, which in PEFT it does only once it is merged",
+            stacklevel=2,
+        )
     result: Model = finish()
     return result
 
@@ -103,12 +106,17 @@ def save_lora(
                 raise ValueError(f"{layer} has no name for PEFT; {_CURE}")
             if name in updates:
                 raise ValueError(f"{layer} is the second matrix to be named {name!r}; {_CURE}")
-            for factor in (update.a, update.b):
-                require(factor, is_finite_float32, f"the adapter of {layer} holds NaN or Inf")
+            if not (np.isfinite(update.a).all() and np.isfinite(update.b).all()):
+                raise ValueError(f"the adapter of {layer} holds NaN or Inf")
             updates[name] = update
-    fields = {"base_model_name_or_path": base_model, "task_type": task_type}
-    write_updates(Path(folder), updates, bool(rslora), **fields)
-    _warn_of_tied_heads(adapted, holders)
+    write_updates(
+        Path(folder),
+        updates,
+        bool(rslora),
+        base_model_name_or_path=base_model,
+        task_type=task_type,
+        ensure_weight_tying=_lone_table(adapted, holders) is not None,
+    )
 
 
 def _open(model: Any) -> tuple[list[Holder], Callable[[], Any]]:
@@ -135,7 +143,8 @@ def _find_repeats(updates: Mapping[str, Update]) -> set[str]:
         name
         for name, update in updates.items()
         for table in tables
-        if not update.is_embedding and all(map(np.array_equal, update[:3], table[:3]))
+        if not update.is_embedding and update.scale == table.scale
+        if np.array_equal(update.a, table.a) and np.array_equal(update.b, table.b)
     }
 
 
@@ -181,11 +190,8 @@ def _warn_of_floats(paths: list[str]) -> None:
         )
 
 
-def _warn_of_tied_heads(adapted: list[Holder], holders: list[Holder]) -> None:
-    for table in (holder for holder in adapted if holder.is_embedding):
-        if not any(h is not table and sorted(h.shape) == sorted(table.shape) for h in holders):
-            warnings.warn(
-                f"if the embedding {table.paths[0]!r} is also the model's head, its adapter "
-                "changes the head too, which in PEFT it does only once it is merged",
-                stacklevel=3,
-            )
+def _lone_table(adapted: list[Holder], holders: list[Holder]) -> Holder | None:
+    """An embedding that may be the head too, since no other matrix has its size."""
+    sizes = collections.Counter(tuple(sorted(holder.shape)) for holder in holders)
+    tables = (holder for holder in adapted if holder.is_embedding)
+    return next((table for table in tables if sizes[tuple(sorted(table.shape))] == 1), None)

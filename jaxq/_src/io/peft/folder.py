@@ -49,7 +49,7 @@ def find_weights(path_or_name: PathLike, revision: str | None, token: str | bool
     return locate(path_or_name, revision, token, also=[_SETTINGS])
 
 
-def read_updates(weights: Path) -> dict[str, Update]:
+def read_updates(weights: Path) -> tuple[dict[str, Update], Settings]:
     settings, file = read_settings(weights.with_name(_SETTINGS)), SafetensorsFile(weights)
     modules: dict[str, dict[str, np.ndarray]] = collections.defaultdict(dict)
     for name in file.tensors:
@@ -64,7 +64,8 @@ def read_updates(weights: Path) -> dict[str, Update]:
             raise BadFileError(weights, f"tensor {name!r} holds NaN or Inf")
     if not modules:
         raise BadFileError(weights, "it holds no tensors")
-    return {name: _as_update(name, parts, settings, weights) for name, parts in modules.items()}
+    updates = {name: _as_update(name, parts, settings, weights) for name, parts in modules.items()}
+    return updates, settings
 
 
 def _as_update(name: str, parts: dict[str, np.ndarray], settings: Settings, path: Path) -> Update:

@@ -17,7 +17,7 @@ _WITHOUT_EFFECT = (
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision"),
     *("task_type", "lora_dropout", "runtime_config", "velora_config", "megatron_core"),
     *("target_modules", "exclude_modules", "layers_pattern", "layers_to_transform"),
-    *("fan_in_fan_out", "ensure_weight_tying", "target_modules_to_tie", "qalora_group_size"),
+    *("fan_in_fan_out", "target_modules_to_tie", "qalora_group_size"),
     # What these do is decided by init_lora_weights.
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
 )
@@ -33,6 +33,7 @@ class Settings:
     # Exceptions, for the modules whose names end in a regular expression.
     rank_pattern: Mapping[str, int] = dataclasses.field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    ensure_weight_tying: bool = False  # Whether a tied head shares its embedding's adapter.
 
     def rank(self, module: str) -> int:
         return int(_first_match(self.rank_pattern, module, self.r))
@@ -78,7 +79,7 @@ def read_settings(path: Path) -> Settings:
 
 
 def _is_valid(name: str, value: Any) -> bool:
-    if name == "use_rslora":
+    if name in ("use_rslora", "ensure_weight_tying"):
         return isinstance(value, bool)
     if name == "r":
         return type(value) is int and value > 0
