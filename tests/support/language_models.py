@@ -14,8 +14,8 @@ MODELS = Path(__file__).parents[1] / "lm" / "models"
 EXPECTED = dict(np.load(MODELS / "logits.npz"))
 IDS = EXPECTED.pop("ids")
 
-_BYTES = sorted(set(" \nabcdefghijklmnopqrstuvwxyz:éü€😀".encode()))
-TOKENS = ["<pad>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in _BYTES), "ab", "the", "é"]
+TOKENS = ["<pad>", "<s>", "</s>", *" \n:éabcdefghijklmnopqrstuvwxyz"]
+TOKENS += [f"<0x{byte:02X}>" for byte in "ü€😀".encode()]
 TOKENS += [f"w{index}" for index in range(48 - len(TOKENS))]
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
@@ -33,7 +33,7 @@ def tensors_of(name):
 
 
 def copy_model(folder, name="mistral", tensors=None, template=TEMPLATE, **changes):
-    """With a tokenizer that has a token for each byte of a few characters."""
+    """With a tokenizer that has a token for each letter, and for a few bytes."""
     shutil.copytree(MODELS / name, folder, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | changes))
@@ -48,7 +48,7 @@ def copy_model(folder, name="mistral", tensors=None, template=TEMPLATE, **change
         "added_tokens": [
             {"id": i, "content": TOKENS[i], "special": True, **flags} for i in (0, 1, 2)
         ],
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     }
     settings = {"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": template}

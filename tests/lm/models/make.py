@@ -4,6 +4,7 @@ Run it where torch and transformers are installed; the tests need neither. With 
 llama.cpp's convert_hf_to_gguf.py as an argument, it also converts the models to GGUF.
 """
 
+import json
 import runpy
 import shutil
 import sys
@@ -113,6 +114,8 @@ def write_model(model_type, settings, folder):
 
 def convert(converter, folder, file):
     """The models have no tokenizer, so that step is left out."""
+    vocabulary = {"model": {"vocab": list(range(SIZES["vocab_size"]))}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(vocabulary))  # For Gemma it counts these.
     script = runpy.run_path(converter)
     hparams = script["ModelBase"].load_hparams(folder, False)
     name = hparams["architectures"][0]

@@ -46,12 +46,14 @@ _ROPE_FIELDS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_attn_factor": "attention_factor",
 }
 _HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _OTHER_KEYS = *_HEAD_SIZES, "vocab_size", "rope.scaling.type", "rope.scaling.finetuned"
 _NEUTRAL = {
     "attention.causal": [True],
+    "expert_gating_func": [1],  # A softmax.
     "expert_group_count": [0, 1],
     "expert_group_used_count": [0, 1],
     "expert_shared_feed_forward_length": [0],
@@ -97,7 +99,7 @@ def config_fields(source: Source) -> dict[str, Any]:
         is_27b = keys.size("block_count") == _GEMMA3_27B_LAYERS
         fields["query_pre_attn_scalar"] = width / heads if is_27b else head_dim
     if name == "gpt-oss" and fields["rope_scaling"]["rope_type"] == "yarn":
-        fields["rope_scaling"]["truncate"] = False
+        fields["rope_scaling"]["truncate"] = keys.flag("rope.scaling.yarn_truncate")
     return fields
 
 

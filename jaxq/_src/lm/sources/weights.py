@@ -1,9 +1,11 @@
 """Reads a checkpoint's weights one at a time, and packs those that are float."""
 
+import collections
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -26,6 +28,7 @@ from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.rules import Policy, Scheme, Weight
 
 _PACKABLE = Kind.TABLE, Kind.ROUTER, Kind.MATRIX, Kind.EXPERTS
+_THREADS, _BYTES_AHEAD = 3, 2**27
 
 
 def choose_schemes(checkpoint: Checkpoint, policy: Policy) -> dict[str, Scheme]:
@@ -86,12 +89,13 @@ def read_weights(
     total = sum(part.entry.nbytes for _, parts in checkpoint.tensors for part in parts)
     verb = "quantizing" if schemes else "loading"
     # It appears only once loading has taken a second.
-    with tqdm(total=total, desc=verb, unit="B", unit_scale=True, delay=1, leave=False) as progress:
+    progress = tqdm(total=total, desc=verb, unit="B", unit_scale=True, delay=1, leave=False)
+    with progress, contextlib.closing(_read_ahead(checkpoint, schemes, dtype)) as results:
         gate = None
         for slot, parts in checkpoint.tensors:
             scheme, tensors = schemes.get(slot.name), []
             for part in parts:
-                tensors.append(_read_part(part, slot, scheme, dtype))
+                tensors.append(next(results))
                 progress.update(part.entry.nbytes)
             is_whole = len(parts) == 1 and len(parts[0].entry.shape) == len(slot.shape)
             tensor = tensors[0] if is_whole else _stacked(tensors, slot)
@@ -104,6 +108,30 @@ def read_weights(
             asked = activations.get(slot.name) if scheme is None else scheme.activations
             for own, weight in ready:
                 yield own, _as_weight(weight, own, dtype, asked)
+
+
+def _read_ahead(
+    checkpoint: Checkpoint, schemes: Mapping[str, Scheme], dtype: np.dtype
+) -> Generator[Any, None, None]:
+    """Each tensor in turn. Small ones overlap, since one alone does not keep the cores busy."""
+    default_device = jax.config.jax_default_device  # A thread does not inherit it.
+
+    def work(part: Stored, slot: Slot) -> Any:
+        with jax.default_device(default_device):
+            return _read_part(part, slot, schemes.get(slot.name), dtype)
+
+    pool, pending = ThreadPoolExecutor(_THREADS), collections.deque[tuple[Future[Any], int]]()
+    try:
+        for slot, parts in checkpoint.tensors:
+            for part in parts:
+                size = part.entry.nbytes
+                while pending and size + sum(other for _, other in pending) > _BYTES_AHEAD:
+                    yield pending.popleft()[0].result()
+                pending.append((pool.submit(work, part, slot), size))
+        while pending:
+            yield pending.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _read_part(part: Stored, slot: Slot, scheme: Scheme | None, dtype: np.dtype) -> Any:
