@@ -11,54 +11,42 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
-import jaxq
-from checkpoint import DEFAULT_MODEL, find_model, load_model
-from evaluate import CHUNK_TOKENS, SCORED, loss_and_kl, read_chunks
-from llama import Layer, Llama, make_positions
-from tokenizer import Tokenizer
+import jaxq.lm
+from evaluate import CHUNK_TOKENS, DEFAULT_MODEL, log_probabilities, loss_and_kl, read_chunks
 
 QUANTIZED = ["fp8", "f16"]  # The values of pv.
-CUT = 320  # Tokens from here on are replaced. It lies inside a tile of keys.
-Inputs = tuple[Array, Array, Array]
+CUT = 5 / 8  # From this share of a chunk on, tokens are replaced. It lies inside a tile of keys.
+Inputs = tuple[Array, Array, Array, float]  # q, k, v and the scale.
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def attend(method: str, q: Array, k: Array, v: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def attend(method: str, q: Array, k: Array, v: Array, scale: float) -> Array:
     """`method` is "float32", "bfloat16", or one of QUANTIZED."""
+    options = {"scale": scale, "is_causal": True}
     if method in QUANTIZED:
-        return jaxq.dot_product_attention(q, k, v, is_causal=True, pv=method, dtype=jnp.bfloat16)
-    return jax.nn.dot_product_attention(*(x.astype(method) for x in (q, k, v)), is_causal=True)
+        return jaxq.dot_product_attention(q, k, v, pv=method, dtype=jnp.bfloat16, **options)
+    return jax.nn.dot_product_attention(*(x.astype(method) for x in (q, k, v)), **options)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def run_layer(method: str, layer: Layer, x: Array) -> tuple[Array, Inputs]:
-    """The layer's output, and what its attention was given."""
+def run(method: str, lm: jaxq.lm.LanguageModel, chunk: np.ndarray) -> tuple[Array, list[Inputs]]:
+    """The logits, and what each layer's attention was given."""
     seen = []
 
-    def attention_fn(q: Array, k: Array, v: Array, is_causal: bool) -> Array:
-        seen.append(tuple(array.astype(jnp.bfloat16) for array in (q, k, v)))
-        return attend(method, q, k, v).astype(q.dtype)
+    def attention(q: Array, k: Array, v: Array, scale: float, **others: object) -> Array:
+        if others:
+            raise ValueError(f"the model's attention has {' and '.join(others)}; choose another")
+        seen.append((*(x.astype(jnp.bfloat16) for x in (q, k, v)), scale))
+        return attend(method, q, k, v, scale).astype(q.dtype)
 
-    layer = nnx.clone(layer)
-    layer.attention_fn = attention_fn
-    return layer(x, make_positions(layer.config, x.shape[1]))[0], seen[0]
-
-
-def run_model(method: str, model: Llama, chunk: np.ndarray) -> tuple[Array, list[Inputs]]:
-    x, inputs = model.embed(chunk[None]), []
-    for layer in model.layers:
-        x, seen = run_layer(method, layer, x)
-        inputs.append(seen)
-    return x[0], inputs
+    return lm.apply(lm.params, chunk[None], attention), seen
 
 
 def attend_in_float64(inputs: Inputs) -> np.ndarray:
-    q, k, v = (np.asarray(x, np.float64)[0].swapaxes(0, 1) for x in inputs)
+    q, k, v = (np.asarray(x, np.float64)[0].swapaxes(0, 1) for x in inputs[:3])
     k, v = (np.repeat(x, len(q) // len(x), axis=0) for x in (k, v))
-    logits = np.where(np.tri(q.shape[1], dtype=bool), q @ k.mT / np.sqrt(q.shape[2]), -np.inf)
+    logits = np.where(np.tri(q.shape[1], dtype=bool), q @ k.mT * inputs[3], -np.inf)
     weights = np.exp(logits - logits.max(-1, keepdims=True))
     return (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1)[None]
 
@@ -86,42 +74,35 @@ def show_layers(layers: list[Inputs]) -> None:
         )
 
 
-def show_kl(model: Llama, chunks: np.ndarray, states: dict[str, list[Array]]) -> None:
+def show_kl(lm: jaxq.lm.LanguageModel, chunks: np.ndarray) -> None:
     print(f"\n{'':<10}{'perplexity':>13}  mean KL from float32")
-    for method, own in states.items():
-        runs = zip(chunks, own, states["float32"], strict=True)
-        loss, kl = np.transpose([loss_and_kl(model, c, x[SCORED], y[SCORED]) for c, x, y in runs])
+    exact = None
+    for method in ["float32", "bfloat16", *QUANTIZED]:
+        found = [log_probabilities(run(method, lm, chunk)[0]) for chunk in chunks]
+        exact = exact or found
+        loss, kl = np.transpose(list(map(loss_and_kl, chunks, found, exact)))
         print(f"{method:<10}{np.exp(loss.mean()):>13.3f}  {mean_and_error(kl)}", flush=True)
 
 
-@jax.jit
-def before_cut(model: Llama, chunk: Array, states: Array, other_states: Array) -> Array:
-    """For each position, the KL between two runs, and the loss that the second one adds."""
-    log_p, log_q = (jax.nn.log_softmax(model.logits(x[:CUT])) for x in (states, other_states))
-    added = jnp.take_along_axis(log_p - log_q, chunk[1 : CUT + 1, None], axis=1)[:, 0]
-    return jnp.stack([(jnp.exp(log_p) * (log_p - log_q)).sum(-1), added])
-
-
-def show_dependence(
-    model: Llama, chunks: np.ndarray, states: dict[str, list[Array]], layers: list[Inputs]
-) -> None:
-    altered = np.hstack([chunks[:, :CUT], np.roll(chunks, 1, axis=0)[:, CUT:]])
-    altered_layers = run_model("float32", model, altered[0])[1]
-    print(f"\nWhat changes before token {CUT} when another text follows it")
+def show_dependence(lm: jaxq.lm.LanguageModel, chunks: np.ndarray, layers: list[Inputs]) -> None:
+    cut = int(CUT * chunks.shape[1])
+    altered = np.hstack([chunks[:, :cut], np.roll(chunks, 1, axis=0)[:, cut:]])
+    altered_layers = run("float32", lm, altered[0])[1]
+    print(f"\nWhat changes before token {cut} when another text follows it")
     print(f"{'':<10}{'mean rel. L1':>13}{'most':>10}  {'mean KL':<20}added loss")
     for method in QUANTIZED:
         l1 = [
-            cosine_and_l1(*(attend(method, *inputs)[:, :CUT] for inputs in pair))[1]
+            cosine_and_l1(*(attend(method, *inputs)[:, :cut] for inputs in pair))[1]
             for pair in zip(altered_layers, layers, strict=True)
         ]
-        changes = [
-            before_cut(model, chunk, own, run_model(method, model, other)[0])
-            for chunk, own, other in zip(chunks, states[method], altered, strict=True)
-        ]
-        kl, loss = np.hstack(changes)
+        kl, loss = [], []
+        for pair in zip(chunks, altered, strict=True):
+            log_p, log_q = (jax.nn.log_softmax(run(method, lm, ids)[0][0, :cut]) for ids in pair)
+            kl.append((jnp.exp(log_p) * (log_p - log_q)).sum(-1))
+            loss.append((log_p - log_q)[np.arange(cut), pair[0][1 : cut + 1]])
         print(
             f"{method:<10}{np.mean(l1):>13.4f}{max(l1):>10.4f}  "
-            f"{mean_and_error(kl):<20}{mean_and_error(loss)}",
+            f"{mean_and_error(np.hstack(kl)):<20}{mean_and_error(np.hstack(loss))}",
             flush=True,
         )
 
@@ -135,17 +116,12 @@ def main() -> None:
     if args.chunks < 2:
         parser.error("--chunks must be at least 2")
 
-    path = find_model(args.model)
-    chunks = read_chunks(args.text, Tokenizer(path), args.chunks)
-    model = load_model(path, jnp.float32)
-    layers = run_model("float32", model, chunks[0])[1]
+    lm = jaxq.lm.load(args.model, None, "float32")
+    chunks = read_chunks(args.text, lm, args.chunks)
+    layers = run("float32", lm, chunks[0])[1]
     show_layers(layers)
-    states = {
-        method: [run_model(method, model, chunk)[0] for chunk in chunks]
-        for method in ["float32", "bfloat16", *QUANTIZED]
-    }
-    show_kl(model, chunks, states)
-    show_dependence(model, chunks, states, layers)
+    show_kl(lm, chunks)
+    show_dependence(lm, chunks, layers)
 
 
 if __name__ == "__main__":

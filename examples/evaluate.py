@@ -1,112 +1,78 @@
-"""Measures perplexity, and KL divergence from the float model, with linear layers quantized."""
+"""Compares ways to quantize a model's layers, by perplexity and by KL from the float model."""
 
 import argparse
 import re
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
-from jax import Array
 
-import jaxq.nnx
-from checkpoint import DEFAULT_MODEL, find_model, load_model
-from llama import Llama
-from tokenizer import Tokenizer
+import jaxq.lm
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHUNK_TOKENS = 512
-SCORED = slice(256, 511)  # as llama.cpp: every scored position has half a chunk of context
 
 
-class Scheme(NamedTuple):
-    name: str
-    format: str
-    group_size: int | None
-    symmetric: bool
-    activations: str | None
-
-
-def parse_scheme(name: str) -> Scheme:
+def parse_scheme(name: str) -> tuple[str, dict[str, Any]]:
     if not (match := re.fullmatch(r"(\w+)(?:-g(\d+))?(-zeros)?(?::(\w+))?", name)):
         raise argparse.ArgumentTypeError(f"{name!r} is not FORMAT[-gSIZE][-zeros][:ACTIVATIONS]")
-    return Scheme(name, match[1], int(match[2]) if match[2] else None, not match[3], match[4])
+    groups = {"group_size": int(match[2]) if match[2] else None, "symmetric": not match[3]}
+    return name, {"format": match[1], "activations": match[4], **groups}
 
 
-def read_chunks(path: Path, tokenizer: Tokenizer, count: int, last: int = 0) -> np.ndarray:
-    """Returns the text's first `count` chunks and then its `last`, as rows of CHUNK_TOKENS."""
-    tokens = tokenizer.encode(path.read_text(encoding="utf-8"), add_special_tokens=False)
-    available = len(tokens) // CHUNK_TOKENS
-    if count + last > available:
+def read_chunks(path: Path, lm: jaxq.lm.LanguageModel, count: int, last: int = 0) -> np.ndarray:
+    """The text's first `count` chunks and then its `last`, as rows of tokens."""
+    tokens = lm.tokenizer.encode(path.read_text(encoding="utf-8-sig"), add_special_tokens=False)
+    size = min(CHUNK_TOKENS, lm.config.context)
+    if count + last > (available := len(tokens) // size):
         raise ValueError(f"{count + last} chunks are needed, but {path} holds {available}")
-    chunks = np.array(tokens[: available * CHUNK_TOKENS], np.int32).reshape(-1, CHUNK_TOKENS)
+    chunks = np.array(tokens[: available * size], np.int32).reshape(-1, size)
     chunks = np.concatenate([chunks[:count], chunks[available - last :]])
-    if opening := tokenizer.encode(""):  # models trained with a BOS token need it in each chunk
+    if opening := lm.tokenizer.encode(""):  # A model that was trained with a BOS token needs it.
         chunks[:, 0] = opening[0]
     return chunks
 
 
-def quantize_layers(model: Llama, scheme: Scheme, samples: np.ndarray | None = None) -> Llama:
-    """Calibrates on `samples`, [chunks, tokens], if there are any."""
-    return jaxq.nnx.quantize_model(
-        model,
-        scheme.format,
-        group_size=scheme.group_size,
-        symmetric=scheme.symmetric,
-        activations=scheme.activations,
-        rules=None if model.config.tied_head else {"lm_head": None},
-        embeddings=None,
-        calibration=None if samples is None else samples[:, None],
-    )
-
-
-def round_layers_to_q4_0(model: Llama) -> Llama:
-    """A float model whose linear layers hold the values of llama.cpp's Q4_0."""
-    import gguf
-
-    q4_0 = gguf.GGMLQuantizationType.Q4_0
-    rounded = nnx.clone(model)
-    for _, node in nnx.iter_graph(rounded.layers):
-        if isinstance(node, nnx.Linear):
-            blocks = gguf.quantize(np.asarray(node.kernel[...]).T, q4_0)
-            node.kernel = nnx.Param(jnp.asarray(gguf.dequantize(blocks, q4_0).T))
-    return rounded
+@jax.jit
+def log_probabilities(logits: jax.Array) -> jax.Array:
+    """Of a chunk's second half, as in llama.cpp, so that every token has some context."""
+    return jax.nn.log_softmax(logits[0, logits.shape[1] // 2 : -1])
 
 
 @jax.jit
-def scored_states(model: Llama, chunk: Array) -> Array:
-    return model.hidden_states(chunk[None])[0][0, SCORED]
-
-
-@jax.jit
-def loss_and_kl(model: Llama, chunk: Array, states: Array, float_states: Array) -> Array:
-    """Chunk means. The head is never quantized, so the float `model` decodes both states."""
-    log_q, log_p = (jax.nn.log_softmax(model.logits(x)) for x in (states, float_states))
-    loss = -jnp.take_along_axis(log_q, chunk[1:][SCORED, None], axis=1).mean()
+def loss_and_kl(chunk: jax.Array, log_q: jax.Array, log_p: jax.Array) -> jax.Array:
+    loss = -jnp.take_along_axis(log_q, chunk[-len(log_q) :, None], axis=1).mean()
     return jnp.stack([loss, (jnp.exp(log_p) * (log_p - log_q)).sum(-1).mean()])
 
 
+def round_to_q4_0(w: jax.Array) -> np.ndarray:
+    import gguf
+
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    return gguf.dequantize(gguf.quantize(np.asarray(w).mT, q4_0), q4_0).mT
+
+
 def candidates(
-    model: Llama, samples: np.ndarray, args: argparse.Namespace
-) -> Iterator[tuple[str, Llama]]:
-    yield "float32", model
-    for scheme in args.schemes:
-        yield scheme.name, quantize_layers(model, scheme)
+    lm: jaxq.lm.LanguageModel, samples: np.ndarray, args: argparse.Namespace
+) -> Iterator[tuple[str, jaxq.lm.LanguageModel]]:
+    """The embeddings and the head stay float."""
+    rules = {"lm_head.weight": None} if "lm_head.weight" in lm.params else None
+    for name, options in args.schemes:
+        layers = {"dtype": "float32", "rules": rules, "embeddings": None, **options}
+        yield name, jaxq.lm.load(args.model, **layers)
         if len(samples):
-            start, cpu_start = time.perf_counter(), time.process_time()
-            calibrated = quantize_layers(model, scheme, samples)
-            wall, cpu = time.perf_counter() - start, time.process_time() - cpu_start
-            print(f"calibration took {wall:.0f} s, and {cpu:.0f} s of CPU time", file=sys.stderr)
-            yield "  calibrated", calibrated
+            yield "  calibrated", jaxq.lm.load(args.model, calibration=samples[:, None], **layers)
     if args.q4_0:
-        yield "llama.cpp Q4_0", round_layers_to_q4_0(model)
+        matrices = [name for name in lm.params if re.search(r"_proj(\.weight)?$", name)]
+        rounded = {name: round_to_q4_0(lm.params[name]) for name in matrices}
+        yield "llama.cpp Q4_0", lm.with_params(lm.params | rounded)
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder")
@@ -126,32 +92,33 @@ def parse_arguments() -> argparse.Namespace:
         help="also score each scheme calibrated on this many chunks, the last of the text",
     )
     parser.add_argument("--q4-0", action="store_true", help="also score Q4_0 (needs gguf)")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     if args.chunks < 1 or args.calibrate < 0:
         parser.error("--chunks must be positive, and --calibrate must not be negative")
     return args
 
 
-def main(args: argparse.Namespace) -> None:
-    folder = find_model(args.model)
-    chunks = read_chunks(args.text, Tokenizer(folder), args.chunks, args.calibrate)
-    chunks, samples = np.split(chunks, [args.chunks])
-    model = load_model(folder, jnp.float32)
-    float_states = [scored_states(model, chunk) for chunk in chunks]
+def main(arguments: list[str] | None = None) -> None:
+    args = parse_arguments(arguments)
+    lm = jaxq.lm.load(args.model, None, "float32")
+    chunks, samples = np.split(
+        read_chunks(args.text, lm, args.chunks, args.calibrate), [args.chunks]
+    )
+    exact = [log_probabilities(lm.logits(chunk[None])) for chunk in chunks]
 
-    print(f"{'scheme':<22}{'perplexity':>11}{'mean KL':>10}{'std. error':>12}")
-    for name, candidate in candidates(model, samples, args):
-        scores = []
-        for chunk, reference in zip(chunks, float_states, strict=True):
-            states = reference if candidate is model else scored_states(candidate, chunk)
-            scores.append(loss_and_kl(model, chunk, states, reference))
-        loss, kl = np.transpose(scores)
+    def show(name: str, found: Any) -> None:
+        loss, kl = np.transpose(list(map(loss_and_kl, chunks, found, exact)))
         error = kl.std(ddof=1) / np.sqrt(len(kl)) if len(kl) > 1 else np.nan
         print(f"{name:<22}{np.exp(loss.mean()):>11.3f}{kl.mean():>10.4f}{error:>12.4f}", flush=True)
+
+    print(f"{'scheme':<22}{'perplexity':>11}{'mean KL':>10}{'std. error':>12}")
+    show("float32", exact)
+    for name, candidate in candidates(lm, samples, args):
+        show(name, (log_probabilities(candidate.logits(chunk[None])) for chunk in chunks))
 
 
 if __name__ == "__main__":
     try:
-        main(parse_arguments())
+        main()
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")

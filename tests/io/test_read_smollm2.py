@@ -7,23 +7,17 @@ JAXQ_SMOLLM2=DIR pytest tests/test_read_smollm2.py
 import os
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import jaxq
+import jaxq.lm
 from foreign import assert_decodes_as
 from jaxq.io import open_source
 
 if "JAXQ_SMOLLM2" not in os.environ:
     pytest.skip("JAXQ_SMOLLM2 is not set", allow_module_level=True)
 
-
-from checkpoint import DEFAULT_MODEL, find_model, load_model
-from decoding import Sampling, decode, prefill
-from tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*rounded to int8")
 
@@ -32,10 +26,7 @@ PROMPT = "The capital of France is"
 
 
 def continuation(path):
-    tokenizer, sampling, key = Tokenizer(path), Sampling(8), jax.random.key(0)
-    model, prompt = load_model(path, jnp.float32), jnp.array([tokenizer.encode(PROMPT)])
-    generation = decode(model, prefill(model, prompt, sampling, key), sampling, key)
-    return tokenizer.decode(generation.tokens[0].tolist())
+    return jaxq.lm.load(path, dtype="float32").generate(PROMPT, 8)
 
 
 @pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_0", "Q8_0"])
@@ -65,7 +56,9 @@ def test_generates_what_llama_cpp_or_transformers_does(name):
 
 
 def test_gguf_tokenizer_equals_the_original():
-    ours, theirs = Tokenizer(FOLDER / "Q4_0.gguf"), Tokenizer(find_model(DEFAULT_MODEL))
+    names = FOLDER / "Q4_0.gguf", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ours, theirs = (jaxq.lm.load(name, None).tokenizer for name in names)
     text = Path(__file__).read_text() + " 12345 naïve 日本語 🙂\r\n"
-    assert ours.encode_chat(text) == theirs.encode_chat(text)
+    messages = [{"role": "user", "content": text}]
+    assert ours.encode_chat(messages) == theirs.encode_chat(messages)
     assert set(theirs.stop_tokens) <= set(ours.stop_tokens)

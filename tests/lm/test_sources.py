@@ -174,5 +174,5 @@ def test_too_little_memory(monkeypatch):
         jaxq.lm.load(MODELS / "mistral")
     with pytest.raises(MemoryError, match="a cache of 1 x 256 tokens"):
         model.generate([1])
-    with pytest.raises(MemoryError, match="ran out; c$"), memory.needing_memory(0, None, "w", "c"):
+    with pytest.raises(MemoryError, match=r"ran out; c$"), memory.needing_memory(0, None, "w", "c"):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nand many more lines")

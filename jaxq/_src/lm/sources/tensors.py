@@ -91,7 +91,9 @@ def find_tensors(source: Source, config: Config) -> Found:
             which = f" for each of {len(wanted)} experts" if is_split else ""
             raise BadFileError(source.path, f"it has no tensor {slot.name}{which}")
         shape = slot.shape[1:] if is_split else slot.shape
-        oriented = [_oriented(parts[i], slot, config, is_gguf) for i in wanted]
+        oriented = [
+            _oriented(parts[i], slot, config, "GGUF" if is_gguf else source.layout) for i in wanted
+        ]
         for name, entry in oriented:
             _check(source, name, entry, shape[::-1] if slot.kind == Kind.TABLE else shape)
         found.append((slot, oriented))
@@ -106,7 +108,7 @@ def is_stored_transposed(config: Config, slot: Slot) -> bool:
     """Whether a float weight's last two axes are swapped in a file of jaxq's, from its slot's."""
     if slot.kind == Kind.EXPERTS:
         return not config.architecture.has_gpt_oss_experts
-    return slot.kind in (Kind.TABLE, Kind.BIAS) and len(slot.shape) == 2
+    return slot.kind == Kind.TABLE
 
 
 def read(stored: Stored) -> Any:
@@ -131,18 +133,17 @@ def _from_gguf(config: Config, name: str) -> str:
     return layout.name_of(config, int(match[1]), role + ("_bias" if match[3] == "bias" else ""))
 
 
-def _oriented(stored: Stored, slot: Slot, config: Config, is_gguf: bool) -> Stored:
-    """Undoes what the file's writer did to the tensor."""
-    entry, architecture = stored.entry, config.architecture
+def _oriented(stored: Stored, slot: Slot, config: Config, kind: str) -> Stored:
+    """Undoes what the writer of that kind of file did to the tensor."""
+    entry, architecture, is_gguf = stored.entry, config.architecture, kind == "GGUF"
 
     def then(change: Callable[[Any], Any], shape: tuple[int, ...] = entry.shape) -> Stored:
         changed = dataclasses.replace(entry, shape=shape, load=lambda: change(read(stored)))
         return Stored(stored.name, changed)
 
-    is_swapped = slot.kind == Kind.BIAS and len(entry.shape) == 2
-    if slot.kind == Kind.EXPERTS and len(entry.shape) == 3 and not is_gguf:
-        is_swapped = is_stored_transposed(config, slot) or stored.name.endswith(".weight")
-    if is_swapped and entry.format is None:
+    # The readers leave a float stack as it is stored, except in the layouts of GGUF and MLX.
+    is_as_stored = len(entry.shape) == 3 and not (entry.format or is_gguf or kind == "MLX")
+    if is_as_stored and (is_stored_transposed(config, slot) or stored.name.endswith(".weight")):
         return then(lambda tensor: tensor.mT, (*entry.shape[:-2], *entry.shape[:-3:-1]))
     if is_gguf and architecture.permutes_gguf_heads and slot.role in ("q", "k", "q_bias", "k_bias"):
         # llama.cpp rotates neighbouring channels of a head, where we rotate its two halves.

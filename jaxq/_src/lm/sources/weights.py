@@ -137,7 +137,7 @@ def _read_ahead(
 def _read_part(part: Stored, slot: Slot, scheme: Scheme | None, dtype: np.dtype) -> Any:
     tensor = read(part)
     if isinstance(tensor, QArray) and slot.kind not in _PACKABLE:
-        tensor = np.asarray(dequantize(tensor)).T  # Experts' biases, taken for a matrix.
+        tensor = np.asarray(dequantize(tensor))  # Experts' biases, which a rule had packed.
     if isinstance(tensor, QArray):
         return tensor
     if scheme is None:
