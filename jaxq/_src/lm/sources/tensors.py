@@ -142,7 +142,8 @@ def _oriented(stored: Stored, slot: Slot, config: Config, kind: str) -> Stored:
         return Stored(stored.name, changed)
 
     # The readers leave a float stack as it is stored, except in the layouts of GGUF and MLX.
-    is_as_stored = len(entry.shape) == 3 and not (entry.format or is_gguf or kind == "MLX")
+    is_upright = entry.format or is_gguf or (kind == "MLX" and ".switch_" in stored.name)
+    is_as_stored = len(entry.shape) == 3 and not is_upright
     if is_as_stored and (is_stored_transposed(config, slot) or stored.name.endswith(".weight")):
         return then(lambda tensor: tensor.mT, (*entry.shape[:-2], *entry.shape[:-3:-1]))
     if is_gguf and architecture.permutes_gguf_heads and slot.role in ("q", "k", "q_bias", "k_bias"):
