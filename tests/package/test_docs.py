@@ -54,7 +54,7 @@ def test_a_page_runs_without_errors_or_warnings(page, tmp_path, monkeypatch):
 
 def test_the_readme_quantizes_a_model():
     names = run(ROOT / "README.md")
-    expected = np.asarray(names["model"](names["x"]))
+    expected = np.asarray(names["model"]({"w": names["w"]}, names["x"]))
     assert np.linalg.norm(np.asarray(names["y"]) - expected) < 0.15 * np.linalg.norm(expected)
 
 
