@@ -2,42 +2,34 @@
 #pragma once
 
 #include "cuda/encoders.cuh"
-#include "cuda/ptx/memory.cuh"
+#include "cuda/levels.cuh"
 
 namespace jaxq::cuda {
 
-// A matrix's table of levels, rounded to T and kept in registers. Empty if the decoder has none.
-template <class Decoder, class T>
-struct Levels {
-  ByteTable low, high;
+// A 16-bit float for each of a lane's two channels.
+template <class T>
+struct PerChannel {
+  Pair<T> pair;
 
-  Levels() = default;
-  __device__ explicit Levels(const float* table) {
-    if constexpr (Decoder::kHasTable) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float4 four = __ldg(reinterpret_cast<const float4*>(table) + i);
-        const auto first = bit_cast<uint32_t>(narrow<T>({four.x, four.y}));
-        const auto second = bit_cast<uint32_t>(narrow<T>({four.z, four.w}));
-        low.words[i] = permute(first, second, 0x6420);
-        high.words[i] = permute(first, second, 0x7531);
-      }
-    }
+  // For register i of a fragment: its channel's, twice.
+  __device__ Pair<T> for_register(int i) const {
+    return i % 2 ? Pair<T>(pair.y, pair.y) : Pair<T>(pair.x, pair.x);
   }
 };
 
-// Two of a word's codes as 16-bit floats.
 template <class Decoder, class T>
-__device__ __forceinline__ uint32_t decode_pair(uint32_t word, int pair,
-                                                const Levels<Decoder, T>& levels) {
-  constexpr bool kHalf = std::is_same_v<T, half>;
-  if constexpr (Decoder::kHasTable) {
-    return Decoder::look_up_pair(word, pair, levels.low, levels.high);
-  } else if constexpr (Decoder::kScaleBytes == 1) {
-    return kHalf ? Decoder::short_f16_pair(word, pair) : Decoder::short_bf16_pair(word, pair);
+__device__ __forceinline__ AffinePair affine_pair(uint32_t word, int pair) {
+  return std::is_same_v<T, half> ? Decoder::f16_pair(word, pair) : Decoder::bf16_pair(word, pair);
+}
+
+// Two of a word's codes as 16-bit floats, for a decoder without a table.
+template <class Decoder, class T>
+__device__ __forceinline__ uint32_t decode_pair(uint32_t word, int pair) {
+  if constexpr (Decoder::kScaleBytes == 1) {
+    return std::is_same_v<T, half> ? Decoder::short_f16_pair(word, pair)
+                                   : Decoder::short_bf16_pair(word, pair);
   } else {
-    const AffinePair affine =
-        kHalf ? Decoder::f16_pair(word, pair) : Decoder::bf16_pair(word, pair);
+    const AffinePair affine = affine_pair<Decoder, T>(word, pair);
     return bit_cast<uint32_t>(__hfma2(bit_cast<Pair<T>>(affine.bits),
                                       bit_cast<Pair<T>>(affine.factor),
                                       bit_cast<Pair<T>>(affine.addend)));
@@ -54,7 +46,7 @@ struct SharedTile {
 };
 
 // A lane's share of the codes of one row of tiles, over kInputs inputs.
-template <class Decoder, class Encoder, int kInputs>
+template <class Decoder, class Encoder, int kInputs, class Table = LevelsInShared>
 class Codes {
   using Element = typename Encoder::Element;
   static constexpr int kTiles = kInputs / Decoder::kTileK;
@@ -63,7 +55,6 @@ class Codes {
   static_assert(kInputs % Decoder::kTileK == 0, "codes are loaded in whole tiles");
 
  public:
-  using Table = Levels<Decoder, Element>;
   static constexpr int kTileBytes = 4 * Decoder::kTileWords;
 
   // Whether the 16-bit fragments are finished once the codes are loaded, and only handed out later.
@@ -79,14 +70,16 @@ class Codes {
   static constexpr int kOffset = std::is_same_v<Element, int8_t> ? Decoder::kFieldOffset : 0;
 
   // From shared memory, where successive K tiles lie `stride` bytes apart.
-  __device__ Codes(uint32_t first_tile, int stride, const Table& levels) : levels_(levels) {
+  __device__ Codes(uint32_t first_tile, int stride, const Table& levels,
+                   int lane = threadIdx.x % 32)
+      : levels_(levels) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const SharedTile source{first_tile + tile * stride};
       if constexpr (kReadsPairs) {
-        Decoder::read_pairs(words_ + tile * kTileWords, source, threadIdx.x % 32);
+        Decoder::read_pairs(words_ + tile * kTileWords, source, lane);
       } else {
-        Decoder::read_lane(words_ + tile * kTileWords, source, threadIdx.x % 32);
+        Decoder::read_lane(words_ + tile * kTileWords, source, lane);
       }
     }
   }
@@ -107,8 +100,32 @@ class Codes {
         a[i] = Decoder::s8_quad(word, part);
       } else if constexpr (std::is_same_v<Element, e4m3>) {
         a[i] = Decoder::e4m3_quad(word, part);
+      } else if constexpr (Decoder::kHasTable) {
+        a[i] = levels_.pair(word, part);
       } else {
-        a[i] = decode_pair(word, part, levels_);
+        a[i] = decode_pair<Decoder, Element>(word, part);
+      }
+    }
+  }
+
+  // The same, less `whole`, which is an integer in the range of the codes. That is exact. It is
+  // also free where the decoder's addend is a constant, with room for the difference.
+  __device__ void fragment_less(uint32_t (&a)[4], int step, PerChannel<Element> whole) const {
+    using P = Pair<Element>;
+    if constexpr (Decoder::kCodeBits == 8) {
+      fragment(a, step);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        a[i] = bit_cast<uint32_t>(__hsub2(bit_cast<P>(a[i]), whole.for_register(i)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int index = 2 * step + i / 2;
+        const AffinePair affine = affine_pair<Decoder, Element>(
+            words_[index / Decoder::kPairs * 2 + i % 2], index % Decoder::kPairs);
+        const PerChannel<Element> addend{__hsub2(bit_cast<P>(affine.addend), whole.pair)};
+        a[i] = bit_cast<uint32_t>(
+            __hfma2(bit_cast<P>(affine.bits), bit_cast<P>(affine.factor), addend.for_register(i)));
       }
     }
   }

@@ -1,4 +1,4 @@
-// Turns 16-bit fragments of codes into weights, so that the tensor cores can sum across groups.
+// Makes 16-bit fragments of weights, so that the tensor cores can sum across groups.
 //
 // A dequantizer holds one group's scales and zeros for this lane's two channels. It is made from
 // their addresses in shared memory.
@@ -8,71 +8,87 @@
 
 namespace jaxq::cuda {
 
-// For register i of a fragment: its channel's half of `channels`, twice.
-template <class Pair>
-__device__ __forceinline__ Pair for_register(int i, Pair channels) {
-  return i % 2 ? Pair(channels.y, channels.y) : Pair(channels.x, channels.x);
-}
-
-template <class Pair>
-__device__ __forceinline__ void scale_fragment(uint32_t (&a)[4], Pair scales) {
+template <class T, class AnyCodes>
+__device__ __forceinline__ void scaled_fragment(uint32_t (&a)[4], const AnyCodes& codes, int step,
+                                                PerChannel<T> scales) {
+  codes.fragment(a, step);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    a[i] = bit_cast<uint32_t>(__hmul2(bit_cast<Pair>(a[i]), for_register(i, scales)));
+    a[i] = bit_cast<uint32_t>(__hmul2(bit_cast<Pair<T>>(a[i]), scales.for_register(i)));
   }
 }
 
 struct Unscaled {
+  static constexpr bool kOftenInLargeGroups = false;
+
   Unscaled() = default;
   __device__ Unscaled(const Weights&, uint32_t, uint32_t) {}
-  __device__ void apply(uint32_t (&)[4]) const {}
+
+  template <class AnyCodes>
+  __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
+    codes.fragment(a, step);
+  }
 };
 
 template <class Decoder, class T, bool kMayLackScales>
 class Scaled {
  public:
+  static constexpr bool kOftenInLargeGroups = true;
+
   Scaled() = default;
   __device__ Scaled(const Weights& w, uint32_t scales, uint32_t)
-      : scales_(narrow<T>(kMayLackScales ? load_scales_if_any<Decoder, T>(w, scales)
-                                         : load_scales<Decoder, T>(scales))) {}
+      : scales_{narrow<T>(kMayLackScales ? load_scales_if_any<Decoder, T>(w, scales)
+                                         : load_scales<Decoder, T>(scales))} {}
 
-  __device__ void apply(uint32_t (&a)[4]) const { scale_fragment(a, scales_); }
+  template <class AnyCodes>
+  __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
+    scaled_fragment(a, codes, step, scales_);
+  }
 
  private:
-  Pair<T> scales_;
+  PerChannel<T> scales_;
 };
 
-template <class Decoder, class T>
+template <class Decoder, class T, bool kMayLackScales>
 class ScaledWithZeros {
  public:
+  static constexpr bool kOftenInLargeGroups = std::is_same_v<Decoder, Int4>;
+
   ScaledWithZeros() = default;
 
   // The whole part of a zero comes off exactly, so nothing cancels after a rounding.
   __device__ ScaledWithZeros(const Weights& w, uint32_t scales, uint32_t zeros) {
-    const float2 scale = load_scales_if_any<Decoder, T>(w, scales);
+    constexpr float kLargest = 1 << (Decoder::kCodeBits - 1);
+    auto nearest = [](float zero) { return rintf(fminf(fmaxf(zero, -kLargest), kLargest)); };
+    const float2 scale = kMayLackScales ? load_scales_if_any<Decoder, T>(w, scales)
+                                        : load_scales<Decoder, T>(scales);
     const float2 zero = unpack_halves(ptx::load_word(zeros));
-    scales_ = narrow<T>(scale);
-    whole_ = narrow<T>({rintf(zero.x), rintf(zero.y)});
-    part_ = narrow<T>(
-        {(__low2float(whole_) - zero.x) * scale.x, (__high2float(whole_) - zero.y) * scale.y});
+    const float2 whole{nearest(zero.x), nearest(zero.y)};
+    scales_.pair = narrow<T>(scale);
+    whole_.pair = narrow<T>(whole);
+    part_.pair = narrow<T>({(whole.x - zero.x) * scale.x, (whole.y - zero.y) * scale.y});
   }
 
-  __device__ void apply(uint32_t (&a)[4]) const {
+  template <class AnyCodes>
+  __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
+    codes.fragment_less(a, step, whole_);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Pair<T> codes = __hsub2(bit_cast<Pair<T>>(a[i]), for_register(i, whole_));
-      a[i] = bit_cast<uint32_t>(__hfma2(codes, for_register(i, scales_), for_register(i, part_)));
+      a[i] = bit_cast<uint32_t>(
+          __hfma2(bit_cast<Pair<T>>(a[i]), scales_.for_register(i), part_.for_register(i)));
     }
   }
 
  private:
-  Pair<T> scales_, whole_, part_;
+  PerChannel<T> scales_, whole_, part_;
 };
 
 // For e2m1. The scales also make up for the shortfall of its fragments, and no product is rounded.
 template <class Decoder, class T>
 class ScaledByBytes {
  public:
+  static constexpr bool kOftenInLargeGroups = false;
+
   ScaledByBytes() = default;
 
   // Moved to its place in a bfloat16, an e8m0 is its value, and an e4m3 is 2^120 times too small.
@@ -87,16 +103,19 @@ class ScaledByBytes {
         kHeadroom<Decoder, T> * (kHalf ? Decoder::kF16Shortfall : Decoder::kBF16Shortfall);
     const Wide factors = __hmul2(values, narrow<bf16>({kFactor, kFactor}));
     if constexpr (kHalf) {
-      scales_ = narrow<half>(__bfloat1622float2(factors));
+      scales_.pair = narrow<half>(__bfloat1622float2(factors));
     } else {
-      scales_ = factors;
+      scales_.pair = factors;
     }
   }
 
-  __device__ void apply(uint32_t (&a)[4]) const { scale_fragment(a, scales_); }
+  template <class AnyCodes>
+  __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
+    scaled_fragment(a, codes, step, scales_);
+  }
 
  private:
-  Pair<T> scales_;
+  PerChannel<T> scales_;
 };
 
 // Calls body(Tag<Dequantizer>{}) with the one that the weights need, so that the loop inside has no
@@ -110,7 +129,7 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
     body(Tag<ScaledByBytes<Decoder, T>>{});
   } else {
     if constexpr (Decoder::kHasZeros) {
-      if (w.zeros) return body(Tag<ScaledWithZeros<Decoder, T>>{});
+      if (w.zeros) return body(Tag<ScaledWithZeros<Decoder, T, true>>{});
     }
     if constexpr (kAlwaysScaled || !Decoder::kOftenPerChannel) {
       body(Tag<Scaled<Decoder, T, true>>{});
@@ -122,23 +141,34 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
   }
 }
 
-// A dequantizer for each of kSteps mmas of 16 inputs. make(step) loads one, which is done only as
-// often as groups of that size can begin.
-template <class Dequantizer, int kSteps, class Make>
-__device__ __forceinline__ void load_dequantizers(Dequantizer (&of_step)[kSteps], const Weights& w,
-                                                  Make make) {
-  auto load = [&](int first, int stride, int shared_by) {
+// The dequantizers of kSpans spans, where make(span) loads one. The four lanes of a quad have the
+// same channels, so each loads every fourth span's, and they pass them round.
+template <class Dequantizer, int kSpans>
+class SpanDequantizers {
+  static constexpr bool kShared = kSpans > 1 && !std::is_empty_v<Dequantizer>;
+
+ public:
+  template <class Make>
+  __device__ SpanDequantizers(Make make, int lane) {
 #pragma unroll
-    for (int step = first; step < kSteps; step += stride) {
-      of_step[step] = make(step);
+    for (int i = 0; i < ceil_div(kSpans, 4); ++i) own_[i] = make(4 * i + (lane & (kSpans - 1) & 3));
+  }
+
+  // For a whole warp.
+  __device__ Dequantizer operator[](int span) const {
+    Dequantizer dequantizer = own_[span / 4];
+    if constexpr (kShared) {
+      uint32_t words[sizeof(Dequantizer) / 4];
+      memcpy(words, &dequantizer, sizeof(words));
 #pragma unroll
-      for (int i = 1; i < shared_by; ++i) of_step[step + i] = of_step[step];
+      for (uint32_t& word : words) word = __shfl_sync(~0u, word, span % 4, 4);
+      memcpy(&dequantizer, words, sizeof(words));
     }
-  };
-  load(0, kSteps, kSteps);
-  if ((16 * kSteps - 1) >> w.group_shift == 0) return;
-  load(2, 2, 2);
-  if (16 >> w.group_shift != 0) load(1, 2, 1);
-}
+    return dequantizer;
+  }
+
+ private:
+  Dequantizer own_[ceil_div(kSpans, 4)];
+};
 
 }  // namespace jaxq::cuda

@@ -33,6 +33,8 @@ constexpr int encoded_bits(Encoding encoding) {
   }
 }
 
+constexpr int kSharedLevelsBytes = 256 * 32 * 4;  // Of a LevelsInShared.
+
 // How many inputs are summed before the sum is scaled and added to a float32 total.
 enum class Span {
   kAll,     // None are: the tensor cores sum all of K.

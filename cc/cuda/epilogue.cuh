@@ -5,9 +5,9 @@
 
 namespace jaxq::cuda {
 
-// One channel's. Kernels make it before their main loop, so that its loads are long done by the
+// One channel's. Kernels make it well before they end, so that its loads are long done by the
 // time that they are needed.
-class Epilogue {
+class alignas(8) Epilogue {
  public:
   enum ChannelScale { kToApply, kInTheSum };
 
@@ -22,11 +22,14 @@ class Epilogue {
     if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, at);
   }
 
-  // `factor` is a power of two that the sum still lacks. No steps are fused, so that a bias that is
-  // added after the kernel gives the same bits.
+  // `factor` is a power of two that the sum still lacks. The product is rounded before the bias is
+  // added, so that a bias that is added after the kernel gives the same bits.
   __device__ float result(const Matmul& matmul, float sum, float factor, float token_scale) const {
-    const float product = __fmul_rn(__fmul_rn(sum, scale_ * factor), token_scale);
-    return __fadd_rn(product, to_float(bias_bits_, matmul.bias_dtype));
+    // Most of a huge scale comes last, since the token's may be what keeps the result in range.
+    const bool huge = fabsf(scale_) > 0x1p64f;
+    const float first = scale_ * (huge ? 0x1p-56f : 1) * factor;
+    return fmaf(__fmul_rn(__fmul_rn(sum, first), token_scale), huge ? 0x1p56f : 1,
+                to_float(bias_bits_, matmul.bias_dtype));
   }
 
   __device__ void write(const Matmul& matmul, int64_t out_index, float sum, float factor = 1,
@@ -39,22 +42,65 @@ class Epilogue {
   uint32_t bias_bits_ = 0;
 };
 
-// Both SiLU and GELU's tanh form are x times a sigmoid.
-__device__ __forceinline__ float activate(Gate gate, float x) {
-  if (gate == Gate::kGelu) return 0.5f * x * erfcf(-0.70710678f * x);
-  const float logit = gate == Gate::kSilu ? x : x * fmaf(0.07135481f, x * x, 1.59576912f);
-  return __fdividef(x, 1 + __expf(-logit));
-}
-
-// Ends a fused call, given the results of a part and, if there is a gate, of the second part.
-__device__ __forceinline__ void write_fused(const FusedMatmul& fused, const Matmul& part,
-                                            int64_t out_index, float first, float second) {
-  float y = fused.gate == Gate::kNone ? first : activate(fused.gate, first) * second;
-  if (fused.residual) {
-    y += to_float(load_bits(fused.residual, fused.residual_dtype, out_index), fused.residual_dtype);
+// Four neighbouring results of a token, and what a fused call does to them. Made early, it has the
+// residual on its way.
+class FourOutputs {
+ public:
+  // `fused` may be null.
+  __device__ FourOutputs(const Operands& operands, const FusedMatmul* fused, int token, int channel)
+      : matmul_(operands.matmul),
+        fused_(fused),
+        index_(operands.out_index(token, channel)),
+        count_(operands.weights.n - channel),
+        whole_(operands.weights.n % 4 == 0 && uintptr_t(matmul_.out) % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (!has_residual() || i >= count_) break;
+      residuals_[i] = load_bits(fused->residual, fused->residual_dtype, index_ + i);
+    }
   }
-  store_float(part.out, part.out_dtype, out_index, y);
-}
+
+  // `seconds` are the results of a gate's second part.
+  __device__ void write(float (&results)[4], const float (&seconds)[4]) const {
+    auto each = [&](auto change) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) results[i] = change(results[i], i);
+    };
+    const Gate gate = fused_ ? fused_->gate : Gate::kNone;
+    if (gate == Gate::kGelu) {
+      each([&](float x, int i) { return 0.5f * x * erfcf(-0.70710678f * x) * seconds[i]; });
+    } else if (gate != Gate::kNone) {
+      // Both SiLU and GELU's tanh form are x times a sigmoid.
+      each([&](float x, int i) {
+        const float slope = gate == Gate::kSilu ? 1 : fmaf(0.07135481f, x * x, 1.59576912f);
+        return __fdividef(x, 1 + __expf(-slope * x)) * seconds[i];
+      });
+    }
+    if (has_residual()) {
+      each([&](float x, int i) {
+        return __fadd_rn(x, to_float(residuals_[i], fused_->residual_dtype));
+      });
+    }
+
+    if (whole_ && count_ > 0) {
+      return store_floats(matmul_.out, matmul_.out_dtype, index_, bit_cast<float4>(results));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i < count_) store_float(matmul_.out, matmul_.out_dtype, index_ + i, results[i]);
+    }
+  }
+
+ private:
+  __device__ bool has_residual() const { return fused_ && fused_->residual; }
+
+  const Matmul& matmul_;
+  const FusedMatmul* fused_;
+  int64_t index_;
+  int count_;  // Of the channels that exist, from the first on.
+  bool whole_;
+  uint32_t residuals_[4] = {};
+};
 
 // The result of a batch without a product, written by `threads` threads.
 __device__ __forceinline__ void write_zeros(const Operands& operands, int first_channel,

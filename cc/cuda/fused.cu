@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kThreads)
   const int token = blockIdx.y;
   if (blockIdx.x == 0) {
     if (threadIdx.x >= 32) return;
-    const float scale = x.token_scale(token);
+    const float scale = x.token_scale<16>(token);
     if (threadIdx.x == 0) staged.token_scales[token] = scale;
     return;
   }

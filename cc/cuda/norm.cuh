@@ -29,9 +29,9 @@ class NormedInputs {
     for (int i = 0; i < 8; ++i) values[i] *= gains[i] + norm_.gain_offset;
   }
 
-  // For a whole warp.
+  // For a whole warp, with kAtOnce loads in flight.
+  template <int kAtOnce>
   __device__ float token_scale(int row) const {
-    constexpr int kAtOnce = 8;
     float sum = 0;
 #pragma unroll 1
     for (int first = threadIdx.x % 32 * 8; first < k_; first += 256 * kAtOnce) {

@@ -41,6 +41,12 @@ struct Operands {
     return reinterpret_cast<const char*>(weights.zeros + group_index(k, row));
   }
 
+  // Bytes from one group's scales or zeros to the next one's.
+  template <class Decoder>
+  __device__ uint32_t group_pitch() const {
+    return weights.n_tiles * uint32_t{kTileN * Decoder::kScaleBytes};
+  }
+
   __device__ const float* levels() const { return weights.levels_of(batch.matrix); }
 
   // In the channel scales and the bias.

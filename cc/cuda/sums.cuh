@@ -28,7 +28,8 @@ struct Sums {
   __device__ Sum span_sum(int tile, int i, int row = 0) const { return Sum(at(row, tile, i)); }
 
   // Adds kSteps products. fragment(a, row, step) gives A, and tokens(tile) the shared address of
-  // token `lane % 8` of a tile, at the first step. A second mma adds any `addend` fragment to A.
+  // token `lane % 8` of a tile, plus lane / 8 * 16 bytes. A second mma adds any `addend` fragment
+  // to A.
   template <int kSteps, class Fragment, class Tokens>
   __device__ void add(Fragment fragment, Tokens tokens, int plane_bytes,
                       const uint32_t* addend = nullptr) {
@@ -42,8 +43,7 @@ struct Sums {
       for (int i = 0; i < Encoder::kPlanes * kTiles; ++i) {
         const int plane = i / kTiles, tile = i % kTiles;
         uint32_t b[2 * kAtOnce];
-        ptx::load_matrices(b, tokens(tile) + plane * plane_bytes + 32 * step +
-                                  threadIdx.x / 8 % (2 * kAtOnce) * 16);
+        ptx::load_matrices(b, tokens(tile) + plane * plane_bytes + 32 * step);
 #pragma unroll
         for (int j = 0; j < kRows * kAtOnce; ++j) {
           const uint32_t b0 = b[j % kAtOnce * 2], b1 = b[j % kAtOnce * 2 + 1];

@@ -8,6 +8,8 @@ namespace {
 using cuda::cached::CacheFormat;
 using cuda::cached::Problem;
 
+constexpr int64_t kMaxGrid = 65535, kMaxRows = kMaxGrid * cuda::cached::kLargeTileRows;
+
 // bfloat16 and fp8 are stored as their bits, since XLA on a CPU cannot update them in place.
 CacheFormat cache_format(ffi::DataType dtype) {
   switch (dtype) {
@@ -86,12 +88,15 @@ Problem cached_attention_of(const Call& call, const cuda::Device& device) {
           "q's heads must be a multiple of the cache's");
   require(0 < q[3] && q[3] <= cuda::cached::kLargestHead && q[3] % 16 == 0,
           "the head dimension must be a multiple of 16, up to 256");
-  require(double(q[0]) * q[1] * q[2] <= kMaxExtent && cache[2] <= kMaxExtent,
-          "there are too many tokens");
+  const double rows = double(q[1]) * (q[2] / cache[1]);
+  require(q[0] * rows * cache[1] <= kMaxExtent && rows <= kMaxRows && rows * q[2] <= kMaxExtent &&
+              cache[1] <= kMaxGrid && cache[2] <= kMaxExtent,
+          "there are too many tokens or heads");
 
   Problem p{};
   p.batch = q[0], p.tokens = q[1], p.head_dim = q[3];
   p.kv_heads = cache[1], p.group_heads = q[2] / cache[1], p.capacity = cache[2];
+  p.group_inverse = (1u << 31) / p.group_heads + 1;
   p.dtype = float_dtype(operand(call, 0), "q");
   auto floats = [&](const ffi::AnyBuffer& buffer, const char* name, int64_t heads) {
     return aligned(

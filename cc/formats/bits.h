@@ -29,6 +29,7 @@ JAXQ_INLINE Word blend(uint32_t mask, Word inside, Word outside) {
 }
 
 // Byte i of the result is the byte of (high, low) that nibble i of `selector`, 0 to 7, names.
+// With 8 added to the nibble, it is eight copies of that byte's sign.
 JAXQ_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
 #ifdef __CUDA_ARCH__
   // __byte_perm would spend another instruction on masking the selector.
@@ -37,7 +38,8 @@ JAXQ_INLINE uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
 #else
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) {
-    result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    const uint32_t byte = (uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xff;
+    result |= (selector >> 4 * i & 8 ? byte / 128 * 0xff : byte) << 8 * i;
   }
   return result;
 #endif

@@ -29,9 +29,10 @@ struct Fp8 : BitFields<8, 64> {
   }
 
  private:
+  // Each code is sign-extended to 16 bits, so that a copy of its sign is shifted to the top.
   JAXQ_INLINE static uint32_t spread(uint32_t word, int pair, int extra_exponent_bits) {
-    const uint32_t codes = word << (8 - shift(pair));
-    return mask_and_flip(codes, kSigns, (codes & 0x7f007f00) >> extra_exponent_bits);
+    const uint32_t codes = permute(word, 0, pair ? 0xb391 : 0xa280) << (8 - extra_exponent_bits);
+    return codes & (kSigns | 0x7f007f00 >> extra_exponent_bits);
   }
 };
 

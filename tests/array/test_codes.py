@@ -146,10 +146,10 @@ def test_an_empty_stack(rng, scheme):
     assert jaxq.dequantize(qw, BF16).shape == jaxq.to_codes(qw)[0].shape == (0, 70, 20)
 
 
-def test_a_group_size_in_doubt_is_not_guessed(rng):
+def test_a_group_size_in_doubt_is_not_guessed_silently(rng):
     weights = random_weights(rng, (192, 16), Scheme("int4", 128))
     arguments = weights.codes, weights.scales, "int4"
-    with pytest.raises(ValueError, match=r"equal groups of 96.* Pass group_size=128"):
+    with pytest.warns(UserWarning, match=r"equal groups of 96.* Pass group_size=128"):
         jaxq.from_codes(*arguments)
     with pytest.raises(ValueError, match=r"group_size must be 16, .* got 96"):
         jaxq.from_codes(*arguments, group_size=96)

@@ -1,69 +1,84 @@
 // One block of attention over a cache.
 //
-// The keys that a tile sees are cut into parts, by their number alone. Blocks along the grid's y
-// take turns at the parts, and leave a record of each in the workspace. The last of them to finish
+// The keys that a tile sees are cut into parts, by their number alone. Each of the tile's blocks
+// takes a run of parts, and leaves a record of each in the workspace. The last block to finish
 // merges those in order, so no result depends on how many blocks there are.
 #pragma once
 
+#include "cuda/cached/slabs.cuh"
 #include "cuda/cached/warp.cuh"
 
 namespace jaxq::cuda::cached {
 
 struct Params {
   Problem problem;
-  int depth;  // Stages in the ring.
+  Geometry geometry;
 };
 
+// The grid is [batch][heads of keys][tiles and their splits].
 template <class Element, int kDim, int kTileRows>
 class Block {
   JAXQ_INLINE static constexpr Layout layout() { return {kDim, Element::kBytes, kTileRows}; }
-  static constexpr int kStageKeys = layout().stage_keys();
+  using TeamSlabs = Slabs<Element, kDim, kTileRows>;
+  static constexpr int kThreads = layout().threads(), kRoundKeys = TeamSlabs::kRoundKeys;
 
  public:
   // Later tiles see more keys, so they start first.
   __device__ Block(const Params& params, char* shared)
       : problem_(params.problem),
-        depth_(params.depth),
+        geometry_(params.geometry),
         shared_(shared),
-        head_(problem_, blockIdx.x / problem_.plan.tiles),
-        tile_(problem_.plan.tiles - 1 - blockIdx.x % problem_.plan.tiles),
+        head_(problem_, blockIdx.x, blockIdx.y),
+        split_(blockIdx.z & ((1 << geometry_.log_splits) - 1)),
+        tile_(kTileRows == kWarpRows
+                  ? 0
+                  : problem_.plan.tiles - 1 - (blockIdx.z >> geometry_.log_splits)),
         first_row_(tile_ * kTileRows),
         rows_(min(head_.new_tokens * problem_.group_heads - first_row_, kTileRows)) {}
 
   __device__ void run() const {
-    // A length is updated in place, by the last block to have read it.
-    const bool overflows = __syncthreads_or(head_.overflows());
-    const unsigned readers = problem_.kv_heads * problem_.plan.tiles * gridDim.y;
-    unsigned arrival = readers;
-    if (threadIdx.x == kThreads - 1) {
-      arrival = atomicInc(counter(head_.index - head_.kv_head, 0), readers - 1);
+    const bool overflows = head_.overflows();
+    if (overflows || rows_ <= 0) {
+      __syncthreads();
+    } else {
+      attend();
     }
-    if (!overflows && rows_ > 0) attend();
-    if (blockIdx.y == 0) fill_rows(overflows ? 0 : max(rows_, 0), overflows ? NAN : 0);
-    if (arrival == readers - 1) problem_.lengths[head_.batch_row] = head_.new_length();
+    if (split_ == 0) fill_rows(overflows ? 0 : max(rows_, 0), overflows ? NAN : 0);
+
+    // A length is updated in place, by the last block to have read it. Every way here has a
+    // barrier.
+    const unsigned last = gridDim.y * gridDim.z - 1;
+    if (threadIdx.x == kThreads - 1 &&
+        atomicInc(counter(head_.index - head_.kv_head, 0), last) == last) {
+      problem_.lengths[head_.batch_row] = head_.new_length();
+    }
   }
 
  private:
   __device__ void attend() const {
+    const Plan& plan = problem_.plan;
     const Range keys{head_.seen_by(first_row_).begin, head_.seen_by(first_row_ + rows_ - 1).end};
-    const int wanted =
-        min(ceil_div(keys.size(), problem_.plan.least_part), problem_.plan.max_parts);
-    const int part_keys = ceil_div(keys.size(), wanted * kStageKeys) * kStageKeys;
-    const int parts = ceil_div(keys.size(), part_keys);
-    if (blockIdx.y >= parts) return;
+    const unsigned even_share = ((keys.size() - 1) >> plan.log_parts) + 1;
+    const unsigned part_keys = max(ceil_div(even_share, kRoundKeys) * kRoundKeys, plan.least_part);
+    const int parts = keys.size() <= part_keys ? 1 : ceil_div(keys.size(), part_keys);
+    const int each = ((parts - 1) >> geometry_.log_splits) + 1;
+    const Range own{split_ * each, min(split_ * each + each, parts)};
+    if (own.size() <= 0) return __syncthreads();
 
-#pragma unroll 1
-    for (int part = blockIdx.y; part < parts; part += gridDim.y) {
-      const int begin = keys.begin + part * part_keys;
-      attend_to_part({begin, min(begin + part_keys, keys.end)}, part == blockIdx.y);
-      for_each_record([&](int row, int dim) {
-        const Record record = merge_warps(row, dim);
-        if (parts == 1) return write_result(row, dim, record);
-        record.store(in_workspace(row, part), problem_.head_dim, dim);
-      });
-      __syncthreads();
-    }
-    if (parts == 1 || !is_last_of(min(parts, gridDim.y))) return;
+    int part = own.begin;
+    stream({keys.begin + own.begin * int(part_keys),
+            min(keys.begin + own.end * int(part_keys), keys.end)},
+           part_keys, [&](auto record_of) {
+             for_each_record([&](int row, int dim) {
+               const Record record = record_of(row, dim);
+               if (parts == 1) return write_result(row, dim, record);
+               record.store(in_workspace(row, part), problem_.head_dim, dim);
+             });
+             ++part;
+           });
+    if (parts == 1) return;
+    __syncthreads();
+    if (own.size() < parts && !completes_tile(own.size(), parts)) return;
     for_each_record([&](int row, int dim) {
       Record record;
       record.merge<16>(parts, [&](int part) {
@@ -73,74 +88,57 @@ class Block {
     });
   }
 
-  // Leaves each warp's records in shared memory.
-  __device__ void attend_to_part(Range part, bool needs_queries) const {
-    const int stages = ceil_div(part.size(), kStageKeys);
-    // A block appends the new keys that it needs, and then reads them like any others. Blocks of
-    // several tiles may thus write one key, all with the same bits.
-    const int first_new =
-        problem_.tokens <= kMaxDecodeTokens ? max(part.begin, head_.old_length) : part.end;
-    const int appended = max(part.end - first_new, 0), first_token = first_new - head_.old_length;
-    const int old_stages = appended ? min(depth_, (first_new - part.begin) / kStageKeys) : depth_;
-
+  // Attends to `keys`. After each part it calls end_part with a function that gives its records.
+  template <class EndPart>
+  __device__ void stream(Range keys, int part_keys, EndPart end_part) const {
+    const uint32_t shared = ptx::shared_address(shared_);
+    const TeamSlabs slabs(head_, geometry_, shared, keys.end);
+    start(slabs, keys);
+    WarpAttention<Element, kDim, kTileRows> warp(head_, first_row_, shared);
+    int slot = 0, part_end = min(keys.begin + part_keys, keys.end);
 #pragma unroll 1
-    for (int stage = 0; stage <= depth_; ++stage) {
-      if (stage == old_stages) {
-        bring_in<Element>(head_, kDim, {first_row_, first_row_ + (needs_queries ? rows_ : 0)},
-                          shared_, {first_token, first_token + appended});
+    for (int round = keys.begin; round < keys.end; round += kRoundKeys) {
+      const int offset = slabs.offset(slabs.team(), slot);
+      slabs.wait_for_oldest();
+      if (slabs.position(round) < keys.end) warp.attend(shared + offset, slabs.position(round));
+      slabs.sync_team();
+      if (round + kRoundKeys >= part_end) {
+        warp.write_records(shared_ + offset, rows_);
         __syncthreads();
+        end_part([&](int row, int dim) { return merge_teams(slabs, slot, row, dim); });
+        if (part_end == keys.end) return;
+        __syncthreads();
+        warp.start_part();
+        part_end = min(part_end + part_keys, keys.end);
       }
-      if (stage < depth_) request(part, stage, stage);
+      if (geometry_.ahead) slabs.prefetch(round + (geometry_.depth + geometry_.ahead) * kRoundKeys);
+      slabs.request(round + geometry_.depth * kRoundKeys, slot);
+      if (++slot == geometry_.depth) slot = 0;
     }
+  }
 
-    WarpAttention<Element, kDim, kTileRows> warp(head_, first_row_, part, address(0));
+  // Fills the rings, and brings in the queries. A block also appends the new keys that it needs,
+  // and then reads them like any others. So several tiles may write one key, all with the same
+  // bits.
+  __device__ void start(const TeamSlabs& slabs, Range keys) const {
+    const int first_new = max(keys.begin, head_.old_length);
+    const int appended = problem_.tokens <= kMaxDecodeTokens ? max(keys.end - first_new, 0) : 0;
+    int slot = 0;
+    auto request = [&](bool only_old) {
 #pragma unroll 1
-    for (int stage = 0, slot = 0; stage < stages;
-         ++stage, slot = slot + 1 < depth_ ? slot + 1 : 0) {
-      wait_for_oldest_stage();
-      warp.attend(slot_address(slot), part.begin + stage * kStageKeys);
-      __syncthreads();
-      request(part, stage + depth_, slot);
-    }
-    warp.write_records(shared_ + layout().ring(), rows_);
-    __syncthreads();
-  }
-
-  // Starts to copy a stage, if the part has it. What lies past the part is not read, and becomes 0.
-  __device__ void request(Range part, int stage, int slot) const {
-    constexpr int kVectors = kDim * Element::kBytes / 16, kKeysAtOnce = kThreads / kVectors;
-    const int first = part.begin + stage * kStageKeys, count = part.end - first;
-    if (count > 0) {
-      const int key = threadIdx.x / kVectors, byte = threadIdx.x % kVectors * 16;
-      const int vector_bytes = problem_.head_dim * Element::kBytes;
-      const int keys_left = byte < vector_bytes ? count - key : 0;
-      const int64_t offset = head_.slot(first + key) * vector_bytes + byte;
-      const char *keys = problem_.keys + offset, *values = problem_.values + offset;
-      const uint32_t target = slot_address(slot) + key * layout().pitch() + byte;
-#pragma unroll
-      for (int i = 0; i < kStageKeys; i += kKeysAtOnce) {
-        const uint32_t place = target + i * layout().pitch();
-        ptx::copy_async(place, keys + i * vector_bytes, i < keys_left);
-        ptx::copy_async(place + layout().values(), values + i * vector_bytes, i < keys_left);
+      for (; slot < geometry_.depth; ++slot) {
+        const int round = keys.begin + slot * kRoundKeys;
+        if (only_old && slabs.position(round) + layout().slab_keys() > first_new) break;
+        slabs.request(round, slot);
       }
-      if (Element::kScaled && threadIdx.x < 2 * kStageKeys) {
-        const float* scales =
-            threadIdx.x < kStageKeys ? problem_.key_scales : problem_.value_scales;
-        const int scaled = threadIdx.x % kStageKeys;
-        ptx::copy_word_async(slot_address(slot) + layout().key_scales() + 4 * threadIdx.x,
-                             scales + head_.slot(first + scaled), scaled < count);
-      }
-    }
-    ptx::commit_copies();
-  }
-
-  __device__ void wait_for_oldest_stage() const {
-    static_assert(kMaxDepth == 4, "the count of stages in flight must be a constant");
-    if (depth_ == 1) ptx::wait_copies<0>();
-    if (depth_ == 2) ptx::wait_copies<1>();
-    if (depth_ == 3) ptx::wait_copies<2>();
-    ptx::wait_copies<3>();
+    };
+    const int first_token = first_new - head_.old_length;
+    bring_in<Element>(head_, kDim, {first_row_, first_row_ + rows_}, shared_,
+                      {first_token, first_token + appended}, [&] { request(appended > 0); });
     __syncthreads();
+    request(false);
+    for (int i = 0; i < geometry_.ahead; ++i)
+      slabs.prefetch(keys.begin + (geometry_.depth + i) * kRoundKeys);
   }
 
   // Shares out every four dims of the rows that are not padding.
@@ -153,27 +151,29 @@ class Block {
     for (int row = threadIdx.x / kLanes; row < rows_; row += kThreads / kLanes) body(row, dim);
   }
 
-  __device__ Record merge_warps(int row, int dim) const {
-    auto of_warp = [&](int warp) {
-      const int offset = layout().ring() + (warp * kWarpRows + row) * layout().record_bytes();
-      return Record::load(reinterpret_cast<const float*>(shared_ + offset), kDim, dim);
+  __device__ Record merge_teams(const TeamSlabs& slabs, int slot, int row, int dim) const {
+    auto of_team = [&](int team) {
+      const char* record = shared_ + slabs.offset(team, slot) + row * layout().record_bytes();
+      return Record::load(reinterpret_cast<const float*>(record), kDim, dim);
     };
-    if constexpr (layout().key_warps() == 1) return of_warp(0);
+    if constexpr (layout().teams() == 1) return of_team(0);
     Record record;
-    record.merge<kWarps>(kWarps, of_warp);
+    record.merge<layout().teams()>(layout().teams(), of_team);
     return record;
   }
 
-  // Whether all the tile's other blocks have written their records, which this one can then read.
-  __device__ bool is_last_of(unsigned blocks) const {
-    return __syncthreads_or(threadIdx.x == 0 &&
-                            ptx::count_arrival(counter(head_.index, 1 + tile_), blocks));
+  // Whether this block's parts were the last to be done. It can then read the others' records.
+  __device__ bool completes_tile(int own_parts, int parts) const {
+    uint32_t* done = counter(head_.index, 1 + tile_);
+    const bool is_last =
+        threadIdx.x == 0 && ptx::add_in_order(done, own_parts) + own_parts == parts;
+    if (is_last) *done = 0;
+    return __syncthreads_or(is_last);
   }
 
   __device__ void write_result(int row, int dim, Record record) const {
     if (problem_.sinks) {
-      const int head =
-          head_.kv_head * problem_.group_heads + (first_row_ + row) % problem_.group_heads;
+      const int head = head_.query_head(first_row_ + row);
       const DType dtype = problem_.sinks_dtype;
       const float sink = to_float(load_bits(problem_.sinks, dtype, head), dtype);
       record.merge<1>(1, [&](int) { return Record{{}, sink * kLog2E, 1}; });
@@ -181,7 +181,7 @@ class Block {
     const float factor = __fdividef(1 / Element::kProbabilityScale, record.total);
     const float4 sums = record.sums;
     store_floats(problem_.out, problem_.dtype,
-                 head_.row_index(first_row_ + row) * problem_.head_dim + dim,
+                 int64_t{head_.row_index(first_row_ + row)} * problem_.head_dim + dim,
                  {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor});
   }
 
@@ -192,7 +192,7 @@ class Block {
     for (int row = first; row < end; ++row) {
       if (4 * threadIdx.x >= problem_.head_dim) break;
       store_floats(problem_.out, problem_.dtype,
-                   head_.row_index(first_row_ + row) * problem_.head_dim + 4 * threadIdx.x,
+                   int64_t{head_.row_index(first_row_ + row)} * problem_.head_dim + 4 * threadIdx.x,
                    {value, value, value, value});
     }
   }
@@ -207,16 +207,11 @@ class Block {
     return problem_.counters + head * kCounters + index;
   }
 
-  __device__ uint32_t address(int offset) const { return ptx::shared_address(shared_) + offset; }
-  __device__ uint32_t slot_address(int slot) const {
-    return address(layout().ring() + slot * layout().stage_bytes());
-  }
-
   const Problem& problem_;
-  const int depth_;
+  const Geometry& geometry_;
   char* const shared_;
   const Head head_;
-  const int tile_, first_row_;
+  const int split_, tile_, first_row_;
   const int rows_;  // Of the tile, without padding. May be negative.
 };
 

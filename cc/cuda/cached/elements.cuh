@@ -43,7 +43,7 @@ struct ByteElement {
   static constexpr float kProbabilityScale = 1;
 
   __device__ static uint32_t pair(const uint32_t (&words)[4], int keys, int chunk, int r) {
-    return decode_pair(words[2 * keys + chunk], r, Levels<Decoder, T>());
+    return decode_pair<Decoder, T>(words[2 * keys + chunk], r);
   }
 
   __device__ static void store_query(char* row, int dim, const float (&values)[8]) {

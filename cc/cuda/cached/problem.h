@@ -12,20 +12,20 @@ namespace jaxq::cuda::cached {
 
 enum class CacheFormat { kBF16, kF16, kInt8, kFp8 };
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps;
-constexpr int kWarpRows = 16;
+constexpr int kWarpRows = 16, kLargeTileRows = 64;
 constexpr int kLargestHead = 256;
 constexpr int kMaxDepth = 4;
 constexpr int kMaxDecodeTokens = 16;  // More than this are appended by a launch of their own.
-// For each head: the first counts a batch row's blocks, and each of the others a tile's.
+// For each head: the first counts a batch row's blocks, and each of the others a tile's parts.
 constexpr int kCounters = 8;
 constexpr int kRecordHeader = 4;  // The floats that follow a row's sums: its peak and its total.
 
 struct Plan {
-  int tile_rows;  // With kWarpRows the warps share out the keys, and otherwise the rows.
+  int tile_rows;  // kWarpRows or kLargeTileRows.
   int tiles;
-  int least_part;  // Fewer keys than this are not worth the merging.
-  int max_parts;
+  int least_part;      // Fewer keys than this are not worth the merging.
+  int log_parts;       // That the keys are cut into, if none is then too small.
+  int max_parts;       // For a cache of this capacity.
   int64_t head_bytes;  // Of the workspace, which holds records [row][part].
 };
 
@@ -33,42 +33,46 @@ struct Plan {
 inline Plan plan_cached_attention(int tokens, int group_heads, int head_dim, int capacity,
                                   int64_t window) {
   const int64_t rows = int64_t{tokens} * group_heads;
-  const bool few = rows <= kWarpRows;
-  const int tile_rows = few ? kWarpRows : kWarps * kWarpRows, tiles = ceil_div(rows, tile_rows);
-  const int least_part = few ? 256 : 512;
+  Plan plan{rows <= kWarpRows ? kWarpRows : kLargeTileRows};
+  plan.tiles = ceil_div(rows, plan.tile_rows);
+  plan.least_part = 512;
+  // One block merges all of a tile's records, and many tiles fill the GPU without any parts.
+  plan.log_parts = rows <= kWarpRows ? 5 : plan.tiles <= 2 ? 4 : plan.tiles < kCounters ? 2 : 0;
   const int64_t reach = window ? std::min<int64_t>(capacity, window + tokens) : capacity;
-  // One block merges all of a tile's records.
-  const int affordable = few ? 32 : tiles < kCounters ? 16 / tiles : 1;
-  const int parts = std::clamp<int64_t>(ceil_div(reach, least_part), 1, affordable);
-  return {tile_rows, tiles, least_part, parts,
-          parts > 1 ? 4 * rows * parts * (head_dim + kRecordHeader) : 0};
+  plan.max_parts = std::clamp<int64_t>(ceil_div(reach, plan.least_part), 1, 1 << plan.log_parts);
+  if (plan.max_parts > 1) plan.head_bytes = 4 * rows * plan.max_parts * (head_dim + kRecordHeader);
+  return plan;
 }
 
-// Byte offsets. Shared memory holds the queries and then a ring of stages, whose place each warp's
-// records take when a part is done. Rows are padded so that eight of them lie in different banks.
+// A team has a warp for every 16 rows of the tile. In each round, each team takes a slab of keys.
+//
+// Shared memory holds the queries, and then a ring of slots for each team. A slot holds a slab or,
+// at the end of a part, the team's records. Rows are padded so that eight lie in different banks.
 struct Layout {
   int dim;  // 64, 128 or 256. A smaller head is filled up with zeros.
   int element_bytes;
   int tile_rows;
 
-  JAXQ_INLINE constexpr int key_warps() const { return kWarps * kWarpRows / tile_rows; }
-  JAXQ_INLINE constexpr int warp_keys() const { return key_warps() > 1 ? 16 : dim > 128 ? 32 : 64; }
-  JAXQ_INLINE constexpr int stage_keys() const { return key_warps() * warp_keys(); }
+  JAXQ_INLINE constexpr int team_warps() const { return tile_rows / kWarpRows; }
+  JAXQ_INLINE constexpr int teams() const { return team_warps() > 1 ? 1 : dim > 128 ? 4 : 8; }
+  JAXQ_INLINE constexpr int threads() const { return 32 * team_warps() * teams(); }
+  JAXQ_INLINE constexpr int slab_keys() const { return teams() > 1 ? 16 : dim > 128 ? 32 : 64; }
 
   JAXQ_INLINE constexpr int query_pitch() const { return 2 * dim + 16; }
-  JAXQ_INLINE constexpr int ring() const { return tile_rows * query_pitch(); }
+  JAXQ_INLINE constexpr int rings() const { return tile_rows * query_pitch(); }
   JAXQ_INLINE constexpr int record_bytes() const { return 4 * (dim + kRecordHeader); }
 
-  // In a stage, after the keys:
+  // Byte offsets in a slab, after the keys:
   JAXQ_INLINE constexpr int pitch() const { return dim * element_bytes + 16; }
-  JAXQ_INLINE constexpr int values() const { return stage_keys() * pitch(); }
+  JAXQ_INLINE constexpr int values() const { return slab_keys() * pitch(); }
   JAXQ_INLINE constexpr int key_scales() const { return 2 * values(); }
-  JAXQ_INLINE constexpr int value_scales() const { return key_scales() + 4 * stage_keys(); }
-  JAXQ_INLINE constexpr int stage_bytes() const { return value_scales() + 4 * stage_keys(); }
+  JAXQ_INLINE constexpr int value_scales() const { return key_scales() + 4 * slab_keys(); }
 
-  int bytes(int depth) const {
-    return ring() + std::max(depth * stage_bytes(), kWarps * kWarpRows * record_bytes());
+  int slot_bytes(int rows) const {
+    return std::max(value_scales() + 4 * slab_keys(), std::min(rows, tile_rows) * record_bytes());
   }
+
+  int bytes(int rows, int depth) const { return rings() + teams() * depth * slot_bytes(rows); }
 };
 
 // Appends each batch row's new keys and values to the cache, and attends causally.
@@ -91,7 +95,8 @@ struct Problem {
   float* workspace;
 
   int batch, tokens, kv_heads, group_heads, head_dim, capacity, rotary_pairs;
-  int window;  // At most the capacity.
+  int window;              // At most the capacity.
+  uint32_t group_inverse;  // 2^31 / group_heads + 1, since a kernel divides slowly.
   float scale, softcap;
   DType dtype, sinks_dtype;
   CacheFormat format;

@@ -1,4 +1,4 @@
-// One warp's attention: 16 rows of queries meet its share of each stage, with an online softmax.
+// One warp's attention: 16 rows of queries meet slabs of keys, with an online softmax.
 #pragma once
 
 #include "cuda/cached/head.cuh"
@@ -11,41 +11,47 @@ template <class Element, int kDim, int kTileRows>
 class WarpAttention {
   using T = typename Element::T;
   JAXQ_INLINE static constexpr Layout layout() { return {kDim, Element::kBytes, kTileRows}; }
-  static constexpr int kKeys = layout().warp_keys(), kKeyTiles = kKeys / 8;
+  static constexpr int kKeys = layout().slab_keys(), kKeyTiles = kKeys / 8;
   // An ldmatrix takes a line of 32 bytes from each of 16 keys.
   static constexpr int kLineChunks = 2 / Element::kBytes, kLines = kDim / 16 / kLineChunks;
   using Logits = float[kKeyTiles][4];
 
  public:
-  // `shared` is the address of the queries, and `part` the keys that the block will bring.
-  __device__ WarpAttention(const Head& head, int first_row, Range part, uint32_t shared)
+  // `shared` is the address of the queries.
+  __device__ WarpAttention(const Head& head, int first_row, uint32_t shared)
       : problem_(head.problem),
-        row_(threadIdx.x / 32 / layout().key_warps() * kWarpRows),
-        key_(threadIdx.x / 32 % layout().key_warps() * kKeys),
+        row_(threadIdx.x / 32 % layout().team_warps() * kWarpRows),
         queries_(shared + (row_ + lane() % 16) * layout().query_pitch() + lane() / 16 * 16) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Range seen = head.seen_by(first_row + row_ + 8 * half + lane() / 4);
-      first_seen_[half] = seen.begin;
-      count_seen_[half] = max(min(seen.end, part.end) - seen.begin, 0);
+      first_seen_[half] = seen.begin, count_seen_[half] = seen.size();
     }
+    start_part();
   }
 
-  // The stage at shared address `stage` begins with the key at `position`.
-  __device__ void attend(uint32_t stage, int position) {
+  __device__ void start_part() {
+    peaks_[0] = peaks_[1] = -FLT_MAX;
+    totals_[0] = totals_[1] = 0;
+#pragma unroll
+    for (int i = 0; i < kDim / 2; ++i) sums_[i / 8][i / 4 % 2][i % 4] = 0;
+  }
+
+  // The slab at shared address `slab` begins with the key at `position`.
+  __device__ void attend(uint32_t slab, int position) {
     const uint32_t keys =
-        stage + (key_ + lane() % 8 + lane() / 16 * 8) * layout().pitch() + lane() / 8 % 2 * 16;
-    const int own_key = key_ + lane() % 4 * 2;
+        slab + (lane() % 8 + lane() / 16 * 8) * layout().pitch() + lane() / 8 % 2 * 16;
+    const int own_key = lane() % 4 * 2;
     Logits logits = {};
     multiply_keys(logits, keys);
-    if constexpr (Element::kScaled) scale(logits, stage + layout().key_scales() + 4 * own_key);
+    if constexpr (Element::kScaled) scale(logits, slab + layout().key_scales() + 4 * own_key);
     cap_and_mask(logits, position + own_key);
     exponentiate(logits);
-    if constexpr (Element::kScaled) scale(logits, stage + layout().value_scales() + 4 * own_key);
+    if constexpr (Element::kScaled) scale(logits, slab + layout().value_scales() + 4 * own_key);
     multiply_values(logits, keys + layout().values());
   }
 
-  // Writes this warp's records, as [warp][row], for the tile's first `rows`.
+  // Writes this warp's share of the records of the tile's first `rows`.
   __device__ void write_records(char* records, int rows) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -54,8 +60,7 @@ class WarpAttention {
       total += __shfl_xor_sync(~0u, total, 2);
       const int row = 8 * half + lane() / 4, t = lane() % 4;
       if (row_ + row >= rows) continue;
-      auto* record = reinterpret_cast<float*>(records + (threadIdx.x / 32 * kWarpRows + row) *
-                                                            layout().record_bytes());
+      auto* record = reinterpret_cast<float*>(records + (row_ + row) * layout().record_bytes());
       if (t == 0) *reinterpret_cast<float2*>(record + kDim) = {peaks_[half], total};
 #pragma unroll
       for (int chunk = 0; chunk < kDim / 16; ++chunk) {
@@ -145,7 +150,7 @@ class WarpAttention {
       }
       totals_[half] = fmaf(totals_[half], shrink[half], total);
     }
-    // After the first few stages, the peaks seldom rise.
+    // After the first few slabs, the peaks seldom rise.
     if (__all_sync(~0u, shrink[0] == 1 && shrink[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) sums_[i / 8][i / 4 % 2][i % 4] *= shrink[i / 2 % 2];
@@ -176,13 +181,13 @@ class WarpAttention {
   }
 
   const Problem& problem_;
-  const int row_, key_;  // This warp's first, in the tile and in a stage.
+  const int row_;  // This warp's first, in the tile.
   const uint32_t queries_;
   int first_seen_[2];
   unsigned count_seen_[2];
-  float peaks_[2] = {-FLT_MAX, -FLT_MAX};
-  float totals_[2] = {};  // Over this lane's keys.
-  float sums_[kDim / 16][2][4] = {};
+  float peaks_[2];
+  float totals_[2];  // Over this lane's keys.
+  float sums_[kDim / 16][2][4];
 };
 
 }  // namespace jaxq::cuda::cached

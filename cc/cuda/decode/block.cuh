@@ -2,13 +2,13 @@
 #pragma once
 
 #include "cuda/decode/geometry.h"
-#include "cuda/operands.cuh"
+#include "cuda/epilogue.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ring.cuh"
 
 namespace jaxq::cuda::decode {
 
-constexpr int kConsumersBarrier = 1, kPeaksBarrier = 2;  // For ptx::sync_warps.
+constexpr int kConsumersBarrier = 1, kPeaksBarrier = 2, kSumsBarrier = 3;  // For ptx::sync_warps.
 
 struct Params {
   Problem problem;
@@ -30,7 +30,6 @@ struct Block : Operands {
   char* shared;
   // A constant in each kernel, so one for plain matmuls has no code for the fusions.
   const FusedMatmul* fused;
-  int part;  // Of the fused call.
   int log_sides;
   int tokens;
   int rank;  // In the cluster.
@@ -38,7 +37,7 @@ struct Block : Operands {
   int steps;
 
   __device__ Block(const Params& params, const Batch& its_batch, char* shared_memory)
-      : Block(params, {params.problem, its_batch}, shared_memory, nullptr, 0, 0) {}
+      : Block(params, {params.problem, its_batch}, shared_memory, nullptr, 0) {}
 
   __device__ Block(const FusedParams& params, const Batch& its_batch, char* shared_memory)
       : Block(params, its_batch, shared_memory,
@@ -47,14 +46,26 @@ struct Block : Operands {
     __builtin_assume(fused != nullptr);
   }
 
-  __device__ Operands side(int index) const {
-    return {fused ? fused->parts[part + index] : matmul, staged, batch};
-  }
+  // A gate's second side is the next part.
+  __device__ Operands side(int index) const { return {(&matmul)[index], staged, batch}; }
 
-  __device__ bool has_norm() const { return fused && fused->norm.gain; }
   // The consumers' rows count on through the sides.
   __device__ int stage_rows() const { return geometry.rows << log_sides; }
   __device__ int side_of(int row) const { return log_sides && row >= geometry.rows; }
+
+  // This block finishes every cluster-th row, from its rank on.
+  __device__ int finished_rows() const {
+    return (geometry.rows + (1 << geometry.log_cluster) - 1 - rank) >> geometry.log_cluster;
+  }
+  __device__ int finished_channel(int row) const {
+    return (first_row + (row << geometry.log_cluster) + rank) * kTileN;
+  }
+  __device__ float* finished_token_scales() const {
+    return reinterpret_cast<float*>(shared + Layout::kTokenScales);
+  }
+  __device__ Epilogue* epilogues(int side) const {
+    return reinterpret_cast<Epilogue*>(shared + layout.epilogues) + side * finished_rows() * kTileN;
+  }
 
   __device__ uint32_t* peaks() const {
     return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks);
@@ -71,6 +82,9 @@ struct Block : Operands {
   __device__ T* at(uint32_t address) const {
     return static_cast<T*>(__cvta_shared_to_generic(address));
   }
+  __device__ uint32_t shared_levels(int side) const {
+    return address(layout.levels + side * kSharedLevelsBytes);
+  }
   __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
   __device__ int stage(int slot) const { return Layout::kStages + slot * layout.stage_bytes; }
 
@@ -83,17 +97,16 @@ struct Block : Operands {
   __device__ Block(const FusedParams& params, const Batch& its_batch, char* shared_memory,
                    int its_part)
       : Block(params, {params.problem.fused.parts[its_part], params.problem.staged, its_batch},
-              shared_memory, &params.problem.fused, its_part, params.first_clusters[its_part]) {}
+              shared_memory, &params.problem.fused, params.first_clusters[its_part]) {}
 
   template <class AnyParams>
   __device__ Block(const AnyParams& params, const Operands& operands, char* shared_memory,
-                   const FusedMatmul* its_fused, int its_part, int first_cluster)
+                   const FusedMatmul* its_fused, int first_cluster)
       : Operands(operands),
         geometry(params.geometry),
         layout(params.layout),
         shared(shared_memory),
         fused(its_fused),
-        part(its_part),
         log_sides(std::is_same_v<AnyParams, FusedParams> ? geometry.log_sides : 0),
         tokens(batch.tokens),
         rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),

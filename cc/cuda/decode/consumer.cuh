@@ -14,10 +14,15 @@ using Total = std::conditional_t<kExact, int64_t, float>;
 // kTokenTiles: tiles of 8 tokens.
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact>
 class Consumer {
+  using Element = typename Encoder::Element;
   using StepCodes = Codes<Decoder, Encoder, kStepK>;
   using Totals = Total<kExact>[kTokenTiles][4];
   static constexpr int kMmas = kStepK / Encoder::kMmaK;
   static constexpr int kScaleBytes = kTileN * Decoder::kScaleBytes;  // Of one row and span.
+  // Zeros in small groups would double the work on the sums. If x has only 16 bits, the weights are
+  // rounded to as many instead, as in the GEMMs.
+  static constexpr bool kMayRoundWeights =
+      Decoder::kHasZeros && !Encoder::kScaled && Encoder::kPlanes == 1;
   static_assert(StepCodes::kOffset == 0 || !Decoder::kHasZeros, "the sum of x takes no offset");
 
  public:
@@ -25,7 +30,8 @@ class Consumer {
       : block_(block),
         slice_(index & ((1 << block.geometry.log_local_slices()) - 1)),
         row_(index >> block.geometry.log_local_slices()),
-        levels_(block.side(block.side_of(row_)).levels()) {
+        levels_(block.shared_levels(block.side_of(row_))) {
+    if constexpr (Decoder::kHasTable) build_levels(index);
     const int lane = threadIdx.x % 32;
     codes_ =
         (slice_ * (kStepK / Decoder::kTileK) * block.stage_rows() + row_) * StepCodes::kTileBytes;
@@ -34,15 +40,17 @@ class Consumer {
     for (int tile = 0; tile < kTokenTiles; ++tile) {
       // The last token stands in for missing ones.
       const int token = min(8 * tile + lane % 8, block.tokens - 1);
-      x_[tile] = block.layout.x + token * block.layout.x_pitch + slice_ * Encoder::bytes(kStepK);
+      x_[tile] = block.layout.x + token * block.layout.x_pitch + slice_ * Encoder::bytes(kStepK) +
+                 lane / 8 * 16;
       ptx::keep(x_[tile]);
     }
-    ptx::keep(codes_), ptx::keep(per_group_);
+    lane_ = lane;
+    ptx::keep(lane_), ptx::keep(codes_), ptx::keep(per_group_);
     fill_in_registers(less_offset_, uint8_t(-StepCodes::kOffset) * 0x01010101u);
   }
 
   __device__ void run() const {
-    const Reducer<Encoder, Total<kExact>, kTokenTiles> reducer(block_, row_, slice_);
+    const Reducer<Total<kExact>, kTokenTiles> reducer(block_, row_, slice_);
     Totals totals = {};
     if constexpr (kExact) {
       for_each_step([&](uint32_t stage) { add_exactly(totals, stage); });
@@ -53,10 +61,24 @@ class Consumer {
     } else if constexpr (!Encoder::kQuantized) {
       add_steps<8>(totals);
     }
-    reducer.finish(totals, missing_factor<Decoder, Encoder, float>(block_.weights));
+    const Weights& w = block_.weights;
+    const bool in_fragments =
+        kMayRoundWeights && has_zeros<Decoder>(w) && block_.geometry.log_spans > 0;
+    reducer.finish(totals, in_fragments ? missing_factor<Decoder, Encoder>(w)
+                                        : missing_factor<Decoder, Encoder, float>(w));
   }
 
  private:
+  __device__ void build_levels(int warp) const {
+    const int warps = block_.geometry.consumers();
+#pragma unroll 1
+    for (int side = 0; side < 1 << block_.log_sides; ++side) {
+      LevelsInShared::build<Element>(block_.shared_levels(side), block_.side(side).levels(), warp,
+                                     warps);
+    }
+    ptx::sync_warps(kConsumersBarrier, warps);
+  }
+
   // An mma needs its fragment in four neighbouring registers. If the compiler knows that they hold
   // constants, it fills them anew for every mma. So each register's value hangs on a test of its
   // own, which always holds, since N is positive.
@@ -74,13 +96,15 @@ class Consumer {
   template <int kSpans>
   __device__ void add_steps(Totals& totals) const {
     if constexpr (Decoder::kScaleBytes == 1) {
-      for_each_step([&](uint32_t stage) { add_weights<kSpans>(totals, stage); });
-    } else if (has_zeros<Decoder>(block_.weights)) {
+      add_weights<kSpans, ScaledByBytes<Decoder, Element>>(totals);
+    } else if (!has_zeros<Decoder>(block_.weights)) {
+      for_each_step([&](uint32_t stage) { add_spans<kSpans, false>(totals, stage); });
+    } else if constexpr (kMayRoundWeights && kSpans > 1) {
+      add_weights<kSpans, ScaledWithZeros<Decoder, Element, false>>(totals);
+    } else {
       uint32_t ones[4];
       fill_in_registers(ones, StepCodes::ones());
       for_each_step([&](uint32_t stage) { add_spans<kSpans, true>(totals, stage, ones); });
-    } else {
-      for_each_step([&](uint32_t stage) { add_spans<kSpans, false>(totals, stage); });
     }
   }
 
@@ -91,19 +115,24 @@ class Consumer {
                  }));
   }
 
-  // Where a level times a scale is exact in 16 bits, the scales go into the fragments.
-  template <int kSpans>
-  __device__ void add_weights(Totals& totals, uint32_t stage) const {
-    const StepCodes codes = codes_of(stage);
-    ScaledByBytes<Decoder, typename Encoder::Element> dequantizers[kSpans];
-#pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      dequantizers[span] = {block_.weights, per_group(stage + block_.layout.scales, span), 0};
-    }
-    add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
-                   codes.fragment(a, i);
-                   dequantizers[i * kSpans / kMmas].apply(a);
-                 }));
+  // The scales go into the fragments, which for e2m1 rounds nothing.
+  template <int kSpans, class Dequantizer>
+  __device__ void add_weights(Totals& totals) const {
+    constexpr int kSpanMmas = kMmas / kSpans;
+    for_each_step([&](uint32_t stage) {
+      const StepCodes codes = codes_of(stage);
+      const SpanDequantizers<Dequantizer, kSpans> dequantizers(
+          [&](int span) {
+            return Dequantizer(block_.weights, per_group(stage + block_.layout.scales, span),
+                               per_group(stage + block_.layout.zeros, span));
+          },
+          lane_);
+      Dequantizer dequantizer;
+      add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
+                     if (i % kSpanMmas == 0) dequantizer = dequantizers[i / kSpanMmas];
+                     dequantizer.fragment(a, codes, i);
+                   }));
+    });
   }
 
   // Otherwise the codes stay exact, and each span's sums are scaled in float32. With zeros, a
@@ -151,7 +180,7 @@ class Consumer {
   }
 
   __device__ StepCodes codes_of(uint32_t stage) const {
-    return {stage + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_};
+    return {stage + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_, int(lane_)};
   }
 
   __device__ SpanScales scales_of(uint32_t stage, int span, int spans) const {
@@ -170,7 +199,8 @@ class Consumer {
   const Block& block_;
   const int slice_;  // Among this block's.
   const int row_;    // Among this cluster's.
-  const typename StepCodes::Table levels_;
+  const LevelsInShared levels_;
+  uint32_t lane_;
   uint32_t codes_, per_group_, x_[kTokenTiles];  // This lane's offsets in a stage.
   uint32_t less_offset_[4];                      // A fragment of minus StepCodes::kOffset.
 };

@@ -33,17 +33,19 @@ struct Footprint {
   int tokens;
   int step_code_bytes;  // For one row.
   int scale_bytes;      // Of one scale.
-  bool has_zeros, has_x_scales;
+  bool has_zeros, has_table, has_x_scales;
   int input_bytes;  // Of one activation, over all its planes.
   int sum_bytes;
 };
 
-// Byte offsets. Shared memory holds the barriers, the stages, and then the partial sums.
+// Byte offsets. Shared memory holds the barriers, the stages, any tables of levels, and what
+// the end needs.
 struct Layout {
   static constexpr int kSumBarrier = 0, kRingBarriers = 16;
-  // Each token's largest magnitude or, with a norm, its scale.
-  static constexpr int kPeaks = 16 * (1 + kMaxDepth);
-  static constexpr int kStages = kPeaks + 128;
+  static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
+  static constexpr int kTokenScales = kPeaks + 4 * kMaxTokens;
+  static constexpr int kStages = kTokenScales + 4 * kMaxTokens;
+  static constexpr int kEpilogueBytes = 8;
 
   // In a stage, after the codes [K tile][side][row][tile]:
   int scales;    // [side][row][span][channel]
@@ -53,7 +55,9 @@ struct Layout {
   int x_pitch;
   int stage_bytes;
 
-  int partials;  // [row that this block finishes][side][slice][token][channel]
+  int levels;     // For each side.
+  int epilogues;  // [side][row that this block finishes][channel]
+  int partials;   // [row that this block finishes][side][slice][token][channel]
   int bytes;
 
   Layout() = default;
@@ -66,8 +70,10 @@ struct Layout {
     // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
     x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
     stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
-    partials = kStages + g.depth * stage_bytes;
+    levels = kStages + g.depth * stage_bytes;
+    epilogues = levels + (f.has_table ? kSharedLevelsBytes << g.log_sides : 0);
     const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
+    partials = epilogues + (finished_rows * kTileN * kEpilogueBytes << g.log_sides);
     bytes = partials +
             (finished_rows << (g.log_sides + g.log_slices)) * f.tokens * kTileN * f.sum_bytes;
   }

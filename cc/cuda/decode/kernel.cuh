@@ -10,6 +10,7 @@
 
 #include "cuda/decode/consumer.cuh"
 #include "cuda/decode/loaders.cuh"
+#include "cuda/norm.cuh"
 
 namespace jaxq::cuda::decode {
 
@@ -59,6 +60,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
     const int warp = ptx::warp_index();
+#ifdef WARM
+    if (warp > 0 && 64 * warp < sizeof(AnyParams) + 60) {
+      const int word =
+          reinterpret_cast<const int*>(&params)[min(16 * warp, int(sizeof(AnyParams)) / 4 - 1)];
+      if (word == 0x7fabcdef) asm volatile("nanosleep.u32 0;");
+    }
+#endif
     const Batch batch = batch_of(params);
     if (!batch.has_product()) {
       const Block block(params, batch, shared);
@@ -85,7 +93,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     };
     if (warp == g.loaders + 1) {
       const Block block(params, batch, shared);
-      if (finds_peaks(block)) block.peaks()[threadIdx.x % 32] = 0;
+      if (finds_peaks(block) && threadIdx.x % 32 < kMaxTokens) block.peaks()[threadIdx.x % 32] = 0;
       init_other_barriers<Total<kExact>>(block);
     }
     meet();
@@ -100,9 +108,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     if (warp <= g.loaders) {
       load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
                                                        kEncodesFirstLap ? g.depth : 0);
-      if constexpr (std::is_same_v<AnyParams, FusedParams>) {
-        if (!block.staged.x) find_norm_scales(block, x, warp - 1);
-      }
+      prepare_epilogue<Encoder>(block, x, warp - 1);
     } else {
       if (kEncodesFirstLap && !block.staged.x) {
         encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());

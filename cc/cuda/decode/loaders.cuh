@@ -4,7 +4,6 @@
 
 #include "cuda/decode/block.cuh"
 #include "cuda/inputs.cuh"
-#include "cuda/norm.cuh"
 #include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
@@ -98,24 +97,28 @@ class CodeLoader {
 template <class Decoder>
 __device__ __forceinline__ void copy_groups(const Block& block, int side, int first_input,
                                             uint32_t stage) {
-  constexpr int kRowVectors = kTileN * Decoder::kScaleBytes / 16;
+  constexpr int kRowBytes = kTileN * Decoder::kScaleBytes;
   const Geometry& g = block.geometry;
   const Weights& w = block.weights;
+  const Operands operands = block.side(side);
   // Neighbouring lanes take neighbouring vectors of a span, at least four of them.
-  const int log_lanes = max(5 - g.log_stage_spans(), 2), lane = threadIdx.x % 32;
+  const int log_spans = g.log_stage_spans(), log_lanes = max(5 - log_spans, 2);
+  const unsigned lane = threadIdx.x % 32, first_byte = 16 * (lane & ((1 << log_lanes) - 1));
+  const unsigned first_row = side * g.rows + first_byte / kRowBytes;
+  const char* scales = operands.group_scales<Decoder>(0, block.first_row);
+  const char* zeros = operands.zeros(0, block.first_row);
 #pragma unroll 1
-  for (int span = lane >> log_lanes; span < 1 << g.log_stage_spans(); span += 32 >> log_lanes) {
-    const int k = first_input + span * g.span_inputs();
-    const char* scales = block.side(side).group_scales<Decoder>(k, block.first_row);
-    const char* zeros = block.side(side).zeros(k, block.first_row);
+  for (int span = lane >> log_lanes; span < 1 << log_spans; span += 32 >> log_lanes) {
+    const unsigned group = w.group_of(first_input + span * g.span_inputs());
+    const uint64_t source = uint64_t{group} * operands.group_pitch<Decoder>();
+    uint32_t target =
+        stage + ((first_row << log_spans) + span) * kRowBytes + first_byte % kRowBytes;
 #pragma unroll 1
-    for (unsigned i = lane & ((1 << log_lanes) - 1); i < kRowVectors * block.rows;
-         i += 1 << log_lanes) {
-      const int row = side * g.rows + i / kRowVectors;
-      const int in_stage = (row << g.log_stage_spans()) + span;
-      const uint32_t target = stage + 16 * (in_stage * kRowVectors + i % kRowVectors);
-      if (w.group_scales) ptx::copy_async(target + block.layout.scales, scales + 16 * i);
-      if (has_zeros<Decoder>(w)) ptx::copy_async(target + block.layout.zeros, zeros + 16 * i);
+    for (unsigned byte = first_byte; byte < block.rows * kRowBytes; byte += 16 << log_lanes) {
+      if (w.group_scales) ptx::copy_async(target + block.layout.scales, scales + source + byte);
+      if (has_zeros<Decoder>(w))
+        ptx::copy_async(target + block.layout.zeros, zeros + source + byte);
+      target += 16 << (log_lanes + log_spans);
     }
   }
 }
@@ -222,19 +225,6 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
     if (lane == 0) atomicMax(block.peaks() + token, peak);
   }
   ptx::sync_warps(kPeaksBarrier, warps);
-}
-
-// A norm's scales are needed only at the very end, so the loaders find them once they are done.
-__device__ __forceinline__ void find_norm_scales(const Block& block, const NormedInputs& x,
-                                                 int turn) {
-  const Geometry& g = block.geometry;
-#pragma unroll 1
-  for (int token = turn; token < block.tokens; token += g.loaders) {
-    const float scale = x.token_scale(token);
-    if (threadIdx.x % 32 == 0) block.peaks()[token] = __float_as_uint(scale);
-  }
-  __syncwarp();
-  ptx::arrive_warps(kPeaksBarrier, g.loaders + g.consumers());
 }
 
 // Per-channel weights get scales that come to 1, which spares the consumers a branch.

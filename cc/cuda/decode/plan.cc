@@ -17,7 +17,7 @@ constexpr int kMaxLoaders = 3;
 // That a ragged call keeps busy. The true number depends on M, which the slices must not.
 constexpr int64_t kUsualExperts = 8;
 // Codes in flight per multiprocessor. More arrive out of order, and are then used late.
-constexpr int kBytesInFlight = 64 * 1024;
+constexpr int kBytesInFlight = 56 * 1024;
 
 // Depends on the format, K, N and the architecture alone, since it fixes the order of summation.
 void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int architecture) {
@@ -58,28 +58,17 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
       (decode::kMaxWarps - 1 - kMaxLoaders) >> (g.log_sides + g.log_local_slices());
   g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
 
-  const int64_t tokens = work.tokens_per_matrix();
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  // Encoding x delays the first step, and a deep ring keeps memory busy meanwhile.
-  const int least_depth = encodes ? 5 : tokens <= 2 ? 2 : tokens <= 8 ? 3 : 4;
   // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
-  const int deepest =
-      std::min(steps, narrow && encodes ? decode::kMaxDepth
-                                        : std::clamp(kBytesInFlight / step_bytes, least_depth, 5));
-
-  // While x is small, several blocks on a multiprocessor do better: they drift out of step.
-  for (int blocks = 4; blocks > 1 && tokens <= 2 && !encodes && !narrow; --blocks) {
-    if (g.rows % blocks == 0 && g.consumers() >= 4 * blocks) {
-      g.rows /= blocks;
-      break;
-    }
-  }
+  // Otherwise encoding delays the first step, and a deeper ring keeps memory busy meanwhile.
+  const int wanted = std::clamp(kBytesInFlight / step_bytes, 3, 4);
+  const int deepest = std::min(steps, !encodes ? wanted : narrow ? decode::kMaxDepth : wanted + 1);
 
   for (;; g.rows = ceil_div(g.rows, 2)) {
     const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
     for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
-      g.loaders = encodes ? std::min(g.depth, kMaxLoaders) : g.depth > 2 ? 2 : 1;
+      g.loaders = std::min(g.depth, encodes || narrow || g.consumers() > 16 ? kMaxLoaders : 2);
       if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
     }
     if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.
@@ -95,6 +84,7 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
                                     4 * format.tile_words * decode::kStepK / format.tile_k,
                                     format.scale_bytes,
                                     work.has_zeros,
+                                    format.has_table,
                                     quantized && plan.span != Span::kAll,
                                     encoded_bits(plan.encoding) / 8,
                                     plan.span == Span::kAll ? 8 : 4};

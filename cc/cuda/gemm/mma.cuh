@@ -42,8 +42,8 @@ struct Stage {
 template <class Decoder, class Encoder, Span kSpan>
 class Block {
   using S = Stage<Decoder, Encoder, kSpan>;
-  using StageCodes = Codes<Decoder, Encoder, S::kK>;
-  using Table = typename StageCodes::Table;
+  using Table = LevelsInRegisters<Decoder, typename Encoder::Element>;
+  using StageCodes = Codes<Decoder, Encoder, S::kK, Table>;
   static constexpr int kSteps = S::kK / Encoder::kMmaK, kSpanSteps = kSteps / S::kSpans;
   static_assert(kSpanSteps >= 1, "a span holds at least one mma");
 
@@ -155,16 +155,15 @@ class Block {
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const StageCodes codes = codes_of(stage, row, levels);
-      Dequantizer dequantizers[kSteps];
-      load_dequantizers(dequantizers, w_, [&](int step) {
-        return Dequantizer(w_, per_group(stage + S::kScales, step, row),
-                           per_group(stage + S::kZeros, step, row));
-      });
+      const SpanDequantizers<Dequantizer, kSteps> dequantizers(
+          [&](int step) {
+            return Dequantizer(w_, per_group(stage + S::kScales, step, row),
+                               per_group(stage + S::kZeros, step, row));
+          },
+          threadIdx.x);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        codes.fragment(a[row][step], step);
-        dequantizers[step].apply(a[row][step]);
-      }
+      for (int step = 0; step < kSteps; ++step)
+        dequantizers[step].fragment(a[row][step], codes, step);
     }
     sums.template add<kSteps>(
         [&](uint32_t (&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
@@ -221,7 +220,7 @@ class Block {
   }
 
   __device__ static uint32_t x_row(uint32_t stage, int tile) {
-    return stage + (8 * tile + threadIdx.x % 8) * S::kPitch;
+    return stage + (8 * tile + threadIdx.x % 8) * S::kPitch + threadIdx.x % 32 / 8 * 16;
   }
 
   // The address of this lane's two scales or zeros.

@@ -24,12 +24,12 @@ class Consumer {
   static constexpr int kStageK = stage_inputs(kTokens, Encoder::kBits);
   // A stage that is half as long as a tile holds the whole tile.
   using StageCodes = Codes<Decoder, Encoder, std::max(kStageK, Decoder::kTileK)>;
-  using Table = typename StageCodes::Table;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   // Left alone, the warpgroups' wgmmas interleave and end together, and then both scale their sums
   // while the tensor cores idle.
   static constexpr bool kTakesTurns = kSpan == Span::kScaled || kSpan == Span::kSmall;
   static constexpr int kFirstTurn = 1;  // The barrier that warpgroup 0 waits on, before 1's.
+  static constexpr int kLevelsBarrier = 3;
   // A stage's codes are read while the last line of the stage before still runs. If reading them
   // finishes the fragments, ptxas 13.0 puts those in the very registers that the line is using.
   // Scaling them, if only by 1, makes each line's registers anew once they are free.
@@ -48,7 +48,11 @@ class Consumer {
         weights_(block.params.problem.matmul.weights),
         layout_(block.params.layout),
         row_(row),
-        ring_(block.ring()) {
+        ring_(block.ring()),
+        lane_(threadIdx.x % 32),
+        per_group_(row * kTileN * Decoder::kScaleBytes + lane_scale_offset<Decoder>()),
+        levels_(block.shared + layout_.levels) {
+    ptx::keep(lane_), ptx::keep(per_group_);
     if (kTakesTurns && row >= 4) pass_turn();
   }
 
@@ -60,11 +64,17 @@ class Consumer {
                          kConsumerThreads);
     }
     const gemm::Output output(operands, channel, missing_factor<Decoder, Encoder>(weights_));
-    levels_ = Table(operands.levels());
+    if constexpr (Decoder::kHasTable) build_levels(operands.levels());
     Totals totals = {};
     if constexpr (kSpan == Span::kAll) {
-      visit_dequantizer<Decoder, Encoder, kAlwaysScaled>(
-          weights_, [&](auto tag) { sum_directly<typename decltype(tag)::Type>(totals); });
+      visit_dequantizer<Decoder, Encoder, kAlwaysScaled>(weights_, [&](auto tag) {
+        using Dequantizer = typename decltype(tag)::Type;
+        if constexpr (Dequantizer::kOftenInLargeGroups && kLines == 2) {
+          if ((kStageK - 1) >> weights_.group_shift == 0)
+            return sum_directly<Dequantizer, true>(totals);
+        }
+        sum_directly<Dequantizer, false>(totals);
+      });
     } else if constexpr (kSpan == Span::kPlain) {
       sum_by_stages(totals);
     } else {
@@ -84,8 +94,17 @@ class Consumer {
   }
 
  private:
+  __device__ void build_levels(const float* table) {
+    if (table == built_levels_) return;
+    built_levels_ = table;
+    ptx::sync_warps(kLevelsBarrier, kRows);
+    LevelsInShared::build<Element>(block_.shared + layout_.levels, table, row_, kRows);
+    ptx::sync_warps(kLevelsBarrier, kRows);
+  }
+
   // The tensor cores sum all of K. One line is decoded while they work on the one before.
-  template <class Dequantizer>
+  // kOneGroup: whether a stage is known to lie in one group.
+  template <class Dequantizer, bool kOneGroup>
   __device__ void sum_directly(Totals& totals) {
     Fragments even, odd;
     uint32_t previous = 0;
@@ -93,18 +112,19 @@ class Consumer {
       const int skipped = kStageK < Decoder::kTileK ? parity * kSteps : 0;
       const uint32_t stage = block_.stage(ring_);
       const StageCodes codes = wait_for_codes();
-      Dequantizer dequantizers[kLines * kSteps];
-      load_dequantizers(dequantizers, weights_, [&](int step) {
-        return Dequantizer(weights_, per_group(stage + layout_.scales, step),
-                           per_group(stage + layout_.zeros, step));
-      });
+      const SpanDequantizers<Dequantizer, kOneGroup ? 1 : kLines * kSteps> dequantizers(
+          [&](int step) {
+            return Dequantizer(weights_, per_group(stage + layout_.scales, step),
+                               per_group(stage + layout_.zeros, step));
+          },
+          lane_);
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         Fragments& a = line ? second : first;
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          codes.fragment(a[step], skipped + line * kSteps + step);
-          dequantizers[line * kSteps + step].apply(a[step]);
+          const int in_stage = line * kSteps + step;
+          dequantizers[kOneGroup ? 0 : in_stage].fragment(a[step], codes, skipped + in_stage);
         }
         multiply<kSteps>(totals, a, stage + line * kTokens * kLineBytes, true);
         ptx::wgmma_wait<1>();
@@ -217,7 +237,7 @@ class Consumer {
   __device__ StageCodes wait_for_codes() const {
     ring_.wait_full();
     return {block_.stage(ring_) + layout_.codes + row_ * StageCodes::kTileBytes,
-            kRows * StageCodes::kTileBytes, levels_};
+            kRows * StageCodes::kTileBytes, levels_, int(lane_)};
   }
 
   __device__ void decode(Fragments& a) const {
@@ -230,8 +250,7 @@ class Consumer {
 
   // The address of this lane's two scales or zeros for a step.
   __device__ uint32_t per_group(uint32_t values, int step) const {
-    return values + (group_of(step) * kChannels + row_ * kTileN) * Decoder::kScaleBytes +
-           lane_scale_offset<Decoder>();
+    return values + per_group_ + group_of(step) * kChannels * Decoder::kScaleBytes;
   }
 
   // A stage is free once each lane of this block, and each warp of any peer, has read its copy.
@@ -239,7 +258,7 @@ class Consumer {
     ptx::arrive(empty);
     if (block_.params.geometry.peers == 1) return;
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::arrive_in_cluster(ptx::in_block(empty, block_.rank ^ 1));
+    if (lane_ == 0) ptx::arrive_in_cluster(ptx::in_block(empty, block_.rank ^ 1));
   }
 
   // Tile j of 8 tokens goes to block j % split, which adds up the ranks' sums in order.
@@ -279,7 +298,9 @@ class Consumer {
   const Layout& layout_;
   const int row_;
   Ring ring_;
-  Table levels_;
+  uint32_t lane_, per_group_;
+  const LevelsInShared levels_;
+  const float* built_levels_ = nullptr;
 };
 
 template <class Decoder, class Encoder, int kTokens, Span kSpan>
@@ -287,7 +308,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) char shared[];
   constexpr int kInputs = stage_inputs(kTokens, Encoder::kBits);
-  const Block<kInputs> block(params, ptx::shared_address(shared));
+  const Block<kInputs> block(params, ptx::uniform(ptx::shared_address(shared)));
   const Geometry& g = params.geometry;
   const int warp = ptx::warp_index();
 
@@ -296,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     // Each initialization stalls, so the warps share them out.
     Ring ring = block.ring();
     for (ring.slot = warp; ring.slot < ring.depth; ring.slot += kThreads / 32) {
-      ptx::init_barrier(ring.full(), kLoaders);
+      ptx::init_barrier(ring.full(), fills_per_stage(params.problem.matmul.weights));
       ptx::init_barrier(ring.empty(), kRows * (32 + g.peers - 1));
     }
     if (warp == kThreads / 32 - 1) {
@@ -308,11 +329,12 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
   __syncthreads();
   ptx::cluster_arrive_relaxed();
   ptx::cluster_wait();
-  if (warp > 0) ptx::wait_for_previous_kernel();
+  if (warp == 1 || warp >= 4) ptx::wait_for_previous_kernel();
 
   if (warp < 4) {
     ptx::give_up_registers<40>();
-    if (warp == 0) load_weights<Decoder, kInputs, kTokens>(block);
+    if (warp == 0) load_codes<Decoder, kInputs, kTokens>(block);
+    if (warp == 2) load_scales_and_zeros<Decoder, kInputs, kTokens>(block);
     if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Encoder::kBits), kTokens>(block);
   } else {
     ptx::claim_registers<232>();

@@ -30,7 +30,8 @@ struct Geometry {
   JAXQ_INLINE int cluster() const { return split * peers; }
 };
 
-// Byte offsets. Shared memory holds the stages, then the partial sums if K is split, then barriers.
+// Byte offsets. Shared memory holds the stages, any table of levels, the partial sums if K is
+// split, and barriers.
 struct Layout {
   // In a stage, after x [line][token][kLineBytes]:
   int codes;     // [K tile][row][tile]
@@ -39,6 +40,7 @@ struct Layout {
   int x_scales;  // [group][token]
   int stage_bytes;
 
+  int levels;
   int partials;  // [tile of 8 tokens that this block finishes][rank][thread][4]
   int barriers;  // For the partial sums, and then for the ring.
   int bytes;
@@ -47,14 +49,15 @@ struct Layout {
 
   // `lines`, `code_bytes`, `groups` and `scale_bytes` are those of a stage.
   Layout(const Geometry& g, int lines, int code_bytes, int groups, int scale_bytes, bool has_zeros,
-         bool has_x_scales) {
+         bool has_x_scales, bool has_table) {
     codes = lines * g.tokens * kLineBytes;
     scales = codes + code_bytes;
     zeros = scales + scale_bytes;
     x_scales = zeros + (has_zeros ? scale_bytes : 0);
     // The swizzle repeats every 1024 bytes.
     stage_bytes = ceil_div(x_scales + (has_x_scales ? 4 * groups * g.tokens : 0), 1024) * 1024;
-    partials = g.depth * stage_bytes;
+    levels = g.depth * stage_bytes;
+    partials = levels + (has_table ? kSharedLevelsBytes : 0);
     barriers = partials + (g.split > 1 ? 4 * g.tokens * kChannels : 0);
     bytes = barriers + 16 * (1 + g.depth);
   }

@@ -1,4 +1,4 @@
-// The wgmma kernel's schedule, and the two threads that fill its ring.
+// The wgmma kernel's schedule, and the three warps that fill its ring.
 #pragma once
 
 #include <cuda.h>
@@ -20,6 +20,12 @@ struct Params {
 struct Tile {
   Operands operands;
   int first_row;
+
+  // A peer's tile may lie wholly past N. The last row then stands in.
+  __device__ int first_row_to_load() const { return min(first_row, operands.weights.n_tiles - 1); }
+  __device__ int rows_to_load() const {
+    return min(kRows, operands.weights.n_tiles - first_row_to_load());
+  }
 };
 
 // The tiles and the stages of K that one block works on.
@@ -71,51 +77,70 @@ struct Block {
   }
 };
 
-constexpr int kLoaders = 2;
+// One for the codes, one for x, and a warp's if there are scales or zeros.
+__device__ __forceinline__ int fills_per_stage(const Weights& w) {
+  return w.group_scales || w.zeros ? 2 + 32 : 2;
+}
 
-// Where a stage reaches past K, the last tile or group stands in: it meets only zeros of x.
+// Where a stage reaches past K, the last tile stands in: it meets only zeros of x.
 template <class Decoder, int kStageK, int kTokens>
-__device__ __forceinline__ void load_weights(const Block<kStageK>& block) {
+__device__ __forceinline__ void load_codes(const Block<kStageK>& block) {
   constexpr int kTileBytes = 4 * Decoder::kTileWords, kTiles = ceil_div(kStageK, Decoder::kTileK);
   const Weights& w = block.params.problem.matmul.weights;
-  const Layout& layout = block.params.layout;
-  const int groups = max(1, kStageK >> w.group_shift);
   const bool read_once = block.params.problem.matmul.m <= kTokens;
   const auto reuse = read_once ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    const Operands& operands = tile.operands;
-    if (!operands.batch.has_product() || !ptx::elect_one()) return;
-    const int first_row = min(tile.first_row, w.n_tiles - 1);
-    const int rows = min(kRows, w.n_tiles - first_row);
+    if (!tile.operands.batch.has_product() || !ptx::elect_one()) return;
+    const int bytes = tile.rows_to_load() * kTileBytes;
+    const uint32_t* codes = tile.operands.codes<Decoder>(0, tile.first_row_to_load());
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
       ring.wait_empty();
-      uint32_t bytes = 0;
-      auto copy = [&](int offset, const void* source, int size) {
-        ptx::copy_bulk(block.stage(ring) + offset, source, size, ring.full(), reuse);
-        bytes += size;
-      };
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const int k_tile = min(int(unsigned(s) * kStageK / Decoder::kTileK) + i, w.k_tiles - 1);
-        copy(layout.codes + i * kRows * kTileBytes, operands.codes<Decoder>(k_tile, first_row),
-             rows * kTileBytes);
+        const unsigned k_tile = min(unsigned(s) * kStageK / Decoder::kTileK + i, w.k_tiles - 1);
+        ptx::copy_bulk(block.stage(ring) + block.params.layout.codes + i * kRows * kTileBytes,
+                       codes + uint64_t{k_tile} * unsigned(w.n_tiles) * Decoder::kTileWords, bytes,
+                       ring.full(), reuse);
       }
-#pragma unroll 1
-      for (int i = 0; i < groups; ++i) {
-        const int k = s * kStageK + (i << w.group_shift);
-        const int offset = i * kChannels * Decoder::kScaleBytes;
-        const int size = rows * kTileN * Decoder::kScaleBytes;
-        if (w.group_scales) {
-          copy(layout.scales + offset, operands.group_scales<Decoder>(k, first_row), size);
-        }
-        if (w.zeros) copy(layout.zeros + offset, operands.zeros(k, first_row), size);
-      }
-      ptx::arrive_expecting(ring.full(), bytes);
+      ptx::arrive_expecting(ring.full(), kTiles * bytes);
     }
   });
+}
+
+// For a whole warp: a stage's groups are many short runs, too slow for the copy engine to be given.
+template <class Decoder, int kStageK, int kTokens>
+__device__ __forceinline__ void load_scales_and_zeros(const Block<kStageK>& block) {
+  constexpr int kGroupBytes = kChannels * Decoder::kScaleBytes, kGroupLanes = kGroupBytes / 16;
+  const Weights& w = block.params.problem.matmul.weights;
+  const Layout& layout = block.params.layout;
+  if (!w.group_scales && !w.zeros) return;
+  const int groups = max(1, kStageK >> w.group_shift), byte = threadIdx.x % kGroupLanes * 16;
+
+  Ring ring = block.ring();
+  block.template for_each_tile<kTokens>([&](const Tile& tile) {
+    const Operands& operands = tile.operands;
+    if (!operands.batch.has_product()) return;
+    const bool inside = byte < tile.rows_to_load() * kTileN * Decoder::kScaleBytes;
+    const char* scales = operands.group_scales<Decoder>(0, tile.first_row_to_load()) + byte;
+    const char* zeros = operands.zeros(0, tile.first_row_to_load()) + byte;
+#pragma unroll 1
+    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+      ring.wait_empty();
+#pragma unroll 1
+      for (int i = threadIdx.x % 32 / kGroupLanes; i < groups && inside; i += 32 / kGroupLanes) {
+        const unsigned group = min((s * kStageK >> w.group_shift) + i, w.groups - 1);
+        const uint64_t source = uint64_t{group} * operands.group_pitch<Decoder>();
+        const uint32_t target = block.stage(ring) + i * kGroupBytes + byte;
+        if (w.group_scales) ptx::copy_async(target + layout.scales, scales + source);
+        if (Decoder::kHasZeros && w.zeros) ptx::copy_async(target + layout.zeros, zeros + source);
+      }
+      ptx::arrive_after_copies(ring.full());
+    }
+  });
+  ptx::wait_all_copies();
 }
 
 // Each peer fetches its share of the tokens, and the copy engine delivers it to all of them.

@@ -70,7 +70,8 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
                          groups,
                          groups * wgmma::kChannels * format.scale_bytes,
                          work.has_zeros,
-                         grouped && scales_spans};
+                         grouped && scales_spans,
+                         format.has_table};
     if (plan.wgmma_layout.bytes <= device.shared_bytes || best.depth == 2) break;
   }
 }

@@ -29,8 +29,10 @@ constexpr bool kHasClusters = kArchitecture >= 90;
 
 namespace ptx {
 
-// The shuffle tells the compiler that the result is the same in all lanes.
-__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// Tells the compiler that a value is the same in all lanes, and stops it from computing it again.
+__device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Keeps a value in a register. The compiler would otherwise compute it again wherever it is used.
 __device__ __forceinline__ void keep(uint32_t& value) {
@@ -59,15 +61,15 @@ __device__ __forceinline__ void arrive_warps(int id, int warps) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(32 * warps) : "memory");
 }
 
-// Whether this is the last of `expected` arrivals at a counter in global memory, which is then back
-// at 0. The last to arrive sees what the others wrote before.
-__device__ __forceinline__ bool count_arrival(uint32_t* counter, uint32_t expected) {
+// An atomic addition in global memory, after which this thread sees what earlier adders wrote
+// before.
+__device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t addend) {
   uint32_t before;
-  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter), "r"(expected - 1)
+               : "l"(counter), "r"(addend)
                : "memory");
-  return before == expected - 1;
+  return before;
 }
 
 // sm_90: lets the next kernel start early, if its launch allows that.

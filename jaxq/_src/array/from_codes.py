@@ -231,7 +231,5 @@ def _find_group_size(
             f"equal groups of {k // groups}, which jaxq cannot hold. Pass group_size={size} if it "
             "is the former; otherwise repeat the scales for a size that divides the groups"
         )
-        if k // groups % 8 == 0:  # Real quantizers make such groups.
-            raise ValueError(doubt)
         warnings.warn(f"assuming groups of {size}: {doubt}", stacklevel=3)
     return size

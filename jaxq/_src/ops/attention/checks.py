@@ -69,8 +69,6 @@ def check_like_logits(value: ArrayLike, name: str, operands: Operands) -> jax.Ar
     array = as_array(value, name)
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} must be real, got {array.dtype}")
-    if name == "bias" and array.dtype == bool:
-        raise TypeError("bias is added to the logits, so it cannot be boolean; pass it as mask")
     *batch, queries, heads, _ = operands.query.shape
     logits = (*batch, heads, queries, operands.key.shape[-3])
     shape = (1,) * (len(logits) - array.ndim) + array.shape

@@ -1,0 +1,100 @@
+// A team's ring of slabs, which it copies from the cache well before it needs them.
+#pragma once
+
+#include "cuda/cached/head.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace jaxq::cuda::cached {
+
+// How a launch divides a call. None of it changes the order of the sums.
+struct Geometry {
+  int log_splits;  // The blocks that share a tile's parts.
+  int depth;       // Slots in a ring.
+  int slot_bytes;
+  int ahead = 0;
+};
+
+template <class Element, int kDim, int kTileRows>
+class Slabs {
+  JAXQ_INLINE static constexpr Layout layout() { return {kDim, Element::kBytes, kTileRows}; }
+  static constexpr int kKeys = layout().slab_keys(), kThreads = 32 * layout().team_warps();
+  static constexpr int kVectors = kDim * Element::kBytes / 16, kKeysAtOnce = kThreads / kVectors;
+
+ public:
+  static constexpr int kRoundKeys = kKeys * layout().teams();
+
+  __device__ Slabs(const Head& head, const Geometry& geometry, uint32_t shared, int end)
+      : head_(head), geometry_(geometry), shared_(shared), end_(end) {}
+
+  __device__ static int team() { return threadIdx.x / kThreads; }
+
+  // Of this team's slab, in the round that begins at `round`.
+  __device__ static int position(int round) { return round + team() * kKeys; }
+
+  __device__ int offset(int team, int slot) const {
+    return layout().rings() + (slot * layout().teams() + team) * geometry_.slot_bytes;
+  }
+
+  // Starts to copy a slab, if there is one. What lies past the end is not read, and becomes 0.
+  __device__ void request(int round, int slot) const {
+    const Problem& problem = head_.problem;
+    const int thread = threadIdx.x % kThreads, key = thread / kVectors,
+              byte = thread % kVectors * 16;
+    const int count = end_ - position(round);
+    const int64_t first = head_.slot(position(round));
+    const uint32_t slab = shared_ + offset(team(), slot);
+    auto copy = [&](int keys_on, int vector_bytes, bool valid) {
+      const uint32_t target = slab + (key + keys_on) * layout().pitch() + byte;
+      const int64_t source = (first + key) * vector_bytes + byte;
+      ptx::copy_async(target, problem.keys + source + keys_on * vector_bytes, valid);
+      ptx::copy_async(target + layout().values(), problem.values + source + keys_on * vector_bytes,
+                      valid);
+    };
+    if (count >= kKeys && problem.head_dim == kDim) {  // Here all the offsets are constants.
+#pragma unroll
+      for (int i = 0; i < kKeys; i += kKeysAtOnce) copy(i, kDim * Element::kBytes, true);
+    } else if (count > 0) {
+      const int bytes = problem.head_dim * Element::kBytes;
+#pragma unroll 2
+      for (int i = 0; i < kKeys; i += kKeysAtOnce) copy(i, bytes, key + i < count && byte < bytes);
+    }
+    if (Element::kScaled && count > 0 && thread < 2 * kKeys) {
+      const float* scales = thread < kKeys ? problem.key_scales : problem.value_scales;
+      ptx::copy_word_async(slab + layout().key_scales() + 4 * thread,
+                           scales + first + thread % kKeys, thread % kKeys < count);
+    }
+    ptx::commit_copies();
+  }
+
+  __device__ void prefetch(int round) const {
+    if constexpr (kHasClusters) {
+      if (position(round) + kKeys > end_ || !ptx::elect_one()) return;
+      const int bytes = head_.problem.head_dim * Element::kBytes;
+      const int64_t offset = head_.slot(position(round)) * bytes;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head_.problem.keys + offset),
+                   "r"(kKeys * bytes));
+      asm volatile(
+          "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head_.problem.values + offset),
+          "r"(kKeys * bytes));
+    }
+  }
+
+  __device__ void wait_for_oldest() const {
+    static_assert(kMaxDepth == 4, "the count of slabs in flight must be a constant");
+    if (geometry_.depth == 1) ptx::wait_copies<0>();
+    if (geometry_.depth == 2) ptx::wait_copies<1>();
+    if (geometry_.depth == 3) ptx::wait_copies<2>();
+    ptx::wait_copies<3>();
+    sync_team();
+  }
+
+  __device__ static void sync_team() { kThreads == 32 ? __syncwarp() : __syncthreads(); }
+
+ private:
+  const Head& head_;
+  const Geometry& geometry_;
+  const uint32_t shared_;
+  const int end_;
+};
+
+}  // namespace jaxq::cuda::cached
