@@ -240,6 +240,28 @@ def test_an_error_that_a_layer_cannot_predict_is_left_alone(rng):
     assert np.linalg.norm(kernel(small.b) - kernel(model.b)) < 0.35 * noise
 
 
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("tokens", [2, 12, 48])
+def test_few_tokens_do_not_harm_a_deep_model(rng, tokens, copies):
+    """A batch that is given twice makes the halves of the samples agree on every correction."""
+    model, x = Model(lambda m, x: m.b(m.a(x)), a=linear(rng), b=linear(rng)), batches(rng, 1)[0]
+    for layer in (model.a, model.b):
+        layer.bias[...] = jnp.zeros(WIDTH)
+    x[tokens:] = 0
+    fitted, plain = (
+        np.linalg.norm(kernel(m.a) @ kernel(m.b) - kernel(model.a) @ kernel(model.b))
+        for m in (calibrate(model, [x] * copies), calibrate(model, None))
+    )
+    assert fitted < 1.1 * plain
+
+
+def test_a_model_with_packed_layers(rng, hessians):
+    model = Model(lambda m, x: m.b(m.a(x)), a=linear(rng), b=linear(rng))
+    samples = batches(rng)
+    small = calibrate(calibrate(model, None, rules={"b": None}), samples)
+    assert_saw(hessians["b"], apply(small.a, np.concatenate(samples)))
+
+
 def test_depth_costs_neither_compilations_nor_live_activations(rng, monkeypatch):
     functions, live = set(), []
     compile_segment, solve = segments.Compiler.compile, fitting.Fitter._solve

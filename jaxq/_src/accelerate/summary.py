@@ -30,7 +30,7 @@ def warn_of_surprises(
         if isinstance(step, Keep) and step.unexpected
     }
     if kept:
-        listed = _list_some([f"{layer.name} ({reason})" for layer, reason in kept.items()])
+        listed = list_some([f"{layer.name} ({reason})" for layer, reason in kept.items()])
         parts.append(
             f"quantize_model left these layers as they were: {listed}. "
             "Skip them with rules={path: None} to silence this warning."
@@ -44,14 +44,14 @@ def warn_of_surprises(
         parts.append(
             f"{min(sum(sizes.values()) / total, 1):.0%} of the weights in the model's matrices "
             "stay in float, outside the layers that quantize_model knows: "
-            f"{_list_some(sorted(sizes, key=lambda name: -sizes[name]))}. jaxq.pack and "
+            f"{list_some(sorted(sizes, key=lambda name: -sizes[name]))}. jaxq.pack and "
             "jaxq.accelerate take the float model with any layers."
         )
     if parts:
         warnings.warn(" ".join(parts), stacklevel=3)
 
 
-def _list_some(names: Sequence[str]) -> str:
+def list_some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 

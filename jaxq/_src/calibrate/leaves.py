@@ -14,6 +14,7 @@ from tqdm import tqdm
 from jaxq._src.accelerate.leaves import flatten
 from jaxq._src.accelerate.packing import pack_kernel_quietly
 from jaxq._src.accelerate.plan import Pack
+from jaxq._src.accelerate.summary import list_some
 from jaxq._src.array.joining import stack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.calibrate.fitting import Fitter, Matrix
@@ -133,10 +134,9 @@ def _round(matrix: Matrix) -> QArray:
 
 def _warn_of_idle(matrices: list[Matrix]) -> None:
     if idle := [matrix.name for matrix in matrices if matrix.result is None]:
-        more = f" and {len(idle) - 5} more" if len(idle) > 5 else ""
         warnings.warn(
             f"calibration saw no data for these layers, which were rounded without it: "
-            f"{', '.join(idle[:5])}{more}. The batches reached no matmul with them, gave them "
+            f"{list_some(idle)}. The batches reached no matmul with them, gave them "
             "only zeros, or reached them only inside a while_loop or shard_map.",
             stacklevel=5,
         )

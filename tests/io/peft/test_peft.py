@@ -127,6 +127,12 @@ def change_tensors(folder, changes):
     save_file({name: t for name, t in tensors.items() if t is not None}, folder / WEIGHTS)
 
 
+def keep_only(folder, part):
+    tensors = {name: t for name, t in sorted(load_file(folder / WEIGHTS).items()) if part in name}
+    save_file(tensors, folder / WEIGHTS)
+    return tensors
+
+
 def whole_name(path, index):
     name = ".".join([*path.split("/"), *map(str, index)])
     return name if path == "lm_head" else f"model.{name}"
@@ -181,14 +187,16 @@ def test_linen_s_layers_take_adapters(folder):
         def __call__(self, x):
             return nn.Dense(48, use_bias=False, name="up")(x)
 
-    factors = load_file(folder / WEIGHTS)
-    change_tensors(folder, {name: None for name in factors if not name.startswith(UP)})
+    factors = keep_only(folder, UP)
     x, w = weights("lm_head")[:8], weights("model.layers.0.up").T
     net, variables = jaxq.linen.quantize_model(
         Net(), {"params": {"up": {"kernel": w}}}, "ternary", x
     )
     update = 2.5 * factors[f"{UP}.lora_B.weight"] @ factors[f"{UP}.lora_A.weight"]
-    oracle.assert_product(net.apply(load_lora(folder, variables), x), x, w + update.T)
+    adapted = load_lora(folder, variables)
+    own = jaxq.linen.Dense(48, use_bias=False).apply({"params": adapted["params"]["up"]}, x)
+    for y in (net.apply(adapted, x), own):
+        oracle.assert_product(y, x, w + update.T)
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
@@ -256,16 +264,39 @@ def test_an_axis_that_is_packed_first_for_its_shards(tmp_path, mode):
     small = jaxq.pack(fn, {"lm_head": w}, x, format="ternary")
     assert small["lm_head"].folding.outputs == (2, 1)
     folder = shutil.copytree(DATA / "embedding", tmp_path / "head")
-    factors = {name: t for name, t in load_file(folder / WEIGHTS).items() if "head.lora" in name}
-    save_file(factors, folder / WEIGHTS)
+    factors = keep_only(folder, "head.lora")
     adapted = load_lora(folder, small)
-    a, b = (factors[name] for name in sorted(factors))
+    a, b = factors.values()
     y = jax.jit(jaxq.accelerate(fn))(adapted, x)
     oracle.assert_product(
         np.reshape(np.asarray(y), (8, 64)), x, (weights("lm_head") + 1.5 * b @ a).T
     )
     save_lora(tmp_path / "again", adapted)
     np.testing.assert_equal(load_file(tmp_path / "again" / WEIGHTS), factors)
+
+
+def test_shard_map_splits_an_adapter_with_its_weights(tree):
+    head, x = load_lora(DATA / "embedding", tree)["lm_head"], weights("lm_head")[:8]
+    split = jax.P(None, "model")
+    mesh = meshes.make_mesh(meshes.AUTO)
+    fn = jax.shard_map(lambda w, x: x @ w, mesh=mesh, in_specs=(split, jax.P()), out_specs=split)
+    update = 1.5 * oracle.float64(head.lora_a) @ oracle.float64(head.lora_b)
+    oracle.assert_product(jax.jit(jaxq.accelerate(fn))(head, x), x, weights("lm_head").T + update)
+    assert "ternary" in jaxq.report(fn, head, x)
+
+
+def test_a_module_that_went_through_pack(tmp_path):
+    def fn(model, x):
+        return model.lm_head(x)
+
+    x = weights("lm_head")[:8]
+    small = jaxq.pack(fn, nnx.Dict(lm_head=linear("lm_head")), x, format="ternary")
+    with pytest.raises(ValueError, match="no packed layer to adapt"):
+        jaxq.nnx.add_lora(small, rngs=nnx.Rngs(0))
+    folder = shutil.copytree(DATA / "embedding", tmp_path / "head")
+    a, b = keep_only(folder, "head.lora").values()
+    y = jaxq.accelerate(fn)(load_lora(folder, small), x)
+    oracle.assert_product(y, x, (weights("lm_head") + 1.5 * b @ a).T)
 
 
 def test_an_embedding_that_may_be_the_head(tree, tmp_path):

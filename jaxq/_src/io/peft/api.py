@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxq._src.accelerate.summary import list_some
 from jaxq._src.io.errors import PathLike, printable
 from jaxq._src.io.own.walk import is_nnx
 from jaxq._src.io.peft.folder import Update, find_weights, read_updates, write_updates
@@ -182,10 +183,9 @@ def _describe(matrix: _Matrix) -> str:
 
 def _warn_of_floats(paths: list[str]) -> None:
     if paths:
-        more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
         warnings.warn(
             "only packed weights hold an adapter, so these float ones got their update added, and "
-            f"save_lora will not write it: {', '.join(paths[:5])}{more}",
+            f"save_lora will not write it: {list_some(paths)}",
             stacklevel=3,
         )
 
