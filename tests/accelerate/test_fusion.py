@@ -22,7 +22,7 @@ from accelerated import (
 )
 from jaxq._src.runtime import native
 from meshes import AUTO, make_mesh, run
-from oracle import BF16, F32, normal
+from oracle import BF16, F16, F32, normal
 
 D, F = 64, 96
 SHAPES = {"a": (D, F), "b": (D, F), "ab": (D, 2 * F), "o": (D, D), "gain": (D,), "bias": (F,)}
@@ -106,6 +106,9 @@ def test_what_is_fused(rng, name):
     fn, expected = CASES[name]
     x = normal(rng, (D, D))  # As many tokens as inputs, so that no shape tells the axes apart.
     assert fusions(fn, check(rng, fn, SHAPES, x), x) == expected
+    for dtype in (BF16, F16):  # In which a formula's constants are rounded.
+        x = x.astype(dtype)
+        assert fusions(fn, jaxq.pack(fn, abstract(SHAPES, dtype), x), x) == expected
 
 
 @pytest.mark.gpu
@@ -124,6 +127,15 @@ def test_one_token_does_not_make_a_product_a_bias(rng):
         return a, x @ p["b"] + a, x @ p["o"] + x
 
     check(rng, fn, SHAPES, normal(rng, (1, D)))
+
+
+def test_effects_keep_their_order(rng):
+    def fn(p, x):
+        ref = jax.new_ref(p["bias"])
+        ref[...] += (first := x @ p["a"]).sum(0)
+        return first, x @ p["b"] + ref[...][None]
+
+    check(rng, fn, SHAPES, normal(rng, (3, D)))
 
 
 def test_formats_are_not_mixed():

@@ -39,6 +39,7 @@ PRODUCTS = {
     "reversed": ((D, F), lambda w, x: x @ w[::-1, ::-1]),
     "concatenated": ({"a": (D, F), "b": (D, 32)}, concatenated),
     "stacked": ([(D, F)] * 2, lambda w, x: x @ jnp.stack(w)),
+    "either": ([(D, F)] * 2, lambda w, x: x @ lax.cond(x[0, 0] > 9, lambda: w[0], lambda: w[1])),
     "each expert": ((3, D, F), lambda w, x: sum(x @ w[e] for e in range(3))),
     "a traced expert": ((3, D, F), lambda w, x: x @ w[x[:, 0].argmax()]),
     "chosen experts": ((3, D, F), chosen_experts),

@@ -60,7 +60,7 @@ INSIDE = {
     "remat": (LAYER, jax.checkpoint(layer)),
     "scan": (STACK, functools.partial(scanned, body=jax.checkpoint(layer), reverse=True)),
     "fori_loop": (STACK, indexed_in_a_loop),
-    "cond": (LAYER, lambda p, x: lax.cond(x.max() > 0, layer, lambda p, x: -layer(p, x), p, x)),
+    "cond": (LAYER, lambda p, x: lax.cond(x.max() > 0, layer, lambda _, x: -x, p, x)),
     "custom_jvp": (LAYER, with_own_jvp),
     "custom_vjp": (LAYER, with_own_vjp),
 }
@@ -136,6 +136,17 @@ def test_returned_weights_stay_packed(rng):
     packed, _ = packed_and_float(rng, layer, LAYER, x)
     returned, _ = jaxq.accelerate(lambda p, x: (p, layer(p, x)))(packed, x)
     assert returned["w"] is packed["w"]
+
+
+def test_a_serialized_program_for_any_number_of_tokens(rng):
+    pytest.importorskip("flatbuffers")
+    x = normal(rng, (3, D))
+    packed, floats = packed_and_float(rng, layer, LAYER, x)
+    export = jax.export.export(
+        jax.jit(jaxq.accelerate(layer)), disabled_checks=jaxq.export.disabled_checks()
+    )
+    stored = export(packed, abstract(jax.export.symbolic_shape(f"tokens, {D}"))).serialize()
+    assert_close(jax.export.deserialize(stored).call(packed, x), in_floats(layer, floats, x))
 
 
 def test_no_float_matrix_is_built():

@@ -68,7 +68,8 @@ def _fold_for(
     roles: dict[Digit, Role] = dict.fromkeys(view.notes.indexed, "stack")
     if use.kind is not Kind.LOOK_UP:
         roles |= dict.fromkeys(flat(view.axes), "stack")
-    roles |= dict.fromkeys(use.inputs, "input") | dict.fromkeys(use.outputs, "output")
+    roles |= dict.fromkeys(use.inputs, "input")
+    roles |= dict.fromkeys(use.outputs, "output")
     axes = []
     for axis, size in enumerate(view.storage):
         # From each of these strides up to the next, the axis plays one part.

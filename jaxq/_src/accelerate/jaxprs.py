@@ -53,6 +53,11 @@ def read(values: dict[Var, Any], atoms: Sequence[Var | Literal]) -> list[Any]:
     return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
 
+def type_of(atom: Var | Literal) -> Any:
+    """JAX declares it as an abstract value of any kind, which has no shape."""
+    return atom.aval
+
+
 def variables(atoms: Iterable[Any]) -> list[Any]:
     return [atom for atom in atoms if not isinstance(atom, Literal)]
 

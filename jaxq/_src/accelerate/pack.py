@@ -49,9 +49,9 @@ def plan_tree(
     # A pattern such as "layers/*" means the matrices there, and not the norms beside them.
     ranks = {i: 2 if one.folding else int(leaves[i].ndim > 1) for i, one in findings.items()}
     known, aims = [paths[index] for index in weights], {}
-    for pattern in policy.rules:
-        alone = Patterns([pattern], known, "", "")
-        aims[pattern] = max(ranks.get(i, 2) for i in weights if alone.first_match([paths[i]]))
+    for rule in policy.rules:
+        alone = Patterns([rule], known, "", "")
+        aims[rule] = max(ranks.get(i, 2) for i in weights if alone.first_match([paths[i]]))
 
     plan: dict[int, Pack | Keep] = {i: Pack(k.folding, k.scheme) for i, k in trained.items()}
     for index, finding in findings.items():

@@ -59,7 +59,7 @@ class Step:
 
     eqn: JaxprEqn
     inputs: Sequence[Any]  # Variables and literals.
-    outputs: Sequence[Var]
+    outputs: Sequence[Any]
     run: Run | None = None  # None to bind the equation as it is.
     floats: Mapping[int, View] | None = None  # The inputs to dequantize first.
     uses: Sequence[Use] = ()

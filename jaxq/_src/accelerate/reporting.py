@@ -108,7 +108,7 @@ def _describe_use(use: Use, kernel: PackedKernel) -> str:
     if use.kind is Kind.FLOAT:
         return f"dequantized for {describe_float_use(use)}"
     if use.x is None:
-        return use.kind.value
+        return str(use.kind.value)
     sizes = f"{use.kind.value} of {use.x.shape[0]} x {count(use.inputs)} x {count(use.outputs)}"
     if use.kind is not Kind.MATMUL:
         return sizes
@@ -123,5 +123,5 @@ def _count_bytes(leaf: Any) -> int:
 
 def _lay_out(rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    line = "{{:{}}}  {{:{}}}  {{:{}}}  {{:>{}}}  {{}}".format(*widths)
+    line: str = "{{:{}}}  {{:{}}}  {{:{}}}  {{:>{}}}  {{}}".format(*widths)
     return "\n".join(line.format(*row) for row in rows)

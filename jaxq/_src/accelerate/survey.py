@@ -57,7 +57,7 @@ class Survey:
             for index, leaf in enumerate(self.leaves)
             if is_float_array(leaf) and leaf.ndim > 0 and leaf.size > 0
         }
-        views = {
+        views: dict[int | None, View] = {
             index: View.of_float(self.names[index], leaf.shape, np.dtype(_canonical(leaf)))
             for index, leaf in floats.items()
             if leaf.ndim > 1

@@ -24,11 +24,9 @@ class Call:
     The function counts as an argument, since a module or a `partial` may hold weights.
     """
 
-    def __init__(
-        self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._keywords = dict(kwargs)
-        while isinstance(fn, functools.partial) and type(fn) is functools.partial:
+        while type(fn) is functools.partial:
             fn, args, self._keywords = fn.func, (*fn.args, *args), fn.keywords | self._keywords
         if inspect.ismethod(fn):
             fn, args = fn.__func__, (fn.__self__, *args)

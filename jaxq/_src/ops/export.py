@@ -36,7 +36,7 @@ def _from_json(text: bytes) -> tuple[Any, ...]:
     return get_format(name), group_size, k_padding, n_padding, storage
 
 
-def _register(kind: type, to_json: Any, from_json: Any, from_children: Any = None) -> None:
+def register(kind: type, to_json: Any, from_json: Any, from_children: Any = None) -> None:
     """Lets an exported function take a `kind` as an argument."""
     jax.export.register_pytree_node_serialization(
         kind,
@@ -55,11 +55,11 @@ def _load_tuple(text: bytes) -> tuple[Any, ...]:
     return tuple(json.loads(text))
 
 
-_register(QArray, _to_json, _from_json)
-_register(InputTransform, _dump_tuple, _load_tuple)
-_register(Transposed, _dump_tuple, _load_tuple)
+register(QArray, _to_json, _from_json)
+register(InputTransform, _dump_tuple, _load_tuple)
+register(Transposed, _dump_tuple, _load_tuple)
 # Programs from release 0.1.0 hold sub1 under this name.
-_register(
+register(
     type("StreamArray", (), {}),
     None,
     lambda text: (get_format("sub1"), PER_CHANNEL, 0, 0, Streams(*json.loads(text))),

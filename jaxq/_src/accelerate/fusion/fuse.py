@@ -18,7 +18,7 @@ from jaxq._src.ops.fused.lowering import MOST_PARTS
 
 
 def fuse(steps: list[Step], outputs: Sequence[Any], constants: Mapping[Var, Any]) -> list[Step]:
-    if not (projections := [found for step in steps if (found := as_projection(step))]):
+    if not (projections := list(filter(None, map(as_projection, steps)))):
         return steps
     graph = Graph(steps, outputs, constants)
     tracker = Tracker(graph, graph.descendants({one.step for one in projections}))

@@ -43,10 +43,9 @@ def find_gates(graph: Graph, tracks: Sequence[Track]) -> Iterator[Gate]:
     pending = list(values)
     while pending:
         for step in graph.readers[pending.pop()]:
-            var = step.outputs[0] if step.outputs else None
-            if var in values or (value := _evaluate(graph, step, values, precision)) is None:
+            value = _evaluate(graph, step, values, precision)
+            if value is None or (var := step.outputs[0]) in values:
                 continue
-            assert var is not None
             if {tracks[index].view.shape for index in value.sources} != {var.aval.shape}:
                 continue
             values[var] = value

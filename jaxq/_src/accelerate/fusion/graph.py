@@ -1,7 +1,6 @@
 """A program's steps as a graph, for patterns to be looked for in it."""
 
 import collections
-import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.accelerate.jaxprs import variables
+from jaxq._src.accelerate.jaxprs import type_of, variables
 from jaxq._src.accelerate.program import Step
 
 # All are smooth, so that two expressions in them that agree at many points agree everywhere.
@@ -36,6 +35,11 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
 }
 # These keep the elements in their order, though a broadcast may repeat them.
 RELAYOUTS = ("convert_element_type", "copy", "reshape", "squeeze", "broadcast_in_dim", "pvary")
+_EPSILONS = {
+    np.dtype(jnp.bfloat16): 2**-7,
+    np.dtype("float16"): 2**-10,
+    np.dtype("float32"): 2**-23,
+}
 _PASSING = {*RELAYOUTS, "transpose", "add", "sub"}
 
 
@@ -68,7 +72,7 @@ class Graph:
         self._scalars = {
             var: float(value)
             for var, value in constants.items()
-            if not var.aval.shape and _is_float(var) and not isinstance(value, jax.core.Tracer)
+            if _is_float(var) and not type_of(var).shape and not isinstance(value, jax.core.Tracer)
         }
         for step in steps:
             for var in dict.fromkeys(variables(step.inputs)):
@@ -83,7 +87,7 @@ class Graph:
     def constant(self, atom: Any) -> float | None:
         """The value of all its elements, if that is known."""
         if isinstance(atom, Literal):
-            is_real = not atom.aval.shape and not np.iscomplexobj(atom.val)
+            is_real = not type_of(atom).shape and not np.iscomplexobj(atom.val)
             return float(atom.val) if is_real else None
         return self._scalars.get(atom)
 
@@ -133,7 +137,7 @@ class Graph:
 
     def operand(self, term: Term, eqn: JaxprEqn, place: int, precision: float) -> Term | None:
         """The origin of an operand of the elementwise `eqn` that made `term`."""
-        spread = _spread(eqn.invars[place], eqn.invars[place].aval.shape, term.atom.aval.shape)
+        spread = _spread(eqn.invars[place], type_of(eqn.invars[place]).shape, term.atom.aval.shape)
         return spread and self.origin(_within(term, spread), precision)
 
     def _passed_on(self, eqn: JaxprEqn) -> Term | None:
@@ -141,14 +145,14 @@ class Graph:
         name = eqn.primitive.name
         if name not in _PASSING or not _is_float(source := eqn.invars[0]):
             return None
-        shape = source.aval.shape
+        shape = type_of(source).shape
         if name == "broadcast_in_dim":
             sizes = dict(zip(eqn.params["broadcast_dimensions"], shape, strict=True))
-            result = eqn.outvars[0].aval.shape
+            result = type_of(eqn.outvars[0]).shape
             return _spread(source, [sizes.get(axis, 1) for axis in range(len(result))], result)
         if name in ("add", "sub"):  # Flax's RMSNorm subtracts a mean of zeros.
             is_zero = self.constant(eqn.invars[1]) == 0
-            return _spread(source, shape, eqn.outvars[0].aval.shape) if is_zero else None
+            return _spread(source, shape, type_of(eqn.outvars[0]).shape) if is_zero else None
         order = eqn.params.get("dimensions" if name == "reshape" else "permutation") or ()
         moved = [axis for axis in order if shape[axis] != 1]
         return Term(source) if moved == sorted(moved) else None
@@ -161,10 +165,9 @@ def evaluate(eqn: JaxprEqn, operands: Iterable[Any]) -> Any:
         return ARITHMETIC.get(eqn.primitive.name, np.positive)(*operands, *exponent)
 
 
-@functools.cache
 def epsilon(dtype: Any) -> float:
     """0 for a type that a fused call neither takes nor gives."""
-    return float(jnp.finfo(dtype).eps) if dtype in (jnp.bfloat16, jnp.float16, jnp.float32) else 0
+    return _EPSILONS.get(dtype, 0)
 
 
 def _is_float(atom: Any) -> bool:

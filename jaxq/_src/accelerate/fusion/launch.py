@@ -47,6 +47,7 @@ class Launch(NamedTuple):
 
     def as_step(self) -> Step:
         first, norm = self.parts[0].projection, self.norm
+        tree: Any
         inputs, tree = jax.tree.flatten(
             (
                 norm.x if norm else first.x,

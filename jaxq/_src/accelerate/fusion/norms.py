@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxq._src.accelerate.fusion.graph import Graph, Term
 from jaxq._src.accelerate.fusion.projections import Projection
+from jaxq._src.accelerate.jaxprs import type_of
 
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _DEPTH = 4  # Of products within products. Flax's x * (rsqrt(...) * gain) has 3.
@@ -47,7 +48,7 @@ class NormFinder:
         eqn = self._graph.maker(total.atom, self._precision)
         if eqn is None or eqn.primitive.name != "reduce_sum" or total.size != self._tokens:
             return None
-        shape, axes = eqn.invars[0].aval.shape, eqn.params["axes"]
+        shape, axes = type_of(eqn.invars[0]).shape, eqn.params["axes"]
         summed = math.prod(shape[axis] for axis in axes)
         if not summed == self._k == math.prod(shape[min(axes, default=0) :]):
             return None

@@ -19,7 +19,7 @@ class Track(NamedTuple):
     """`var` is `view` of the product [tokens, N], with any bias added. `steps` make it."""
 
     projection: Projection
-    var: Var
+    var: Any
     view: View
     steps: tuple[Step, ...]
     bias: Any = None
@@ -96,7 +96,7 @@ class Tracker(NamedTuple):
         return bias if is_aligned and bias.outer == count(digits[:start]) else None
 
 
-def _addend(step: Step, var: Var) -> Any:
+def _addend(step: Step, var: Any) -> Any:
     if step.eqn.primitive.name != "add" or step.outputs[0].aval.shape != var.aval.shape:
         return None
     return next((atom for atom in step.inputs if atom is not var), None)

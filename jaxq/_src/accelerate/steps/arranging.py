@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxq._src.accelerate.digits import flat, merge, whole
 from jaxq._src.accelerate.held import Held
+from jaxq._src.accelerate.jaxprs import type_of
 from jaxq._src.accelerate.views import NeedsFloatError, Rows, View
 from jaxq._src.accelerate.walk import Outcome, Site
 
@@ -19,7 +20,7 @@ def _viewing(follow: Callable[[JaxprEqn, View], list[View]]) -> Callable[[Site],
     """The rule for an operation that costs nothing when the program runs."""
 
     def rule(site: Site) -> Outcome:
-        if any(var.aval.size == 0 for var in site.eqn.outvars):
+        if any(type_of(var).size == 0 for var in site.eqn.outvars):
             raise NeedsFloatError
         results = follow(site.eqn, site.weight())
         return Outcome(lambda held, *_: [held] * len(results), results)
@@ -34,7 +35,7 @@ def _transpose(eqn: JaxprEqn, view: View) -> list[View]:
 def _reshape(eqn: JaxprEqn, view: View) -> list[View]:
     if eqn.params["dimensions"] is not None:
         view = view.keeping(eqn.params["dimensions"])
-    return [view.reshaped(eqn.outvars[0].aval.shape)]
+    return [view.reshaped(type_of(eqn.outvars[0]).shape)]
 
 
 def _squeeze(eqn: JaxprEqn, view: View) -> list[View]:
@@ -44,14 +45,15 @@ def _squeeze(eqn: JaxprEqn, view: View) -> list[View]:
 def _broadcast(eqn: JaxprEqn, view: View) -> list[View]:
     kept = dict(zip(eqn.params["broadcast_dimensions"], view.axes, strict=True))
     axes = (
-        kept.get(axis) or whole(None, size) for axis, size in enumerate(eqn.outvars[0].aval.shape)
+        kept.get(axis) or whole(None, size)
+        for axis, size in enumerate(type_of(eqn.outvars[0]).shape)
     )
     return [view.replace(axes=tuple(axes))]
 
 
 def _slice(eqn: JaxprEqn, view: View) -> list[View]:
     steps = eqn.params["strides"] or itertools.repeat(1)
-    cuts = zip(eqn.params["start_indices"], eqn.outvars[0].aval.shape, steps, strict=False)
+    cuts = zip(eqn.params["start_indices"], type_of(eqn.outvars[0]).shape, steps, strict=False)
     for axis, (start, size, step) in enumerate(cuts):
         view = view.sliced(axis, int(start), size, int(step))
     return [view]
@@ -75,7 +77,7 @@ def _reverse(eqn: JaxprEqn, view: View) -> list[View]:
 
 
 def _convert(eqn: JaxprEqn, view: View) -> list[View]:
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = type_of(eqn.outvars[0]).dtype
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise NeedsFloatError(f"it is cast to {dtype}")
     return [view.replace(dtype=dtype)]
@@ -83,7 +85,7 @@ def _convert(eqn: JaxprEqn, view: View) -> list[View]:
 
 def _reduce_precision(eqn: JaxprEqn, view: View) -> list[View]:
     """`jax.checkpoint` adds these, without losing a bit, to keep XLA from moving casts."""
-    if eqn.params["mantissa_bits"] < jnp.finfo(view.dtype).nmant:
+    if eqn.params["mantissa_bits"] < jnp.finfo(view.dtype).nmant:  # type: ignore[no-untyped-call]
         raise NeedsFloatError
     return [view]
 
@@ -166,7 +168,7 @@ def _stack(site: Site) -> Outcome:
 
 def _device_put(site: Site) -> Outcome:
     """Fetches weights that are kept in host memory. Their split stays that of the packed leaves."""
-    spaces = [var.aval.memory_space for var in site.eqn.outvars]
+    spaces = [type_of(var).memory_space for var in site.eqn.outvars]
     moves = [
         atom.aval.memory_space != space for atom, space in zip(site.inputs, spaces, strict=True)
     ]

@@ -1,13 +1,18 @@
 """Calls, loops and branches with weights inside. Each is built again around a walked body."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from jaxq._src.accelerate.digits import Digits
 from jaxq._src.accelerate.jaxprs import scan_counts
+from jaxq._src.accelerate.program import Program
 from jaxq._src.accelerate.views import View
 from jaxq._src.accelerate.walk import Outcome, Site
 
@@ -137,15 +142,50 @@ def _while(site: Site) -> Outcome:
 
 
 def _cond(site: Site) -> Outcome:
-    outputs = range(len(site.eqn.outvars))
-    branches = [site.enter(one, site.views[1:], outputs)[0] for one in site.params["branches"]]
+    jaxprs, views = site.params["branches"], site.views[1:]
+    unchecked = [site.scope.walker.walk_once(one, views, site.is_backward)[0] for one in jaxprs]
+    floats = [place for place in range(len(site.eqn.outvars)) if not _agree(unchecked, place)]
+    programs, found = zip(*(site.enter(one, views, floats) for one in jaxprs), strict=True)
+    results = [_either(list(filter(None, column))) for column in zip(*found, strict=True)]
+
+    def branch(program: Program, *operands: Any) -> list[Any]:
+        outputs = program(*operands)
+        for place, view in enumerate(results):
+            if view and not program.results[place]:  # Scales of zero make weights of zero.
+                other = next(one for one in programs if one.results[place])
+                outputs[place] = jax.tree.map(
+                    jnp.zeros_like, jax.eval_shape(other, *operands)[place]
+                )
+        return outputs
+
+    branches = [functools.partial(branch, program) for program in programs]
     if (platforms := site.params.get("branches_platforms")) is None:
-        return Outcome(lambda index, *operands: lax.switch(index, branches, *operands))
+        return Outcome(lambda index, *operands: lax.switch(index, branches, *operands), results)
     # Each branch must be lowered only for its own platforms. None stands for all the others.
     pairs = zip(platforms, branches, strict=True)
     named = {name: branch for names, branch in pairs for name in names or ("default",)}
-    choose = functools.partial(lax.platform_dependent, **named)
-    return Outcome(lambda _, *operands: choose(*operands))
+    return Outcome(lambda _, *operands: lax.platform_dependent(*operands, **named), results)
+
+
+def _agree(branches: Sequence[Program], place: int) -> bool:
+    """Whether each gives weights that are packed alike, or zeros, as a gradient's branches do."""
+    views = {one.results[place] for one in branches if not _is_blank(one, one.outputs[place])}
+    return len(views) == 1 and all(view and not view.notes.rows for view in views)
+
+
+def _is_blank(program: Program, atom: Any) -> bool:
+    """Whether it is all zeros, or has no values in particular."""
+    if isinstance(atom, Literal):
+        return not np.any(atom.val)
+    eqn = next((step.eqn for step in program.steps if atom in step.outputs), None)
+    if eqn is not None and eqn.primitive.name == "broadcast_in_dim":
+        return _is_blank(program, eqn.invars[0])
+    return eqn is not None and eqn.primitive.name in ("empty", "empty2")
+
+
+def _either(views: Sequence[View]) -> View | None:
+    names = dict.fromkeys(name for view in views for name in view.names)
+    return views[0].replace(names=tuple(names)) if views else None
 
 
 RULES = {

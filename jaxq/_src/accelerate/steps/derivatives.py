@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxq._src.accelerate.jaxprs import bind
+from jaxq._src.accelerate.jaxprs import bind, type_of
 from jaxq._src.accelerate.notices import warn_of_floats
 from jaxq._src.accelerate.program import Kind
 from jaxq._src.accelerate.walk import Outcome, Site
@@ -70,7 +70,7 @@ def _custom_jvp(site: Site) -> Outcome:
 
 def _custom_vjp(site: Site) -> Outcome:
     custom = _Custom(site)
-    avals = [var.aval for var in site.eqn.outvars]
+    avals = list(map(type_of, site.eqn.outvars))
     inexact = [place for place, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, jnp.inexact)]
 
     def pull_back(function: Callable[..., Any], primals: list[Any], seeds: list[Any]) -> Any:

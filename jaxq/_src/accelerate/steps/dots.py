@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxq._src.accelerate.digits import Digit, Digits, count
-from jaxq._src.accelerate.jaxprs import open_jaxpr
+from jaxq._src.accelerate.jaxprs import open_jaxpr, type_of
 from jaxq._src.accelerate.views import View
 from jaxq._src.accelerate.walk import Outcome, Site
 
@@ -129,7 +129,8 @@ def is_one_hot(site: Site, dot: Dot) -> bool:
     if eqn is None or eqn.primitive.name != "eq":
         return False
     return any(
-        _counts_along(producers, counter, axes[0]) and ids.aval.shape[axes[0] :][:1] in ((), (1,))
+        _counts_along(producers, counter, axes[0])
+        and type_of(ids).shape[axes[0] :][:1] in ((), (1,))
         for counter, ids in itertools.permutations(eqn.invars)
     )
 
@@ -139,7 +140,7 @@ def _counts_along(producers: Mapping[Var, JaxprEqn], atom: Any, axis: int) -> bo
     eqn = None if isinstance(atom, Literal) else producers.get(atom)
     if eqn is not None and eqn.primitive.name == "broadcast_in_dim":
         kept, source = list(eqn.params["broadcast_dimensions"]), eqn.invars[0]
-        is_kept = axis in kept and source.aval.shape[kept.index(axis)] == atom.aval.shape[axis]
+        is_kept = axis in kept and type_of(source).shape[kept.index(axis)] == atom.aval.shape[axis]
         return is_kept and _counts_along(producers, source, kept.index(axis))
     if eqn is None or eqn.primitive.name != "iota" or eqn.params["dimension"] != axis:
         return False

@@ -43,7 +43,8 @@ def _shard_map(site: Site) -> Outcome:
             view = views[place]
             assert view is not None
             held = operands[place].restacked(view, [(digit,) for digit in view.stack])
-            in_specs[place] = Held(held.matrices.leaf_specs(spec), jax.P(), jax.P())
+            whole: Any = jax.P()
+            in_specs[place] = Held(held.matrices.leaf_specs(spec), whole, whole)
             operands[place] = _split_explicit_axes(held, in_specs[place], mesh)
         return jax.shard_map(
             program,

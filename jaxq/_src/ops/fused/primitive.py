@@ -83,7 +83,7 @@ def _batch(leaves: Any, axes: Any, *, tree: Any, options: Options) -> Any:
     operands, mapped = tree.unflatten(leaves), tree.unflatten(axes)
     if jax.tree.leaves((mapped.matrices, mapped.biases, mapped.gain)):
         function = _as_function_of(range(len(leaves)), leaves, tree, options)
-        results = jax.vmap(function, tuple(axes))(*leaves)
+        results: Sequence[jax.Array] = jax.vmap(function, tuple(axes))(*leaves)
     else:  # The mapped axis joins the tokens.
         new = MappedAxis.of(leaves, axes)
         x, residual = to_front((operands.x, operands.residual), (mapped.x, mapped.residual), new)

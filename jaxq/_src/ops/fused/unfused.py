@@ -1,6 +1,7 @@
 """What a fused call means, as separate calls. These run wherever its kernel does not."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxq._src.ops.fused.operands import NO_GATE, Operands, Options
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.override import use_kernel
 
-_GATES = {
+_GATES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),

@@ -18,8 +18,8 @@ def _to_json(static: tuple[Any, ...]) -> bytes:
 
 def _from_json(text: bytes) -> tuple[Any, ...]:
     fields, dtype, activations = json.loads(text)
-    folding = Folding(*(tuple(field) if isinstance(field, list) else field for field in fields))  # type: ignore[arg-type]
-    return folding, jnp.dtype(dtype), activations
+    axes: list[Any] = [tuple(field) if isinstance(field, list) else field for field in fields]
+    return Folding(*axes), jnp.dtype(dtype), activations
 
 
 register(PackedKernel, _to_json, _from_json)
