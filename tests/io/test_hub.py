@@ -112,3 +112,23 @@ def test_local_paths_are_not_looked_for(tmp_path, requests):
         with pytest.raises(FileNotFoundError, match="No such file"):
             read(local)
     assert not requests
+
+
+def test_without_a_network_only_the_cache_is_asked(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    (tmp_path / "model.safetensors").touch()
+
+    def refuse(url, token):
+        raise ConnectionError("no route")
+
+    def from_cache(repository, file, *, revision, token, local_files_only):
+        assert local_files_only
+        if repository != "owner/cached" or not (tmp_path / file).exists():
+            raise hub.errors.LocalEntryNotFoundError("not cached")
+        return str(tmp_path / file)
+
+    monkeypatch.setattr(hub, "get_hf_file_metadata", refuse)
+    monkeypatch.setattr(hub, "hf_hub_download", from_cache)
+    assert download("owner/cached") == tmp_path
+    with pytest.raises(FileNotFoundError, match=r"cannot be reached \(no route\), nor has model"):
+        download("owner/other")

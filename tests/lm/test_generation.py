@@ -1,18 +1,26 @@
 """`generate` and `stream`, on a tiny model with a window."""
 
+import collections
 import functools
 import itertools
+import re
 
 import jax
 import numpy as np
 import pytest
 
 import jaxq.lm
+from jaxq._src.lm.generation import programs
 from jaxq._src.lm.generation.batch import History
 from jaxq._src.lm.generation.replies import Options, Reply
 from jaxq._src.lm.generation.runner import Pace
+from jaxq._src.lm.generation.sampling import Sampler, new_rows
 from jaxq._src.lm.language_model import stream_reply
-from language_models import copy_model, tensors_of
+from jaxq._src.lm.model.config import parse_config
+from jaxq._src.lm.model.decoder import forward
+from jaxq._src.lm.model.layout import by_role, slots
+from jaxq._src.runtime import native
+from language_models import copy_model, float_model, tensors_of
 
 PROMPTS = ["a", "the quick brown fox " * 5, "été", "b c", "over the lazy dog"]
 
@@ -164,3 +172,24 @@ def test_nan_is_an_error_and_not_a_token(tmp_path):
     tensors["lm_head.weight"][40, 0] = np.nan
     with pytest.raises(ValueError, match="logits are NaN or infinite"):
         jaxq.lm.load(copy_model(tmp_path, tensors=tensors), None, "float32").generate("a")
+
+
+def test_on_cuda_a_layer_of_a_step_is_five_launches(monkeypatch):
+    """Lowering runs no kernel, so it can be tested with a build that has none for CUDA."""
+    monkeypatch.setattr(native, "usable", lambda platform: True)
+    monkeypatch.setattr(native, "obstacle", lambda platform: None)
+    monkeypatch.setattr(native, "cuda_device", lambda: (90, 132, 227 * 1024, True))
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64}
+    config = parse_config(float_model("mistral")._fields | sizes)
+    params = {slot.name: jax.ShapeDtypeStruct(slot.shape, "bfloat16") for slot in slots(config)}
+    ids = jax.ShapeDtypeStruct((1, 1), "int32")
+    packed = jaxq.pack(functools.partial(forward, config), params, ids)
+    setup, sampler = programs.Setup(config, None), Sampler()
+    arrays = programs.Arrays(*by_role(config, packed), [config.ropes[0].tables(8)])
+    caches = [jaxq.KVCache.empty(1, 8, 2, 64)]
+    rows = new_rows(sampler, 48, [()], 0)
+    traced = programs.steps.trace(8, setup, arrays, sampler, np.int32([1]), rows, caches)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    calls = collections.Counter(re.findall(r"custom_call @jaxq_(\w+)_v", text))
+    assert calls == {"fused_matmul": 5, "cached_attention": 1}  # One more is the head.
+    assert "rsqrt" not in text

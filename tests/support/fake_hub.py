@@ -23,5 +23,6 @@ def serve(monkeypatch, repositories, cache):
         return str(shutil.copyfile(source, copy))
 
     monkeypatch.setattr(hub, "hf_hub_download", hf_hub_download)
+    monkeypatch.setattr(hub, "get_hf_file_metadata", lambda url, token: None)
     monkeypatch.setattr(hub, "snapshot_download", None)
     return requests

@@ -114,6 +114,9 @@ class _Folder:
         self._options = {"revision": revision, "token": token}
         self._copy: Path | None = None
         self._last_absence: Exception | None = None
+        self._outage = self._find_outage()
+        if self._outage is not None:
+            self._options["local_files_only"] = True
 
     def find(self, *names: str) -> list[Path | None]:
         """Fetches those of the files that exist."""
@@ -133,9 +136,28 @@ class _Folder:
         return next(filter(None, paths.values()))
 
     def lacks(self, what: str, hint: str = "") -> _NotServedError:
+        if self._outage is not None:
+            return _NotServedError(
+                f"Hugging Face cannot be reached ({printable(self._outage, 400)}), nor has {what} "
+                "been downloaded from it before"
+            )
         # If nothing at all came, the cause may be the connection or the revision.
         cause = "" if self._copy else f" ({printable(self._last_absence, 400)})"
         return _NotServedError(f"Hugging Face served no {what} from {self.name}{hint}{cause}")
+
+    def _find_outage(self) -> Exception | None:
+        """Asks once. Without a network, the client would retry each absent file for 20 seconds."""
+        hub, errors = self._hub, require("huggingface_hub.errors", "looking on Hugging Face")
+        try:
+            url = hub.hf_hub_url(
+                self._repository, "config.json", revision=self._options["revision"]
+            )
+            hub.get_hf_file_metadata(url, token=self._options["token"])
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError, ValueError):
+            return None  # It answered, or the name is invalid. Fetching says which.
+        except Exception as error:  # Its HTTP client's errors share no other base.
+            return error
+        return None
 
     def _fetch(self, name: str) -> Path | None:
         file = posixpath.join(self._folder, name)

@@ -113,10 +113,10 @@ def steps(
     """`step`, that many times. The count is fixed, so the device never waits for a condition."""
 
     def one(state: Any, _: None) -> Any:
-        *state, tokens = step(setup, arrays, sampler, active, *state)
-        return state, tokens
+        rows, caches, tokens = step(setup, arrays, sampler, active, *state)
+        return (rows, caches), tokens
 
-    (rows, caches), tokens = jax.lax.scan(one, [rows, caches], length=count)
+    (rows, caches), tokens = jax.lax.scan(one, (rows, caches), length=count)
     return _whole(setup, rows), _as_made(setup, caches), _whole(setup, tokens)
 
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxq._src.lm.generation.sampling import NOT_FINITE, Sampler, make_sampler
@@ -108,8 +109,8 @@ def is_one_prompt(value: Any) -> bool:
             "a prompt must be a string, a list of messages or a list of token ids; got "
             f"{type(value).__name__}"
         )
-    if hasattr(value, "ndim"):
-        return bool(value.ndim == 1 and value.dtype.kind not in "OUT")
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim == 1 and value.dtype.kind not in "OUT"
     return (
         isinstance(value, Sequence)
         and len(value) > 0

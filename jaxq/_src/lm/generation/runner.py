@@ -98,11 +98,10 @@ class Runner:
     ) -> tuple[Rows, list[KVCache], jax.Array]:
         """A burst of steps. The tokens are [burst, rows], or [rows] for a burst of 1."""
         burst = self.pace.burst
-        run: Any = programs.step if burst == 1 else functools.partial(programs.steps, burst)
-        arrays = self._arrays(caches[0].capacity)
-        result: tuple[Rows, list[KVCache], jax.Array]
-        result = run(self.setup, arrays, sampler, self.put(active), rows, caches)
-        return result
+        run = programs.step if burst == 1 else functools.partial(programs.steps, burst)
+        return run(
+            self.setup, self._arrays(caches[0].capacity), sampler, self.put(active), rows, caches
+        )
 
     def logits(self, ids: np.ndarray) -> list[jax.Array]:
         """In chunks along the tokens, of which the last is padded."""

@@ -112,7 +112,7 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
         raise settings.error("num_key_value_heads", f"it must divide the {heads} heads")
     if head_dim % 2 or head_dim > 4096:
         raise settings.error("head_dim", "a head must have an even size of at most 4096")
-    ropes = _read_ropes(settings, head_dim)
+    ropes = _read_ropes(settings, architecture, head_dim)
     activation = (
         "hidden_activation" if "hidden_activation" in architecture.defaults else "hidden_act"
     )
@@ -145,13 +145,13 @@ def parse_config(fields: Mapping[str, Any]) -> Config:
     )
 
 
-def _read_ropes(settings: Settings, head_dim: int) -> tuple[Rope, ...]:
+def _read_ropes(settings: Settings, architecture: Architecture, head_dim: int) -> tuple[Rope, ...]:
     """That of full attention, and then any other for layers with a window."""
     context = settings.size("max_position_embeddings", 2048)
     theta = settings.number("rope_theta", 1e4)
     # transformers 5 moved rope_theta and rope_scaling into rope_parameters.
     name = "rope_parameters" if settings.get("rope_parameters") else "rope_scaling"
-    rope = Settings(settings.get(name, {}), name)
+    rope = Settings(settings.get(name, architecture.defaults.get(name, {})), name)
     if settings.get("rope_local_base_freq") is None:
         return (parse_rope(rope, theta, head_dim, context),)
     local = Settings({})

@@ -30,7 +30,9 @@ class Rope(NamedTuple):
     def tables(self, positions: int) -> tuple[np.ndarray, np.ndarray]:
         """Cosines and sines [positions, head_dim / 2]."""
         # In float32, as when the models were trained.
-        angles = np.outer(np.arange(positions, dtype=np.float32), np.float32(self.frequencies))
+        angles = np.outer(
+            np.arange(positions, dtype=np.float32), np.array(self.frequencies, np.float32)
+        )
         return np.cos(angles) * np.float32(self.gain), np.sin(angles) * np.float32(self.gain)
 
 

@@ -51,7 +51,7 @@ _ROPE_FIELDS = {
 }
 _HEAD_SIZES = "attention.key_length", "attention.value_length", "rope.dimension_count"
 _OTHER_KEYS = *_HEAD_SIZES, "vocab_size", "rope.scaling.type", "rope.scaling.finetuned"
-_NEUTRAL = {
+_NEUTRAL: dict[str, list[int]] = {
     "attention.causal": [True],
     "expert_gating_func": [1],  # A softmax.
     "expert_group_count": [0, 1],
@@ -78,7 +78,7 @@ def config_fields(source: Source) -> dict[str, Any]:
     head_dim = keys.size(_HEAD_SIZES[0], width // heads)
     for key in _HEAD_SIZES:
         keys.choice(key, [head_dim], head_dim)
-    fields = {
+    fields: dict[str, Any] = {
         "model_type": _MODEL_TYPES[name],
         "vocab_size": source.entries[EMBEDDING].shape[-1],
         "head_dim": head_dim,

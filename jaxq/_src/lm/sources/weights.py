@@ -91,7 +91,7 @@ def read_weights(
     # It appears only once loading has taken a second.
     progress = tqdm(total=total, desc=verb, unit="B", unit_scale=True, delay=1, leave=False)
     with progress, contextlib.closing(_read_ahead(checkpoint, schemes, dtype)) as results:
-        gate = None
+        gate: tuple[Slot, Any] | None = None
         for slot, parts in checkpoint.tensors:
             scheme, tensors = schemes.get(slot.name), []
             for part in parts:
@@ -104,7 +104,7 @@ def read_weights(
                 if slot.role == "experts_gate":
                     gate, ready = (slot, tensor), []
                 elif slot.role == "experts_up" and gate is not None:
-                    gate, ready = None, _side_by_side(*gate, slot, tensor)
+                    ready, gate = _side_by_side(*gate, slot, tensor), None
             asked = activations.get(slot.name) if scheme is None else scheme.activations
             for own, weight in ready:
                 yield own, _as_weight(weight, own, dtype, asked)

@@ -100,7 +100,7 @@ def _sentencepiece(metadata: Metadata, vocabulary: dict[str, int]) -> dict[str, 
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
     normalizers = [{"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
-    decoders = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
+    decoders: list[Metadata] = [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
     if metadata.get("tokenizer.ggml.add_space_prefix", True):
         normalizers.insert(0, {"type": "Prepend", "prepend": "▁"})

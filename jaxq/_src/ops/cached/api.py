@@ -76,7 +76,7 @@ def cached_attention(
     operands = Operands(query, key, value, cache, lengths, sinks, tables)
     options = Options(scale, window, _check_softcap(softcap))
     result, *leaves = cached_attention_op(_typed_as_results(operands), options)
-    return result.astype(result_dtype), jax.tree.structure(cache).unflatten(leaves)
+    return result.astype(result_dtype), jax.tree.unflatten(jax.tree.structure(cache), leaves)
 
 
 def _typed_as_results(operands: Operands) -> Operands:

@@ -19,9 +19,10 @@ def _describe(operands: Operands, _: Options) -> Signature:
     # Every device keeps a lone head of keys, so the query heads can be split in any way.
     kv_heads = None if cache.kv_heads == 1 else "heads"
     stored = *batch, kv_heads, None, None
-    new = jax.P(*batch, None, kv_heads, None)
+    query: Any = jax.P(*batch, None, "heads", None)
+    new: Any = jax.P(*batch, None, kv_heads, None)
     names = Operands(
-        query=jax.P(*batch, None, "heads", None),
+        query=query,
         key=new,
         value=new,
         cache=jax.tree.map(lambda leaf: jax.P(*stored[: leaf.ndim]), cache),
