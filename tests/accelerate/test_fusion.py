@@ -171,11 +171,27 @@ def as_qarrays(packed):
     return {name: leaf.matrix if is_packed(leaf) else leaf for name, leaf in packed.items()}
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 17])
-@pytest.mark.parametrize("multiply", [jnp.matmul, jaxq.matmul], ids=["jnp", "jaxq"])
-def test_a_decoder_layer_is_four_launches_and_attention(monkeypatch, multiply, tokens):
+@pytest.fixture
+def working_cuda(monkeypatch):
     monkeypatch.setattr(native, "obstacle", lambda platform: None)
     monkeypatch.setattr(native, "usable", lambda platform: True)
+
+
+@pytest.mark.usefixtures("working_cuda")
+def test_a_norm_keeps_its_cast_from_the_launch_before():
+    def fn(p, x):
+        return norm(x + x @ p["o"], p["gain"]) @ p["a"]
+
+    x = abstract((1, D), BF16)
+    text = lowered_for_cuda(jaxq.accelerate(fn), jaxq.pack(fn, abstract(SHAPES, BF16), x), x)
+    assert launches(text) == ["fused_matmul"] * 2
+    assert "stablehlo.rsqrt" not in text
+
+
+@pytest.mark.usefixtures("working_cuda")
+@pytest.mark.parametrize("tokens", [1, 16, 17])
+@pytest.mark.parametrize("multiply", [jnp.matmul, jaxq.matmul], ids=["jnp", "jaxq"])
+def test_a_decoder_layer_is_four_launches_and_attention(multiply, tokens):
     x = abstract((tokens, D), BF16)
     packed = as_qarrays(jaxq.pack(decoder, abstract(LAYER, BF16), x))
     fast = jaxq.accelerate(functools.partial(decoder, multiply=multiply))

@@ -85,8 +85,7 @@ class PackedMatrices(Matrices):
         return dequantize(self.qw, dtype)
 
     def channels(self, ids: jax.Array) -> jax.Array:
-        rows: jax.Array = _channels(self.qw, ids)
-        return rows
+        return dequantize_channels(self.qw, ids)
 
     def around_channels(self, start: int, stop: int) -> tuple[Self, int]:
         first, last = start // TILE_N * TILE_N, ceil_div(stop, TILE_N) * TILE_N
@@ -106,7 +105,3 @@ class PackedMatrices(Matrices):
 
     def leaf_specs(self, spec: jax.P) -> Any:
         return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))
-
-
-# Jitted, so that tables of one shape share a trace.
-_channels = jax.jit(dequantize_channels, inline=True)

@@ -15,6 +15,7 @@ from jaxq._src.accelerate.fusion.tracks import Tracker
 from jaxq._src.accelerate.jaxprs import variables
 from jaxq._src.accelerate.program import Step
 from jaxq._src.ops.fused.lowering import MOST_PARTS
+from jaxq._src.ops.fused.operands import NO_GATE
 
 
 def fuse(steps: list[Step], outputs: Sequence[Any], constants: Mapping[Var, Any]) -> list[Step]:
@@ -81,9 +82,11 @@ def _launches(tracker: Tracker, projections: Sequence[Projection]) -> Iterator[L
 
 def _with_residual(tracker: Tracker, launch: Launch) -> Launch:
     if len(launch.results) > 1 or (found := tracker.residual(launch.results[0])) is None:
-        return launch
+        results = [result.unwidened() for result in launch.results]
+        parts = results if launch.gate == NO_GATE else launch.parts
+        return launch._replace(parts=parts, results=results)
     step, residual = found
-    result = tracker.follow(launch.results[0].after(step), takes_bias=False)
+    result = tracker.follow(launch.results[0].after(step), takes_bias=False).unwidened()
     return launch._replace(results=[result], residual=residual)
 
 

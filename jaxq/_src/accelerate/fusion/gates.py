@@ -92,7 +92,7 @@ def _as_gate(
         return None
     if not graph.claimed.isdisjoint(value.steps):
         return None
-    result = tracks[gated]._replace(var=var, steps=tuple(value.steps))
+    result = tracks[gated]._replace(var=var, steps=tuple(value.steps), before_widening=None)
     return Gate(name, (tracks[gated], tracks[other]), result)
 
 

@@ -24,6 +24,7 @@ class Track(NamedTuple):
     steps: tuple[Step, ...]
     bias: Any = None
     bias_first: int = 0  # The channel of the bias's first element.
+    before_widening: "Track | None" = None  # If only relayouts have followed such a cast.
 
     @property
     def first(self) -> int:
@@ -37,8 +38,13 @@ class Track(NamedTuple):
     def layout(self) -> Any:
         return self.view.shape, merge(flat(self.view.axes))
 
+    def unwidened(self) -> "Track":
+        """Without a last cast to a wider type, which a norm after it would rather take in."""
+        return self.before_widening or self
+
     def after(self, step: Step, **changes: Any) -> "Track":
-        return self._replace(**{"var": step.outputs[0], "steps": (*self.steps, step), **changes})
+        moved = self._replace(var=step.outputs[0], steps=(*self.steps, step), before_widening=None)
+        return moved._replace(**changes)
 
 
 class Tracker(NamedTuple):
@@ -55,7 +61,11 @@ class Tracker(NamedTuple):
             if takes_bias and track.bias is None and (bias := self._bias(track, step)):
                 track = track.after(step, bias=bias.atom, bias_first=track.first)
             elif step.eqn.primitive.name not in _SLICES and (views := _views(step, track.view)):
-                track = track.after(step, view=views[0])
+                narrow = track.unwidened()
+                is_wider = step.outputs[0].aval.dtype.itemsize > narrow.var.aval.dtype.itemsize
+                track = track.after(
+                    step, view=views[0], before_widening=narrow if is_wider else None
+                )
             else:
                 break
         return track

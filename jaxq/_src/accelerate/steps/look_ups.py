@@ -1,5 +1,7 @@
 """`gather` from a weight: it looks up rows of a table, or picks matrices from a stack."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,22 +20,29 @@ from jaxq._src.accelerate.walk import Outcome, Site
 _MISSING = -1  # The number of a row or a matrix whose index is out of range.
 
 
+@dataclasses.dataclass(frozen=True)
 class _Gather:
     """A gather that takes some axes whole. It can then be done on the numbers of their slices."""
 
-    def __init__(self, site: Site) -> None:
-        self.view, self._params, self.out = site.weight(), site.params, site.out
-        numbers, sizes = site.params["dimension_numbers"], site.params["slice_sizes"]
+    view: View
+    out: Any  # The result's type.
+    dimension_numbers: lax.GatherDimensionNumbers
+    slice_sizes: tuple[int, ...]
+    mode: lax.GatherScatterMode
+    fill_value: Any
+
+    @property
+    def fills(self) -> bool:
+        return self.mode == lax.GatherScatterMode.FILL_OR_DROP
+
+    @functools.cached_property
+    def kept(self) -> dict[int, int]:
+        """The result's axis for each of the operand's that is taken whole."""
+        numbers, sizes = self.dimension_numbers, self.slice_sizes
         dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
         sliced = [axis for axis in range(len(sizes)) if axis not in dropped]
-        # The result's axis for each of the operand's that is taken whole.
-        self.kept = {
-            axis: out_axis
-            for axis, out_axis in zip(sliced, numbers.offset_dims, strict=True)
-            if sizes[axis] == self.view.shape[axis]
-        }
-        self.fills = site.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-        self.fill_value = site.params["fill_value"]
+        pairs = zip(sliced, numbers.offset_dims, strict=True)
+        return {axis: out for axis, out in pairs if sizes[axis] == self.view.shape[axis]}
 
     def within(self, digits: Digits) -> list[int] | None:
         """The axes that consist of `digits`, if they are all taken whole."""
@@ -43,10 +52,9 @@ class _Gather:
 
     def numbers(self, table: jax.Array, axes: Sequence[int], indices: jax.Array) -> jax.Array:
         """Gathers from `table`, which is like the view but has size 1 along `axes`."""
-        sizes = [1 if a in axes else size for a, size in enumerate(self._params["slice_sizes"])]
-        mode = self._params["mode"]
+        sizes = [1 if a in axes else size for a, size in enumerate(self.slice_sizes)]
         found = lax.gather(
-            table, indices, self._params["dimension_numbers"], sizes, mode=mode, fill_value=_MISSING
+            table, indices, self.dimension_numbers, sizes, mode=self.mode, fill_value=_MISSING
         )
         return found.squeeze([self.kept[axis] for axis in axes])
 
@@ -63,8 +71,8 @@ class _Gather:
 
 
 def _gather(site: Site) -> Outcome:
-    gather = _Gather(site)
-    view = gather.view
+    view, names = site.weight(), ("dimension_numbers", "slice_sizes", "mode", "fill_value")
+    gather = _Gather(view, site.out, *(site.params[name] for name in names))
     if not view.packing:
         return Outcome(lambda *_: [], [_follow_float(gather)])
     if site.out.size and (axes := gather.within(view.inputs + view.channels)) is not None:
@@ -72,6 +80,12 @@ def _gather(site: Site) -> Outcome:
     if (axes := gather.within(view.inputs)) is None:
         raise NeedsFloatError("it picks along the axes that the weight was packed to contract")
     site.uses.append(Use(view, Kind.LOOK_UP, "gather", view.inputs, view.channels))
+    return Outcome(lambda *operands: [_look_up(gather, tuple(axes), *operands)])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _look_up(gather: _Gather, axes: tuple[int, ...], *operands: Any) -> jax.Array:
+    view = gather.view
 
     def look_up(held: Held, indices: jax.Array) -> jax.Array:
         ids = gather.numbers(_number_rows(view, held, axes), axes, indices)
@@ -82,7 +96,7 @@ def _gather(site: Site) -> Outcome:
         others = [whole(-1 - axis, size) for axis, size in enumerate(ids.shape)]
         return rearrange(rows, [*others, view.inputs], gather.result_axes(view, axes, others))
 
-    return Outcome(lambda *operands: [with_type(gather.out, look_up, *operands)])
+    return with_type(gather.out, look_up, *operands)
 
 
 def _follow_float(gather: _Gather) -> View:
