@@ -34,6 +34,20 @@ _MOVED = {
     "io.source": "io.source",
     "cli": "cli.main",
 }
+# Modules that held public functions, and the public module that has those. A pickle names a
+# function by its module, as for a layer's `attention_fn`.
+_OF_FUNCTIONS = {
+    "jaxq": (
+        *("codes", "fake_quantization", "quantization", "tree", "io.own.checkpoint"),
+        *("ops.attention.api", "ops.explain", "ops.matmul", "ops.override", "ops.ragged.api"),
+    ),
+    "jaxq.io": ("io.ptq1_0", "io.qmoe", "io.reading"),
+    "jaxq.linen": ("linen.convert",),
+    "jaxq.nnx": ("nnx.convert", "nnx.lora"),
+}
+_HOMES = {old: f"jaxq._src.{new}" for old, new in _MOVED.items()} | {
+    old: public for public, modules in _OF_FUNCTIONS.items() for old in modules
+}
 
 
 class StreamArray:
@@ -61,16 +75,17 @@ def _find(home: str, name: str) -> Any:
     # Tools that scan sys.modules ask for such names, and must not make us import Flax.
     if name.startswith("__"):
         raise AttributeError(name)
-    return getattr(importlib.import_module(f"jaxq._src.{home}"), name)
+    # The release's `jaxq.array` also held `stack`.
+    return getattr(importlib.import_module("jaxq" if name == "stack" else home), name)
 
 
 def _old_module(name: str) -> ModuleType:
-    if name not in _MOVED:
+    if name not in _HOMES:
         raise AttributeError(f"module 'jaxq' has no attribute {name!r}")
     return sys.modules[f"jaxq.{name}"]
 
 
 vars(sys.modules["jaxq"])["__getattr__"] = _old_module  # Unlike attributes, it stays out of dir().
-for _old, _home in _MOVED.items():
+for _old, _home in _HOMES.items():
     _module = sys.modules[f"jaxq.{_old}"] = ModuleType(f"jaxq.{_old}")
     vars(_module)["__getattr__"] = functools.partial(_find, _home)

@@ -8,16 +8,22 @@ import pytest
 import scipy.linalg
 
 import jaxq
-from jaxq._src.array.transform import InputTransform
+from jaxq._src.accelerate.adapters import Adapter
+from jaxq._src.accelerate.merging import merge_adapter
+from jaxq._src.array.transform import ExtendedTransform, InputTransform
+from jaxq._src.io.hugging_face.rotation import rotation_of
+from jaxq._src.quantize import rules
 from oracle import (
     DTYPES,
     F16,
     F32,
     LOW_BIT_SCHEMES,
+    Scheme,
     abstract_qarray,
     assert_product,
     normal,
     random_weights,
+    weights_of,
 )
 
 K, N = 192, 70
@@ -55,6 +61,50 @@ def test_low_bit_formats(rng, scheme):
     y, dequantized = run(x, qws)
     assert_product(y, x, np.stack(matrices))
     assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+def extended_weights(rng):
+    """As `transformed_weights`, with every step of an ExtendedTransform."""
+    qw, _ = transformed_weights(rng, block=16, scheme=Scheme("int8", 32))
+    first, factors = qw.transform, rng.uniform(0.5, 2, K).astype(F32)
+    mixing, order = rotation_of(K).mixing, rng.permutation(K).astype(np.int32)
+    matrix = np.diag(factors.astype(float))[:, first.permutation] * first.signs
+    matrix = (matrix @ np.kron(mixing, scipy.linalg.hadamard(16)).T / K**0.5)[:, order]
+    dense = matrix @ weights_of(dataclasses.replace(qw, transform=None)).dense
+    transform = ExtendedTransform(**vars(first), factors=factors, mixing=mixing, reordering=order)
+    return dataclasses.replace(qw, transform=transform), dense
+
+
+def test_an_extended_transform_in_products_files_and_exports(rng, tmp_path):
+    pytest.importorskip("flatbuffers")
+    qws, matrices = zip(*(extended_weights(rng) for _ in range(2)), strict=True)
+    jaxq.save(path := tmp_path / "a.safetensors", jaxq.stack(qws))
+    stack, dense = jaxq.load(path), np.stack(matrices)
+    inputs, cotangent = [normal(rng, (4, K), dtype) for dtype in DTYPES], normal(rng, (4, N))
+
+    @jax.jit
+    def run(inputs, qw):
+        x = inputs[0].astype(F32)
+        ragged = jaxq.ragged_dot(x, qw, np.array([1, 3]))
+        gradient = jax.vjp(lambda x: x @ qw[1], x)[1](cotangent)[0]
+        return [x @ qw for x in inputs], ragged, gradient, jaxq.dequantize(qw)
+
+    program = jax.export.export(run, disabled_checks=jaxq.export.disabled_checks())(inputs, stack)
+    program = jax.export.deserialize(program.serialize())
+    products, ragged, gradient, dequantized = program.call(inputs, stack)
+    for y, x in zip(products, inputs, strict=True):
+        assert_product(y, x, dense)
+    assert_product(ragged[1:], inputs[0][1:].astype(F32), dense[1])
+    assert_product(gradient, cotangent, dense[1].T)
+    assert np.linalg.norm(np.asarray(dequantized) - dense) <= 1e-6 * np.linalg.norm(dense)
+
+
+def test_an_update_is_merged_through_an_extended_transform(rng):
+    qw, dense = extended_weights(rng)
+    a, b = normal(rng, (K, 2)), normal(rng, (2, N)) * dense.std().astype(F32)
+    merged = merge_adapter(qw, Adapter(a, b, 1.0), rules.Scheme.create("int8"), jax.random.key(0))
+    error = jaxq.dequantize(merged) - dense - a @ b
+    assert np.linalg.norm(error) < 0.03 * np.linalg.norm(a @ b)
 
 
 def test_float16_that_would_overflow_once_it_is_rotated(rng):

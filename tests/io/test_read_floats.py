@@ -8,7 +8,16 @@ from safetensors.numpy import save_file
 
 import jaxq
 from foreign import prefixed, write_folder
-from foreign_floats import WRITERS, bitsandbytes, mlx_affine
+from foreign_floats import (
+    WRITERS,
+    bitsandbytes,
+    fp8_codes,
+    mlx_affine,
+    nibbles,
+    nvfp4,
+    random_scales,
+    spread,
+)
 from jaxq._src.io.scales import to_half
 from jaxq.io import BadFileError, open_source, read
 from oracle import F32, assert_product, assert_same_bits, normal
@@ -144,5 +153,65 @@ def test_fused_fp8_experts(tmp_path, rng):
     parts, settings, w = WRITERS["fp8 blocks, stacked"](rng, K, N)
     tensors = {name.replace("weight", "experts.up_proj"): array for name, array in parts.items()}
     assert_holds(read(write_folder(tmp_path, tensors, settings))["experts.up_proj"], w)
-    with pytest.raises(BadFileError, match="fused fp8 experts of llama4"):
+    with pytest.raises(BadFileError, match="fused experts of llama4 may be"):
         read(write_folder(tmp_path, tensors, settings, config={"model_type": "llama4"}))
+
+
+def fused_stack(rng, k, n, algorithm):
+    """The tensors by their endings, the settings, and weights [E, N, K]."""
+    if algorithm == "blocks":
+        parts, settings, w = WRITERS["fp8 blocks, stacked"](rng, k, n)
+        return {"": parts["weight"], "_scale_inv": parts["weight_scale_inv"]}, settings, w
+    if algorithm == "NVFP4":
+        codes, scales, w = nvfp4(rng, (2, n, k))
+        parts, w = {"_weight_scale": scales, "_weight_scale_2": np.float32(0.25)}, w / 4
+    else:
+        (codes, w), scales = fp8_codes(rng, (2, n, k)), random_scales(rng, (2, n), F32)
+        parts, w = {"_weight_scale": scales}, w * scales[..., None]
+    return parts | {"": codes}, {"quant_method": "modelopt", "quant_algo": algorithm}, w
+
+
+@pytest.mark.parametrize("algorithm", ["blocks", "NVFP4", "FP8_PER_CHANNEL_PER_TOKEN"])
+@pytest.mark.parametrize("inputs_first", [False, True])
+def test_a_square_stack_lies_as_its_partner_does(tmp_path, rng, algorithm, inputs_first):
+    tensors, expected = {}, {}
+    for name, n in {"experts.gate_up_proj": 2 * K, "experts.down_proj": K}.items():
+        parts, settings, expected[name] = fused_stack(rng, K, n, algorithm)
+        for ending, array in parts.items():
+            tensors[name + ending] = array.mT if inputs_first and array.ndim == 3 else array
+    result = read(write_folder(tmp_path, tensors, settings, config={"model_type": "qwen3_vl_moe"}))
+    assert result.keys() == expected.keys()
+    for name, w in expected.items():
+        assert_holds(result[name], w)
+
+
+def test_modelopt_awq_scales_the_inputs(tmp_path, rng):
+    codes, scales = rng.integers(-8, 8, (138, K)), random_scales(rng, (138, K // 32), F32)
+    factors, x = random_scales(rng, K) * 50, normal(rng, (2, K))
+    parts = {"weight": nibbles(codes.T % 16).T, "weight_scale": scales, "pre_quant_scale": factors}
+    settings = {"quant_method": "modelopt", "quant_algo": "W4A16_AWQ", "group_size": 32}
+    settings |= {"has_zero_point": False, "pre_quant_scale": True}
+    (qw,) = read(write_folder(tmp_path, prefixed("up", parts), settings)).values()
+    w = codes * spread(scales, codes.shape, 1, 32) * factors.astype(np.float64)
+    assert (qw.format, qw.group_size) == ("int4", 32)
+    assert_holds(qw, w)
+    assert_product(x @ qw, x, w.T)
+
+
+@pytest.mark.parametrize(("k", "n", "size"), [(64, 48, 128), (K, 48, 64), (64, N, 64), (K, N, 64)])
+def test_modelopt_blocks_without_their_axes_of_size_1(tmp_path, rng, k, n, size):
+    codes, values = fp8_codes(rng, (n, k))
+    scales = random_scales(rng, (-(-n // size), -(-k // size)), F32)
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": size}
+    parts = {"weight": codes, "weight_scale": scales.squeeze()}
+    (qw,) = read(write_folder(tmp_path, prefixed("up", parts), settings)).values()
+    assert_holds(qw, values * spread(scales, (n, k), size, size))
+
+
+def test_modelopt_experts_with_one_scale_each(tmp_path, rng):
+    (codes, values), scales = fp8_codes(rng, (2, N, K)), np.float32([0.5, 3])
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
+    (qw,) = read(
+        write_folder(tmp_path, {"up": codes, "up_weight_scale": scales}, settings)
+    ).values()
+    assert_holds(qw, values * scales[:, None, None])

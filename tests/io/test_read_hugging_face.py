@@ -1,6 +1,7 @@
 """Hugging Face folders, against compressed-tensors' decoder and the layouts' definitions."""
 
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from foreign import (
     prefixed,
     write_folder,
 )
+from jaxq._src.io.hugging_face.rotation import rotation_of
 from jaxq.io import BadFileError, open_source, read
 from oracle import BF16, F16, F32, assert_product, assert_same_bits, normal
 
@@ -100,30 +102,66 @@ def test_symmetric_gptq_of_the_other_version_warns(tmp_path, rng, version, label
         read_layer(tmp_path, parts, GPTQ | {"sym": True, "checkpoint_format": label})
 
 
-@pytest.mark.parametrize(("bits", "release"), [(2, 7), (3, 7), (3, 5), (4, 7), (8, 2)])
+@pytest.mark.parametrize(("bits", "release"), [(2, 7), (3, 7), (3, 6), (3, 5), (4, 7), (8, 2)])
 def test_gptqmodel_zeros_of_0(tmp_path, rng, bits, release):
-    parts, w = gptqmodel_layer(rng, K, N, bits, GROUPS, old=release < 6)
-    settings = GPTQ | {"bits": bits, "meta": {"quantizer": [f"gptqmodel:{release}.1.0"]}}
+    parts, w = gptqmodel_layer(rng, K, N, bits, GROUPS, old=release < 7)
+    settings = GPTQ | {"bits": bits, "meta": {"quantizer": [f"gptqmodel:{release}.0.3"]}}
     assert_equals(read_layer(tmp_path, parts, settings), w)
 
 
-@pytest.mark.filterwarnings("ignore:.*rounded to int8")
-@pytest.mark.parametrize("act_order", [False, True])
-def test_gptqmodel_rotates_the_inputs_of_down_proj(tmp_path, rng, act_order):
-    groups = np.arange(128) // 64
-    parts, w = gptq_layer(rng, 128, N, 4, rng.permutation(groups) if act_order else groups)
+def sylvester(size):
+    return np.array([[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)])
+
+
+@pytest.mark.parametrize(("k", "act_order"), [(128, False), (128, True), (192, False), (192, True)])
+def test_gptqmodel_rotates_the_inputs_of_down_proj(tmp_path, rng, k, act_order):
+    groups = np.arange(k) // 64
+    parts, w = gptq_layer(rng, k, N, 4, rng.permutation(groups) if act_order else groups)
     # transformers leaves out the keys that it does not know.
     (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | {"rotation": "random"}))
     tensors = prefixed("mlp.down_proj", parts) | prefixed("mlp.up_proj", parts)
     result = read(write_folder(tmp_path, tensors, GPTQ))
-    signs = [[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]
-    rotated = signs @ w / np.sqrt(128)
-    error = np.abs(jaxq.dequantize(result["mlp.down_proj.weight"]) - rotated).max()
-    assert error <= (1e-2 if act_order else 1e-6) * np.abs(rotated).max()
+    twelve = np.ones((12, 12))
+    twelve[0, 1:] = -1
+    twelve[1:, 1:] = [np.roll([1, -1, 1, -1, -1, -1, 1, 1, 1, -1, 1], shift) for shift in range(11)]
+    signs = sylvester(k) if k == 128 else np.kron(twelve, sylvester(16))
+    qw, rotated, x = result["mlp.down_proj.weight"], signs.T @ w / np.sqrt(k), normal(rng, (2, k))
+    assert qw.format == "int4"
+    assert np.abs(jaxq.dequantize(qw) - rotated).max() <= 1e-6 * np.abs(rotated).max()
+    assert_product(x @ qw, x, rotated)
     assert_equals(result["mlp.up_proj.weight"], w)
     tensors = prefixed("mlp.down_proj", gptq_layer(rng, K, N, 4, GROUPS)[0])
-    with pytest.raises(BadFileError, match="rotation is set, and for its 352 inputs"):
+    with pytest.raises(BadFileError, match="no Hadamard matrix for 352 inputs"):
         read(write_folder(tmp_path, tensors, GPTQ))
+
+
+def test_the_small_hadamard_matrices_are_gptqmodels():
+    """The checksums are of the tables in its release 7.7.0, as int8."""
+    checksums = {
+        12: 0x199D9CF8,
+        20: 0x2EC98718,
+        28: 0x4FAEC5DE,
+        36: 0xFAA1A998,
+        40: 0x106A8AC2,
+        52: 0x873DFE2F,
+        60: 0xF8F28D4,
+        108: 0xD6EA8D33,
+        140: 0x9F729054,
+        156: 0x8186E966,
+        172: 0x51A9EA1A,
+    }
+    for order, checksum in checksums.items():
+        mixing = rotation_of(order).mixing
+        np.testing.assert_array_equal(mixing.astype(int) @ mixing.T, order * np.eye(order))
+        assert zlib.crc32(mixing.tobytes()) == checksum
+    assert [len(rotation_of(k).mixing) for k in (14336, 11008, 5120, 3072)] == [28, 172, 40, 12]
+
+
+def test_settings_that_only_steer_gptqmodel(tmp_path, rng):
+    parts, w = gptq_layer(rng, K, N, 8, GROUPS)
+    own = {"bits": 8, "hessian": {"chunk_size": 4}, "fallback": {"strategy": "rtn"}, "mse": 2.4}
+    settings = GPTQ | {"dynamic": {"+:up": own}, "activation": {"dtype": "fp8"}}
+    assert_equals(read_layer(tmp_path, parts, settings), w)
 
 
 @pytest.mark.parametrize(("suffix", "version"), [(":auto_gptq", 1), ("", 2), (":auto_awq", None)])

@@ -103,6 +103,12 @@ def public_names():
     return {m.__name__: {name: describe(getattr(m, name)) for name in m.__all__} for m in modules}
 
 
+def public_values():
+    modules = map(importlib.import_module, PUBLIC_MODULES)
+    values = {(m.__name__, name): getattr(m, name) for m in modules for name in m.__all__}
+    return {name: value for name, value in values.items() if callable(value)}
+
+
 def command_line():
     [commands] = [action for action in _parser()._actions if action.dest == "command"]
     return {
@@ -155,6 +161,7 @@ def main(folder):
     for note in folder.glob("*.orbax/commit_success.txt"):  # So do these.
         note.write_bytes(b"")
     np.savez_compressed(folder / "expected.npz", **expected)
+    (folder / "names.pickle").write_bytes(pickle.dumps(public_values()))
     interface = {"modules": public_names(), "commands": command_line()}
     (folder / "interface.json").write_text(json.dumps(interface) + "\n", encoding="utf-8")
 

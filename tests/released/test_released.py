@@ -159,6 +159,12 @@ def test_public_names_and_signatures(release):
                 assert_still_callable(signature, make.parameters(getattr(value, method)), where)
 
 
+def test_pickled_functions_and_classes(release):
+    now = make.public_values()
+    for name, value in unpickle(release / "names.pickle").items():
+        assert value is now[name], name
+
+
 def test_commands_and_their_flags(release):
     now = make.command_line()
     for command, flags in interface(release)["commands"].items():

@@ -63,7 +63,7 @@ def merge_adapter(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) 
 def _merge_matrix(qw: QArray, adapter: Adapter, scheme: Scheme, key: jax.Array) -> QArray:
     a, b = adapter.a.astype(jnp.float32), adapter.scale * adapter.b.astype(jnp.float32)
     if qw.transform is not None:
-        a = qw.transform.apply(a.T).T
+        a = qw.transform.dual().apply(a.T).T
     update = jnp.matmul(a, b, precision="highest")
     old, codec = dataclasses.replace(qw, transform=None), get_format(scheme.format)
     old_scheme = old.format, old.group_size, old.zeros is None

@@ -198,12 +198,12 @@ def check_qarray(qw: object, name: str = "qw") -> None:
         expect(field, getattr(qw, field), dtype, shape)
     *stack_shape, k, _ = qw.shape
     if qw.transform is not None:
-        for field, dtype in (("permutation", jnp.int32), ("signs", jnp.int8)):
-            if (leaf := getattr(qw.transform, field)) is not None:
-                expect(f"transform.{field}", leaf, dtype, (*stack_shape, k))
         block = qw.transform.hadamard_block
         if block < 1 or block.bit_count() != 1 or k % block:
             raise ValueError(
                 f"{name}.transform.hadamard_block must be a power of two that divides K, {k}; "
                 f"got {block}"
             )
+        for field, (dtype, shape) in qw.transform.expected_leaves(k).items():
+            if (leaf := getattr(qw.transform, field)) is not None:
+                expect(f"transform.{field}", leaf, dtype, (*stack_shape, *shape))

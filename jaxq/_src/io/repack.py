@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
-from jaxq._src.array.transform import InputTransform
+from jaxq._src.array.transform import ExtendedTransform, InputTransform
 from jaxq._src.formats import FP8, get_tile_format
 from jaxq._src.formats.layout import GROUP_SIZES, PER_CHANNEL, TILE_N, count_groups
 from jaxq._src.formats.scales import E4M3_SCALES
@@ -37,14 +37,12 @@ class Quantized:
     open: Callable[[], Reader]  # The reader holds on to the file's pages.
     levels: np.ndarray | None = None  # float32 [16], for lut4.
     blocks: np.ndarray | None = None  # Each input's block, unless they are in order.
-    transform: InputTransform | None = None  # With NumPy leaves [K].
+    transform: InputTransform | None = None  # With NumPy leaves, for one matrix.
 
     @property
     def group_size(self) -> int | None:
         """The one that can hold its scales. Without one, its weights are rounded to int8."""
-        if self.blocks is not None and (
-            self.transform is not None or (np.sort(self.blocks) != self._ordered_blocks).any()
-        ):
+        if self.blocks is not None and (np.sort(self.blocks) != self._ordered_blocks).any():
             return None
         if self.block in GROUP_SIZES:
             return self.block
@@ -94,14 +92,16 @@ class Quantized:
             transform=self.transform,
         )
 
-    def _sorted(self, order: np.ndarray) -> "Quantized":
+    def _sorted(self, order: Any) -> "Quantized":
         read = self.open()
 
         def in_order(index: int, channels: slice) -> Codes:
             run = read(index, channels)
             return run._replace(codes=run.codes.take(order, axis=0))
 
-        transform = InputTransform(order)  # type: ignore[arg-type]
+        transform = InputTransform(order)
+        if self.transform is not None:
+            transform = ExtendedTransform(**vars(self.transform) | {"reordering": order})
         return dataclasses.replace(self, open=lambda: in_order, blocks=None, transform=transform)
 
 

@@ -9,7 +9,7 @@ import jax
 from jaxq._src.array.qarray import QArray, unflatten
 from jaxq._src.array.streams import Streams
 from jaxq._src.array.tiles import Tiles
-from jaxq._src.array.transform import InputTransform
+from jaxq._src.array.transform import ExtendedTransform, InputTransform
 from jaxq._src.array.transposed import Transposed
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import PER_CHANNEL
@@ -57,6 +57,7 @@ def _load_tuple(text: bytes) -> tuple[Any, ...]:
 
 register(QArray, _to_json, _from_json)
 register(InputTransform, _dump_tuple, _load_tuple)
+register(ExtendedTransform, _dump_tuple, _load_tuple)
 register(Transposed, _dump_tuple, _load_tuple)
 # Programs from release 0.1.0 hold sub1 under this name.
 register(

@@ -1,8 +1,11 @@
 """fp8 by tensor, by channel and by block, as DeepSeek, Mistral, transformers and vLLM store it."""
 
+import functools
+
 import numpy as np
 
 from jaxq._src.io.hugging_face.folder import Shards
+from jaxq._src.io.hugging_face.fused_experts import fused_with, has_inputs_first
 from jaxq._src.io.hugging_face.layer import Layer, Layers, first_fit, part_of
 from jaxq._src.io.hugging_face.scaled import BLOCKS, BY_CHANNEL, FLOAT8, MX, PER_TENSOR, Scaled
 from jaxq._src.io.hugging_face.settings import Settings, block_sizes, choice, refuse_unknown
@@ -10,14 +13,11 @@ from jaxq._src.io.hugging_face.settings import Settings, block_sizes, choice, re
 # Every one multiplies, even the "inverse".
 _SCALES = "weight_scale_inv", "weight_scale", "scale", "qscale_weight"
 _FUSED_SCALE = "_scale_inv"
-# Their fused experts are [E, K, N], and nothing in the file says which way the blocks then run.
-_INPUTS_FIRST = "qwen3_vl_moe", "llama4", "gpt_oss"
+_KEYS = "weight_block_size", "weight_per_tensor", "fmt", "scale_fmt", "expert_dtype", "store_dtype"
 
 
 def fp8_layers(shards: Shards, settings: Settings, model_type: object) -> Layers:
-    refuse_unknown(
-        settings, ("weight_block_size", "fmt", "scale_fmt", "expert_dtype", "store_dtype")
-    )
+    refuse_unknown(settings, _KEYS)
     choice(settings, "fmt", ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), "e4m3")
     choice(settings, "scale_fmt", ("float", "ue8m0"), "float")
     for key in ("expert_dtype", "store_dtype"):  # The tensors' types tell these too.
@@ -28,19 +28,15 @@ def fp8_layers(shards: Shards, settings: Settings, model_type: object) -> Layers
 
     def describe(name: str) -> Layer:
         is_fused = not name.endswith("weight")
-        if is_fused and model_type in _INPUTS_FIRST:
-            raise ValueError(f"the fused fp8 experts of {model_type} are unsupported")
         scales = name + _FUSED_SCALE if is_fused else _scales_of(shards, name)
+        inputs_first = is_fused and has_inputs_first(shards, name, model_type)
+        layout = functools.partial(Scaled, name, scales, inputs_first=inputs_first)
         if shards.tensors[name].dtype == np.int8:
-            return Scaled(name, scales, "mxfp4", MX).describe(shards)
-        return first_fit(spans, lambda span: Scaled(name, scales, "fp8", span).describe(shards))
+            return layout("mxfp4", MX).describe(shards)
+        return first_fit(spans, lambda span: layout("fp8", span).describe(shards))
 
-    fused = [
-        name
-        for name, info in shards.tensors.items()
-        if len(info.shape) == 3 and name + _FUSED_SCALE in shards.tensors
-    ]
-    return list(dict.fromkeys(shards.weights_of(*FLOAT8, np.int8) + fused)), describe
+    names = shards.weights_of(*FLOAT8, np.int8) + fused_with(shards, _FUSED_SCALE)
+    return list(dict.fromkeys(names)), describe
 
 
 def unlabelled_fp8_layers(shards: Shards) -> Layers:

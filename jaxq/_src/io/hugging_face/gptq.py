@@ -23,7 +23,8 @@ from jaxq._src.io.hugging_face.settings import (
 from jaxq._src.io.repack import Quantized, Reader, integer_format, notice
 
 _WORDS = np.int32, np.int16, np.int8, np.int64
-# Up to its version 6, GPTQModel took these from the three words of 3-bit zeros.
+_GPTQMODEL = re.compile(r"gptqmodel:(\d{1,9})(?:\.(\d{1,9}))?")
+# Up to its version 6.0, GPTQModel took these from the three words of 3-bit zeros.
 _OLD_3_BIT_OFFSETS = np.array([0x24924924, 0x92492492, 0x49249249], np.uint32)
 
 
@@ -38,8 +39,8 @@ def gptq_layers(shards: Shards, settings: Settings) -> Layers:
     choice(settings, "is_marlin_format", (False,), False)
     key = "checkpoint_format" if settings.get("checkpoint_format") else "format"
     version_1 = choice(settings, key, ("gptq", "gptq_v2"), "gptq") == "gptq"
-    writer = re.search(r"gptqmodel:(\d{1,9})", str(section(settings, "meta").get("quantizer")))
-    layout = Gptq(shards, version_1, int(writer[1]) if writer else None)
+    writer = _GPTQMODEL.search(str(section(settings, "meta").get("quantizer")))
+    layout = Gptq(shards, version_1, tuple(map(int, writer.groups("0"))) if writer else ())
     return with_options(shards, settings, read_scheme, layout.describe)
 
 
@@ -52,8 +53,8 @@ def read_scheme(settings: Settings, widths: tuple[int, ...] = (2, 3, 4, 8)) -> S
 class Gptq:
     """Version 1 stores each zero less one, and its writers differ about a zero of 0."""
 
-    def __init__(self, shards: Shards, version_1: bool, gptqmodel: int | None = None) -> None:
-        """`gptqmodel` is that program's major version, if it was the writer."""
+    def __init__(self, shards: Shards, version_1: bool, gptqmodel: tuple[int, ...] = ()) -> None:
+        """`gptqmodel` is that program's major and minor version, if it was the writer."""
         self._shards, self._version_1, self._gptqmodel = shards, version_1, gptqmodel
         self._warn_of_version = notice(
             shards.path,
@@ -101,15 +102,15 @@ class Gptq:
         unpack = functools.partial(_unpack_rows, bits=bits, n=n)
         if not self._version_1:
             points = unpack(words)
-        elif self._gptqmodel is not None and bits != 3:
+        elif self._gptqmodel and bits != 3:
             # It took 1 from every field of a whole word, so a field may have borrowed.
             ones = np.iinfo(words.dtype).max // (2**bits - 1)
             points = unpack(words + words.dtype.type(ones))
-        elif self._gptqmodel is not None and self._has_old_offsets(words, scheme, n):
+        elif self._has_old_offsets(words, scheme, n):
             points = unpack(_with_old_offsets(words))
         else:
             points = (unpack(words) + 1) & (2**bits - 1)
-            if self._gptqmodel is None and not points.all():
+            if not self._gptqmodel and not points.all():
                 self._warn_of_wrap()
         zeros = centre(points, bits)
         if scheme.symmetric and (zeros == (1 if self._version_1 else -1)).all():
@@ -117,14 +118,16 @@ class Gptq:
         return zeros if not scheme.symmetric or zeros.any() else None
 
     def _has_old_offsets(self, words: np.ndarray, scheme: Scheme, n: int) -> bool:
+        if not (version := self._gptqmodel):
+            return False
         if scheme.symmetric:
             return bool((_unpack_rows(_with_old_offsets(words), 3, n) == 4).all())
-        if self._gptqmodel == 6:
+        if (6, 0) < version < (7, 0):
             raise ValueError(
-                "GPTQModel changed its 3-bit zeros around version 6, which meta.quantizer names, "
-                "so they are ambiguous; export the model as gptq_v2"
+                "GPTQModel changed its 3-bit zeros between its releases 6.0 and 7.0, and "
+                "meta.quantizer names a version between them; export the model as gptq_v2"
             )
-        return self._gptqmodel in range(6)
+        return version < (7, 0)
 
 
 def _with_old_offsets(words: np.ndarray) -> np.ndarray:

@@ -1,12 +1,11 @@
 """What GPTQModel adds to GPTQ and AWQ: settings for single layers, and a rotation."""
 
-import dataclasses
 from collections.abc import Callable
 
-from jaxq._src.array.transform import InputTransform
 from jaxq._src.io.errors import printable
 from jaxq._src.io.hugging_face.folder import Shards
 from jaxq._src.io.hugging_face.layer import Layer, Layers, Option, first_fit, layer_name
+from jaxq._src.io.hugging_face.rotation import rotation_of
 from jaxq._src.io.hugging_face.settings import Settings, choice, pattern, refuse_unknown, sections
 
 PARTS = "qweight", "qzeros", "scales"
@@ -14,6 +13,11 @@ PARTS = "qweight", "qzeros", "scales"
 KEYS = (
     *("bits", "group_size", "sym", "format", "checkpoint_format", "method", "pack_dtype"),
     *("dynamic", "rotation", "data_type"),
+)
+# A single layer's settings. Those after the first five only steer how its codes were chosen.
+_LAYER_KEYS = (
+    *("bits", "group_size", "sym", "pack_dtype", "data_type"),
+    *("fallback", "failsafe", "foem", "hessian", "smooth", "smoother"),
 )
 _ROTATED = "mlp.down_proj.weight"
 
@@ -31,26 +35,17 @@ def with_options(
     usual, own = scheme(settings), {}
     for key, fields in sections(settings, "dynamic").items():
         if not key.startswith("-:") and fields.get("bits") != 16:  # Those layers stay float.
-            refuse_unknown(fields, ("bits", "group_size", "sym", "pack_dtype", "data_type"))
+            refuse_unknown(fields, _LAYER_KEYS)
             own[pattern(key.removeprefix("+:"), "dynamic")] = scheme(settings | fields)
 
     def describe_layer(name: str) -> Layer:
         matched = [option for regex, option in own.items() if regex.match(layer_name(name))]
         # The patterns name the model's modules, which the file may call otherwise.
         layer = first_fit([*matched, usual, *own.values()], lambda option: describe(name, option))
-        return _rotated(layer) if is_rotated and name.endswith(_ROTATED) else layer
+        if is_rotated and name.endswith(_ROTATED):
+            return layer.with_weights(transform=rotation_of(layer.weights.shape[-2]))
+        return layer
 
     if is_rotated and (floats := [name for name in shards.tensors if name.endswith(_ROTATED)]):
         raise ValueError(f"rotation is set, but '{printable(floats[0])}' is not quantized")
     return shards.weights_with("qweight", "qzeros"), describe_layer
-
-
-def _rotated(layer: Layer) -> Layer:
-    k = layer.weights.shape[-2]
-    if k.bit_count() != 1:
-        raise ValueError(
-            f"rotation is set, and for its {k} inputs, which are not a power of two, that needs "
-            "GPTQModel's own Hadamard tables"
-        )
-    transform = InputTransform(hadamard_block=k)
-    return layer._replace(weights=dataclasses.replace(layer.weights, transform=transform))

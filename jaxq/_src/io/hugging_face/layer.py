@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,9 @@ class Layer(NamedTuple):
 
     def with_parts(self, *parts: str) -> "Layer":
         return Layer(self.weights, self.parts + parts)
+
+    def with_weights(self, **changes: Any) -> "Layer":
+        return Layer(dataclasses.replace(self.weights, **changes), self.parts)
 
 
 # The names of a checkpoint's quantized weights, and a function that checks and describes each.
@@ -57,7 +60,7 @@ def in_order_of(layer: Layer, shards: Shards, g_idx: str) -> Layer:
     if blocks.min() < 0 or blocks.max() > ordered[-1]:
         raise ValueError(f"'{printable(g_idx)}' must hold groups from 0 to {ordered[-1]}")
     if (blocks != ordered).any():
-        layer = layer._replace(weights=dataclasses.replace(layer.weights, blocks=blocks))
+        layer = layer.with_weights(blocks=blocks)
     return layer.with_parts(g_idx)
 
 

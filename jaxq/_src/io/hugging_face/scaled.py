@@ -36,6 +36,7 @@ class Scaled:
     multiplier: Callable[[np.ndarray], np.ndarray] | None = None  # If not the factor itself.
     high_nibble_first: bool = False
     tiled_scales: bool = False
+    inputs_first: bool = False  # Whether codes and scales have their last two axes swapped.
 
     def describe(self, shards: Shards, shape: tuple[int, ...] | None = None) -> Layer:
         """`shape` is [..., N, K], from a caller that has checked codes of another shape."""
@@ -56,14 +57,17 @@ class Scaled:
 
     def _shape(self, shards: Shards) -> tuple[int, ...]:
         dtype = {"fp8": FLOAT8, "int8": np.int8}.get(self.element, (np.uint8, np.int8))
-        *outer, width = shards.expect(self.codes, dtype, (None,) * 2, (None,) * 3).shape
-        return *outer, width * (2 if self.element.endswith("fp4") else 1)
+        *stack, n, width = shards.expect(self.codes, dtype, (None,) * 2, (None,) * 3).shape
+        if self.inputs_first:
+            n, width = width, n
+        return *stack, n, width * (2 if self.element.endswith("fp4") else 1)
 
     def _grid(self, n: int, k: int) -> tuple[int, int]:
+        """The shape of a matrix's scales in the file."""
         rows, count = count_groups(n, self.spans[0]), count_groups(k, self.spans[1])
         if self.tiled_scales:
             return rows + -rows % _TILE_ROWS, count + -count % _TILE_COLUMNS
-        return rows, count
+        return (count, rows) if self.inputs_first else (rows, count)
 
     def _check_scales(self, shards: Shards, stack: tuple[int, ...], n: int, k: int) -> str:
         """Returns the format that holds the codes with such scales."""
@@ -73,14 +77,16 @@ class Scaled:
             shapes = [*_for_each_matrix(stack), (), (1,)]
         elif self.spans == BY_CHANNEL:
             shapes.append((*stack, n))
-        elif self.spans == BLOCKS:
-            shapes.append((*stack, rows, 1, count, 1))  # modelopt's
+        elif min(self.spans) > 1:  # modelopt's blocks have more axes, or none of size 1.
+            shapes.append((*stack, rows, 1, count, 1))
+            shapes.append((*stack, *(size for size in (rows, count) if size > 1)))
         kinds = (np.uint8, jnp.float8_e4m3fn) if self.element == "nvfp4" else (jnp.floating, *E8M0)
         dtype = shards.expect(self.scales, kinds, *shapes).dtype
         return "lut4" if self.element == "mxfp4" and dtype not in E8M0 else self.element
 
     def _open(self, shards: Shards, format: str, count: int, n: int, k: int) -> Reader:
-        rows = shards.read_bytes(self.codes).reshape(count, n, -1)
+        data = shards.read_bytes(self.codes)
+        data = data.reshape(count, -1, n) if self.inputs_first else data.reshape(count, n, -1)
         scales_of = self._open_scales(shards, format, count, n, k)
         factors = np.ones(1) if self.factor is None else read_scales(shards, self.factor).ravel()
         if self.factor is not None and self.multiplier is not None:
@@ -91,7 +97,11 @@ class Scaled:
         is_e5m2 = shards.tensors[self.codes].dtype == jnp.float8_e5m2
 
         def read(index: int, channels: slice) -> Codes:
-            codes, scales = columns(rows[index, channels]), scales_of(index, channels)
+            scales = scales_of(index, channels)
+            if self.inputs_first:
+                codes = np.ascontiguousarray(data[index, :, channels])
+            else:
+                codes = columns(data[index, channels])
             if self.element.endswith("fp4"):
                 codes = nibbles_high_first(codes) if self.high_nibble_first else stream(codes, 4, k)
             elif is_e5m2:
@@ -107,6 +117,8 @@ class Scaled:
         grid = shards.read(self.scales).reshape(-1, *self._grid(n, k))
         if self.tiled_scales:
             grid = _untile(grid)[..., : count_groups(k, self.spans[1])]
+        elif self.inputs_first:
+            grid = grid.mT
         grid = np.broadcast_to(grid, (count, *grid.shape[1:]))
         span = n if self.spans[0] == PER_CHANNEL else self.spans[0]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxq._src.array.qarray import QArray
 from jaxq._src.io.errors import BadFileError
-from jaxq._src.io.hugging_face import bitsandbytes, fp8, gpt_oss
+from jaxq._src.io.hugging_face import bitsandbytes, fp8, gpt_oss, modelopt
 from jaxq._src.io.hugging_face.accounting import looks_quantized, refuse_strays
 from jaxq._src.io.hugging_face.auto_round import auto_round_layers
 from jaxq._src.io.hugging_face.awq import awq_layers
@@ -21,7 +21,6 @@ from jaxq._src.io.hugging_face.folder import Shards
 from jaxq._src.io.hugging_face.gptq import gptq_layers
 from jaxq._src.io.hugging_face.layer import Layer, Layers
 from jaxq._src.io.hugging_face.mlx import mlx_layers
-from jaxq._src.io.hugging_face.modelopt import modelopt_layers
 from jaxq._src.io.hugging_face.settings import Settings, choice, find_settings, read_config
 from jaxq._src.io.repack import decoding, notice
 from jaxq._src.io.source import Entry, Source
@@ -41,7 +40,10 @@ _CONV1D_WEIGHTS = ("c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weig
 
 def _methods(config: Settings) -> dict[str, tuple[str, Callable[[Shards, Settings], Layers]]]:
     """The layout's name and its importer, for each `quant_method`."""
-    fp8_layers = functools.partial(fp8.fp8_layers, model_type=config.get("model_type"))
+    fp8_layers, modelopt_layers = (
+        functools.partial(importer, model_type=config.get("model_type"))
+        for importer in (fp8.fp8_layers, modelopt.modelopt_layers)
+    )
     return {
         "gptq": ("GPTQ", gptq_layers),
         "awq": ("AWQ", awq_layers),

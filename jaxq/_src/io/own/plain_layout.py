@@ -9,7 +9,7 @@ import numpy as np
 from jaxq._src.array.packing import from_streams
 from jaxq._src.array.qarray import QArray
 from jaxq._src.array.storage import Leaves
-from jaxq._src.array.transform import InputTransform
+from jaxq._src.array.transform import ExtendedTransform, InputTransform
 from jaxq._src.formats import get_format
 from jaxq._src.formats.layout import (
     PER_CHANNEL,
@@ -29,6 +29,9 @@ Parts = dict[str, np.ndarray]
 # What version 1 of the files can hold, with groups of 32 inputs or more.
 _FIRST_FORMATS = "int8", "fp8", "int4", "int2", "ternary", "sub1"
 _LARGEST_SCALE_BYTE = {"mxfp4": 135, "nvfp4": 126}  # 2^8 and 448
+# The arrays of an input transform, and those of them that version 1 cannot hold.
+_LATER_STEPS = "factors", "mixing", "reordering"
+_STEPS = "permutation", "signs", *_LATER_STEPS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,23 +45,29 @@ class Record:
     permutation: bool = False
     signs: bool = False
     hadamard_block: int | None = None  # None if there is no input transform.
+    factors: bool = False
+    mixing: bool = False
+    reordering: bool = False
 
     @classmethod
     def of(cls, qw: QArray) -> Self:
         record = cls(qw.format, qw.shape, qw.group_size, qw.zeros is not None)
         if (transform := qw.transform) is None:
             return record
-        return dataclasses.replace(
-            record,
-            permutation=transform.permutation is not None,
-            signs=transform.signs is not None,
-            hadamard_block=transform.hadamard_block,
-        )
+        steps: dict[str, Any] = {
+            name: getattr(transform, name, None) is not None for name in _STEPS
+        }
+        return dataclasses.replace(record, hadamard_block=transform.hadamard_block, **steps)
+
+    @property
+    def is_extended(self) -> bool:
+        return any(getattr(self, name) for name in _LATER_STEPS)
 
     @property
     def version(self) -> int:
         """The first version of the files that can hold it."""
-        return 1 if self.format in _FIRST_FORMATS and self.group_size != 16 else 2
+        is_later = self.format not in _FIRST_FORMATS or self.group_size == 16 or self.is_extended
+        return 2 if is_later else 1
 
     def check(self) -> None:
         """For fields that came from a file."""
@@ -70,7 +79,7 @@ class Record:
         codec.resolve_group_size(self.group_size)
         check_symmetric(codec, not self.zeros)
         block, k = self.hadamard_block, self.shape[-2]
-        if block is None and not (self.permutation or self.signs):
+        if block is None and not any(getattr(self, name) for name in _STEPS):
             return
         if type(block) is not int or block < 1 or block.bit_count() != 1 or k % block:
             raise ValueError(f"hadamard_block must be a power of two that divides {k}: {block!r}")
@@ -92,10 +101,10 @@ class Record:
             parts["levels"] = np.float32, (*stack, TABLE_SIZE)
         if self.zeros:
             parts["zeros"] = np.float16, per_group
-        if self.permutation:
-            parts["permutation"] = np.int32, (*stack, k)
-        if self.signs:
-            parts["signs"] = np.int8, (*stack, k)
+        steps = ExtendedTransform(hadamard_block=self.hadamard_block or 1).expected_leaves(k)
+        for name, (dtype, shape) in steps.items():
+            if getattr(self, name):
+                parts[name] = dtype, (*stack, *shape)
         return parts
 
 
@@ -114,7 +123,7 @@ def to_parts(qw: QArray) -> Parts:
             parts[name] = padded[..., :n]
     if qw.levels is not None:
         parts["levels"] = qw.levels
-    for name in ("permutation", "signs"):
+    for name in _STEPS:
         if (values := getattr(qw.transform, name, None)) is not None:
             parts[name] = values
     _check_values(parts, qw.format)
@@ -134,7 +143,9 @@ def from_parts(record: Record, parts: Parts) -> QArray:
 
     transform = None
     if record.hadamard_block is not None:
-        transform = InputTransform(copy("permutation"), copy("signs"), record.hadamard_block)
+        kind = ExtendedTransform if record.is_extended else InputTransform
+        steps = {name: copy(name) for name in _STEPS if name in parts}
+        transform = kind(hadamard_block=record.hadamard_block, **steps)
     if not isinstance(codec, TileFormat):
         codes, starts = jax.device_put(split_streams(parts["codes"], parts["offsets"], k))
         levels = {name: copy(name) for name in ("channel_scales", "lows")}
@@ -171,8 +182,19 @@ def _check_values(parts: Parts, format: str) -> None:
         reach = (128 + np.abs(parts["zeros"], dtype=np.float32)) * np.abs(parts["group_scales"])
         if reach.max() * HALF_HEADROOM > np.finfo(np.float16).max:
             raise ValueError("its group_scales are too large for its zeros")
+    _check_transform(parts)
+
+
+def _check_transform(parts: Parts) -> None:
     if "signs" in parts and (np.abs(parts["signs"]) != 1).any():
         raise ValueError("its signs are not all 1 or -1")
-    order = parts.get("permutation")
-    if order is not None and (np.sort(order) != np.arange(order.shape[-1])).any():
-        raise ValueError("its permutation does not hold each input once")
+    for name in ("permutation", "reordering"):
+        order = parts.get(name)
+        if order is not None and (np.sort(order) != np.arange(order.shape[-1])).any():
+            raise ValueError(f"its {name} does not hold each input once")
+    if "factors" in parts and not parts["factors"].all():
+        raise ValueError("its factors hold 0")
+    if "mixing" in parts:
+        mixing = parts["mixing"].astype(np.float32)
+        if (mixing @ mixing.mT != mixing.shape[-1] * np.eye(mixing.shape[-1])).any():
+            raise ValueError("its mixing is not a Hadamard matrix")
