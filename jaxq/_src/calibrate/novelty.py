@@ -31,8 +31,7 @@ class Tokens(NamedTuple):
 
 def no_tokens(k: int) -> Tokens:
     rows, hashes = np.zeros((_KEPT, k), np.float32), np.full(_KEPT, _NO_TOKEN)
-    tokens: Tokens = jax.device_put(Tokens(rows, hashes, rows[:, 0], rows[0, 0]))
-    return tokens
+    return Tokens(*jax.device_put((rows, hashes, rows[:, 0], rows[0, 0])))
 
 
 @jax.jit
@@ -57,13 +56,14 @@ def damping_for_novelty(hessian: jax.Array, tokens: Tokens, unit: jax.Array) -> 
     # Repeating all the data must change nothing, but a token that recurs more than others is known.
     usual = jnp.nanmedian(jnp.where(tokens.copies > 0, tokens.copies, jnp.nan))
     weights = jnp.minimum(tokens.copies, usual) * (float(_NO_TOKEN) / tokens.hashes[-1])
-    probes = np.random.default_rng(0).choice(np.float32([-1, 1]), (k, _PROBES))
+    probes = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), (k, _PROBES))
 
     def refine(_: int, damping: jax.Array) -> jax.Array:
         """A direction is quiet if it has less energy than the damping so far."""
         factor = jnp.linalg.cholesky(hessian + jnp.diag(damping), symmetrize_input=False), True
         root = jnp.sqrt(damping)[:, None]
-        solved, probed = jnp.hsplit(cho_solve(factor, jnp.hstack([rows, root * probes])), [_KEPT])
+        both = cho_solve(factor, jnp.hstack([rows, root * probes]))
+        solved, probed = both[:, :_KEPT], both[:, _KEPT:]
         share_of_quiet = jnp.square(root * probed).mean()
         # A token's part in those directions would be larger if it had not been among the samples.
         quiet_parts = damping[:, None] * solved

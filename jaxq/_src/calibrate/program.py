@@ -123,7 +123,8 @@ def _schedule(jaxpr: Any) -> list[tuple[list[JaxprEqn], Call]]:
 
 def _find_residual(y: Any, users: dict[Var, list[Any]], known: set[Var]) -> Residual | None:
     """A `known` value that is added to y before anything else reads it."""
-    size, transposes = y.aval.size, []
+    size = y.aval.size
+    transposes: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
     while len(users[y]) == 1 and (eqn := users[y][0]) and eqn.outvars[0].aval.size == size:
         if eqn.primitive.name == "add":
             for other in variables(eqn.invars):

@@ -29,6 +29,8 @@ class Run:
     def __init__(self, steps: Sequence[Step], values: dict[Var, Pair]) -> None:
         self._steps = steps
         self._values = values
+        self._result: Pair | None = None  # Of the call, as far as it has been given.
+        self._slot_count = 0
         self.position = 0
         self._advance()
 
@@ -87,7 +89,7 @@ class Run:
         self._advance()
 
     def _advance(self) -> None:
-        self._result: Pair | None = None
+        self._result = None
         if self.is_finished:
             return
         step = self._steps[self.position]
