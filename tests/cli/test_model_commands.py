@@ -117,8 +117,9 @@ def log_softmax(model, chunks):
 
 
 def test_calibrating_and_evaluating(folder, model, cli, tmp_path):
-    text, options = folder / "text.txt", ("--format=int8", "--embeddings=float")
-    only_out = "--rule=*.o_proj=int3", "--rule=*=float"  # Each shape would be compiled.
+    text, options = folder / "text.txt", ("--format=int3", "--embeddings=float")
+    # One matrix is enough, and each further shape would be compiled.
+    only_out = [f"--rule={others}=float" for others in ("*.[qkv]_proj", "*.mlp.*", "lm_head")]
     cli("quantize", folder, tmp_path / "rounded", *options, *only_out)
     cli("quantize", folder, tmp_path / "fitted", *options, *only_out, "--calibrate", text)
     chunks = np.reshape(model.tokenizer.encode(TEXT)[:128], (2, 64))
@@ -167,6 +168,7 @@ def test_the_examples(folder, cli, capsys):
     assert "--group-size=32" in generate.command(flags)
 
     text = str(folder / "text.txt")
-    evaluate.main([text, "--model", str(folder), "--chunks", "2", "--schemes", "int4"])
-    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert float(rows["float32"].split()[1]) == 0 < float(rows["int4"].split()[1]) < 1
+    evaluate.main([text, "--model", str(folder), "--chunks", "2", "--schemes"])
+    name, perplexity, *_ = capsys.readouterr().out.splitlines()[1].split()
+    expected = figures(cli("evaluate", folder, text, "--reference=none", *FLOAT))["perplexity"]
+    assert (name, float(perplexity)) == ("float32", pytest.approx(expected, rel=1e-4))

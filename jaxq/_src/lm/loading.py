@@ -24,6 +24,7 @@ from jaxq._src.lm.sources.checkpoint import Checkpoint, open_checkpoint
 from jaxq._src.lm.sources.weights import (
     choose_schemes,
     estimate_bytes,
+    join_experts,
     read_weights,
     stored_activations,
 )
@@ -139,7 +140,8 @@ def load_checkpoint(
         nbytes = sum(leaf.nbytes for _, weight in weights for leaf in jax.tree.leaves(weight))
     cure = "choose a smaller model or format, or a mesh of more devices"
     with needing_memory(nbytes / weight_shards(mesh), device, "the weights", cure):
-        params = {slot.name: place_weight(slot, weight, mesh) for slot, weight in weights}
+        joined = join_experts(checkpoint.config, weights)
+        params = {slot.name: place_weight(slot, weight, mesh) for slot, weight in joined}
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
     return LanguageModel(config, checkpoint.fields, params, tokenizer, cache, mesh)
 
@@ -150,11 +152,16 @@ def _pack_whole(checkpoint: Checkpoint, recipe: Recipe, weights: Iterable[Any]) 
     if recipe.calibration is not None:
         batches = calibration_batches(recipe.calibration, checkpoint.config, checkpoint.tokenizer)
         options["calibration"], sample = batches, batches[0]
-    if recipe.bits is None:
-        del options["bits"]
     floats = dict(weights)
     params: Params = {slot.name: weight for slot, weight in floats.items()}
-    routers = {slot.name: None for slot in floats if slot.kind == Kind.ROUTER}
-    options["rules"] = dict(recipe.rules or {}) | routers
+    if recipe.bits is None and (policy := recipe.policy()) is not None:
+        # The same formats as without calibration, where `pack` has its own ideas of what is tiny.
+        schemes = choose_schemes(checkpoint, policy)
+        rules = {name: dataclasses.asdict(scheme) for name, scheme in schemes.items()}
+        options["rules"] = rules | {"*": None}
+        del options["bits"]
+    else:
+        routers = {slot.name: None for slot in floats if slot.kind == Kind.ROUTER}
+        options["rules"] = dict(recipe.rules or {}) | routers
     packed = pack(functools.partial(forward, checkpoint.config), params, sample, **options)
     return [(slot, packed[slot.name]) for slot in floats]

@@ -95,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     write = functools.partial(_write_weights, source=source, plan=plan)
     if arguments.calibrate is not None:
-        model = calibrate(source, policy, arguments.calibrate)
+        model = calibrate(source, policy, plan, arguments.calibrate)
         write = functools.partial(write_weights, config=model.config, params=model.params)
 
     with destination.all_or_nothing():

@@ -6,15 +6,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from jaxq._src.cli.quantize.destination import Destination
 from jaxq._src.io.json_file import read_json
 from jaxq._src.io.names import INDEX_SUFFIX, SETTINGS_FILES, USUAL_WEIGHTS
 from jaxq._src.io.source import Source
+from jaxq._src.lm.sources.saving import marked_as_quantized
 
 _CONFIG = "config.json"
-_QUANTIZER_KEYS = ("quantization_config", "compression_config", "quantization")
 _WEIGHTS = re.compile(
     r"\.(safetensors|gguf|ggml|bin|pth?|ckpt|h5|keras|msgpack|ot|onnx([._]data)?|tflite|mlmodel"
     r"|nemo)(\.index\.json)?$",
@@ -50,7 +49,7 @@ class Companions:
             # Opened first, so that a source that cannot be read is not blamed on the copy.
             with path.open("rb") as original, self._destination.writing(name) as copy:
                 if name == _CONFIG:
-                    text = json.dumps(_marked_as_quantized(read_json(path)), indent=2)
+                    text = json.dumps(marked_as_quantized(read_json(path)), indent=2)
                     copy.write_text(text + "\n", encoding="utf-8")
                 else:
                     with copy.open("wb") as file:
@@ -66,16 +65,3 @@ def _walk(folder: Path, skip: set[Path]) -> Iterator[Path]:
                 yield from _walk(path, skip)
         elif path.is_file() and not path.name.startswith("._") and path.name != ".git":
             yield path
-
-
-def _marked_as_quantized(config: dict[str, Any]) -> dict[str, Any]:
-    """So that other programs take the folder neither for a float model nor for their own."""
-    return _without_quantizer(config) | {"quantization_config": {"quant_method": "jaxq"}}
-
-
-def _without_quantizer(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_quantizer(value) if isinstance(value, dict) and "config" in key else value
-        for key, value in config.items()
-        if key not in _QUANTIZER_KEYS
-    }

@@ -25,13 +25,11 @@ def companion_files(
     fields: dict[str, Any], tokenizer: Tokenizer, params: Params
 ) -> dict[str, bytes]:
     """The contents of all files but the weights."""
-    settings: dict[str, Any] = {"quant_method": "jaxq"}
+    config = marked_as_quantized(fields)
     packed = {name: w for name, w in params.items() if isinstance(w, PackedKernel)}
     if activations := {name: w.activations for name, w in packed.items() if w.activations}:
-        settings["activations"] = activations
-    kept = {key: value for key, value in fields.items() if key not in _QUANTIZER_KEYS}
-    config = json.dumps(kept | {"quantization_config": settings}, indent=2) + "\n"
-    return tokenizer.files | {CONFIG_FILE: config.encode()}
+        config["quantization_config"]["activations"] = activations
+    return tokenizer.files | {CONFIG_FILE: (json.dumps(config, indent=2) + "\n").encode()}
 
 
 def write_weights(path: Path, config: Config, params: Params) -> None:
@@ -70,3 +68,16 @@ def write_folder(folder: Path, config: Config, params: Params, files: dict[str, 
             Path(staging, name).replace(folder / name)
     for name in set(FILES) - set(files):  # Left by the model that was saved here before.
         (folder / name).unlink(missing_ok=True)
+
+
+def marked_as_quantized(config: dict[str, Any]) -> dict[str, Any]:
+    """So that other programs take the folder neither for a float model nor for their own."""
+    return _without_quantizer(config) | {"quantization_config": {"quant_method": "jaxq"}}
+
+
+def _without_quantizer(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantizer(value) if isinstance(value, dict) and "config" in key else value
+        for key, value in config.items()
+        if key not in _QUANTIZER_KEYS
+    }

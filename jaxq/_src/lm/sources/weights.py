@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +22,7 @@ from jaxq._src.formats import get_format
 from jaxq._src.formats.activations import check_activations
 from jaxq._src.formats.layout import TILE_N, TileFormat
 from jaxq._src.io.errors import printable
+from jaxq._src.lm.model.config import Config
 from jaxq._src.lm.model.layout import Kind, Slot
 from jaxq._src.lm.sources.checkpoint import Checkpoint
 from jaxq._src.lm.sources.tensors import Stored, read
@@ -43,12 +45,7 @@ def choose_schemes(checkpoint: Checkpoint, policy: Policy) -> dict[str, Scheme]:
                 float_because="it is a router, or narrow" if stays_float else None,
             )
     choices = policy.choose(weights, "matrix of the model")
-    schemes = {name: scheme for name, (scheme, _) in choices.items() if scheme is not None}
-    if any(get_format(scheme.format).is_coarse for scheme in schemes.values()):
-        warnings.warn(
-            "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=4
-        )
-    return schemes
+    return {name: scheme for name, (scheme, _) in choices.items() if scheme is not None}
 
 
 def stored_activations(checkpoint: Checkpoint, asked: str | None) -> Mapping[str, str]:
@@ -86,12 +83,15 @@ def read_weights(
     dtype: np.dtype,
 ) -> Iterator[tuple[Slot, Any]]:
     """Each weight as a NumPy array or a PackedKernel. `activations` are for those stored so."""
+    if any(get_format(scheme.format).is_coarse for scheme in schemes.values()):
+        warnings.warn(
+            "rounding to 2 bits or fewer ruins a model that was not trained for it", stacklevel=1
+        )
     total = sum(part.entry.nbytes for _, parts in checkpoint.tensors for part in parts)
     verb = "quantizing" if schemes else "loading"
     # It appears only once loading has taken a second.
     progress = tqdm(total=total, desc=verb, unit="B", unit_scale=True, delay=1, leave=False)
     with progress, contextlib.closing(_read_ahead(checkpoint, schemes, dtype)) as results:
-        gate: tuple[Slot, Any] | None = None
         for slot, parts in checkpoint.tensors:
             scheme, tensors = schemes.get(slot.name), []
             for part in parts:
@@ -99,15 +99,23 @@ def read_weights(
                 progress.update(part.entry.nbytes)
             is_whole = len(parts) == 1 and len(parts[0].entry.shape) == len(slot.shape)
             tensor = tensors[0] if is_whole else _stacked(tensors, slot)
-            ready = [(slot, tensor)]
-            if not checkpoint.config.architecture.has_gpt_oss_experts:
-                if slot.role == "experts_gate":
-                    gate, ready = (slot, tensor), []
-                elif slot.role == "experts_up" and gate is not None:
-                    ready, gate = _side_by_side(*gate, slot, tensor), None
             asked = activations.get(slot.name) if scheme is None else scheme.activations
-            for own, weight in ready:
-                yield own, _as_weight(weight, own, dtype, asked)
+            yield slot, _as_weight(tensor, slot, dtype, asked)
+
+
+def join_experts(config: Config, weights: Iterable[tuple[Slot, Any]]) -> Iterator[tuple[Slot, Any]]:
+    """Makes one stack of the experts' gate and up, where one can hold both. It saves a launch."""
+    rest = iter(weights)
+    for slot, weight in rest:
+        if slot.role != "experts_gate" or config.architecture.has_gpt_oss_experts:
+            yield slot, weight
+            continue
+        up_slot, up = next(rest)
+        name, shape = slot.name.replace("gate_", "gate_up_"), (*slot.shape[:-1], 2 * slot.shape[-1])
+        if (joined := _side_by_side(weight, up)) is None:
+            yield from [(slot, weight), (up_slot, up)]
+        else:
+            yield Slot(name, "experts_gate_up", Kind.EXPERTS, shape), joined
 
 
 def _read_ahead(
@@ -156,16 +164,14 @@ def _stacked(experts: list[Any], slot: Slot) -> Any:
         raise ValueError(f"the experts of {slot.name} are not all in one format: {error}") from None
 
 
-def _side_by_side(gate_slot: Slot, gate: Any, up_slot: Slot, up: Any) -> list[tuple[Slot, Any]]:
-    """As one stack, which saves a launch, if one can hold both."""
-    name = gate_slot.name.replace("gate_proj", "gate_up_proj")
-    shape = *gate_slot.shape[:-1], 2 * gate_slot.shape[-1]
-    joined = Slot(name, "experts_gate_up", Kind.EXPERTS, shape)
-    if isinstance(gate, np.ndarray) and isinstance(up, np.ndarray):
-        return [(joined, np.concatenate([gate, up], axis=-1))]
-    with contextlib.suppress(TypeError, ValueError):
-        return [(joined, concatenate([gate, up]))]
-    return [(gate_slot, gate), (up_slot, up)]
+def _side_by_side(gate: Any, up: Any) -> Any:
+    if not isinstance(gate, PackedKernel) and not isinstance(up, PackedKernel):
+        return np.concatenate([gate, up], axis=-1)
+    if isinstance(gate, PackedKernel) and isinstance(up, PackedKernel):
+        with contextlib.suppress(ValueError):  # Their formats or tables may differ.
+            qw = concatenate([gate.matrix, up.matrix])
+            return dataclasses.replace(gate, matrix=qw, folding=Folding(qw.shape[-2:], (0,)))
+    return None
 
 
 def _as_weight(tensor: Any, slot: Slot, dtype: np.dtype, activations: str | None) -> Any:
