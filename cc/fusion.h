@@ -24,12 +24,12 @@ struct Norm {
 // The parts share a bfloat16 x, their format and their group size, and have no stack. A part may be
 // a range of a matrix's channels: its n then counts those, and its n_tiles the whole matrix's.
 struct FusedMatmul {
-  Matmul parts[kMaxParts];
   int count;
   Gate gate;
   Norm norm;
   const void* residual;  // As the result, or null.
   DType residual_dtype;
+  Matmul parts[kMaxParts];
 };
 
 }  // namespace jaxq

@@ -6,7 +6,7 @@
 namespace jaxq::cuda {
 namespace {
 
-constexpr int kInputsPerBlock = 1024, kThreads = kInputsPerBlock / 8;
+constexpr int kThreads = 32 * NormedInputs::kShares, kInputsPerBlock = 8 * kThreads;
 
 // The grid's y is the token. Its first block finds the scale, and the others share out K.
 __global__ void __launch_bounds__(kThreads)
@@ -16,9 +16,11 @@ __global__ void __launch_bounds__(kThreads)
   const Staged& staged = problem.staged;
   const int token = blockIdx.y;
   if (blockIdx.x == 0) {
-    if (threadIdx.x >= 32) return;
-    const float scale = x.token_scale<16>(token);
-    if (threadIdx.x == 0) staged.token_scales[token] = scale;
+    __shared__ float shares[NormedInputs::kShares];
+    const float share = x.squares(token, threadIdx.x / 32);
+    if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = share;
+    __syncthreads();
+    if (threadIdx.x == 0) staged.token_scales[token] = x.token_scale(shares);
     return;
   }
   const int k = (blockIdx.x - 1) * kInputsPerBlock + 8 * threadIdx.x;
@@ -35,7 +37,7 @@ cudaError_t launch_fused_matmul(const FusedMatmul& fused, const Plan& plan, void
                                 const Device& device, cudaStream_t stream) {
   const Matmul& first = fused.parts[0];
   const int64_t row_bytes = 2 * int64_t{first.weights.k};
-  FusedProblem problem{fused, {}};
+  FusedProblem problem{{}, fused};
   if (!fused.norm.gain) {
     problem.staged = {static_cast<const char*>(first.x), row_bytes, row_bytes};
   } else if (!plan.encodes_inputs) {

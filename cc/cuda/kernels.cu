@@ -13,7 +13,7 @@ cudaError_t launch_tiled(const Problem& problem, const Plan& plan, const Device&
     case Kernel::kDecode:
       return decode::run<Decoder>(problem, plan, device, stream);
     case Kernel::kWgmma:
-      return wgmma::run<Decoder>(problem, plan, device, stream);
+      return wgmma::run<Decoder>(&problem.matmul, 1, problem.staged, plan, device, stream);
     case Kernel::kMma:
       return mma::run<Decoder>(problem, plan, device, stream);
     default:
@@ -24,7 +24,9 @@ cudaError_t launch_tiled(const Problem& problem, const Plan& plan, const Device&
 template <class Decoder>
 cudaError_t launch_fused(const FusedProblem& problem, const Plan& plan, const Device& device,
                          cudaStream_t stream) {
-  return decode::run<Decoder>(problem, plan, device, stream);
+  if (plan.kernel == Kernel::kDecode) return decode::run<Decoder>(problem, plan, device, stream);
+  const FusedMatmul& fused = problem.fused;
+  return wgmma::run<Decoder>(fused.parts, fused.count, problem.staged, plan, device, stream);
 }
 
 template cudaError_t launch_fused<JAXQ_DECODER>(const FusedProblem&, const Plan&, const Device&,

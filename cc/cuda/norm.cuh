@@ -10,6 +10,8 @@ namespace jaxq::cuda {
 // As Inputs, for x times the gain.
 class NormedInputs {
  public:
+  static constexpr int kShares = 4;
+
   struct Raw {
     EightFloats x, gain;
   };
@@ -29,30 +31,37 @@ class NormedInputs {
     for (int i = 0; i < 8; ++i) values[i] *= gains[i] + norm_.gain_offset;
   }
 
-  // For a whole warp, with kAtOnce loads in flight.
-  template <int kAtOnce>
-  __device__ float token_scale(int row) const {
+  // One of the kShares terms of a token's sum of squares. For a whole warp.
+  __device__ float squares(int row, int share) const {
+    constexpr int kAtOnce = 4, kStride = 32 * kShares;
+    const int count = k_ / 8;
+    const uint4* vectors = static_cast<const uint4*>(x_) + int64_t{row} * count;
     float sum = 0;
 #pragma unroll 1
-    for (int first = threadIdx.x % 32 * 8; first < k_; first += 256 * kAtOnce) {
-      EightFloats runs[kAtOnce];
+    for (int first = 32 * share + threadIdx.x % 32; first < count; first += kStride * kAtOnce) {
+      // Without a branch, which would keep the loads from overlapping.
+      uint4 runs[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) runs[i] = vectors[min(first + kStride * i, count - 1)];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int k = first + 256 * i;
-        if (k < k_) runs[i] = {x_, DType::kBF16, int64_t{row} * k_ + k};
-      }
+        float of_run = 0;
 #pragma unroll
-      for (const EightFloats& run : runs) {
-        float values[8], squares = 0;
-        run.unpack(values, DType::kBF16);
-#pragma unroll
-        for (float value : values) squares = fmaf(value, value, squares);
-        sum += squares;
+        for (uint32_t word : {runs[i].x, runs[i].y, runs[i].z, runs[i].w}) {
+          const float low = __uint_as_float(word << 16), high = __uint_as_float(word & 0xffff0000);
+          of_run = fmaf(high, high, fmaf(low, low, of_run));
+        }
+        sum += first + kStride * i < count ? of_run : 0;
       }
     }
     __syncwarp();
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    return sum;
+  }
+
+  __device__ float token_scale(const float* shares) const {
+    const float sum = (shares[0] + shares[1]) + (shares[2] + shares[3]);
     return rsqrtf(__fadd_rn(__fdividef(sum, k_), norm_.epsilon));
   }
 

@@ -21,6 +21,9 @@ struct Operands {
   __device__ Operands(const Problem& problem, const Batch& its_batch)
       : Operands(problem.matmul, problem.staged, its_batch) {}
 
+  // Fewer than n_tiles if the matrix is a range of another's channels.
+  __device__ int rows() const { return ceil_div(unsigned(weights.n), kTileN); }
+
   template <class Decoder>
   __device__ const uint32_t* codes(int k_tile, int row) const {
     return weights.codes + weights.tile_index(batch.matrix, k_tile, row) * Decoder::kTileWords;

@@ -13,6 +13,7 @@ constexpr const char* kKernelNames[] = {"auto", "decode", "wgmma",     "mma",
 // Each block of the decode kernel would encode x anew. Past this, a launch that does it once is
 // cheaper. The result has the same bits either way.
 constexpr int kMaxFusedTokens = 2;
+static_assert(kMaxFusedTokens <= 4, "shared memory holds no more sums of squares");
 
 constexpr int kMaxGridZ = 65535;
 
@@ -164,19 +165,23 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
 
 Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device) {
   Workload work = workload_of(fused.parts[0]);
-  if (work.m > decode::kMaxTokens || obstacle(Kernel::kDecode, work, device)) {
-    throw std::invalid_argument("a fused matmul takes up to 16 tokens, and needs sm_80 or later");
-  }
+  const Kernel kernel = work.m <= decode::kMaxTokens ? Kernel::kDecode : Kernel::kWgmma;
   work.gated = fused.gate != Gate::kNone;
+  if (kernel == Kernel::kWgmma && (work.gated || fused.norm.gain || fused.residual)) {
+    throw std::invalid_argument("a norm, a gate and a residual are fused for up to 16 tokens");
+  }
+  if (const char* cause = obstacle(kernel, work, device)) {
+    throw std::invalid_argument(std::string("this GPU cannot run a fused matmul: ") + cause);
+  }
+  const int unit = kernel == Kernel::kDecode ? kTileN : wgmma::kChannels;
   work.parts = work.gated ? 1 : fused.count;
   work.n = 0;
-  for (int i = 0; i < work.parts; ++i)
-    work.n += ceil_div(fused.parts[i].weights.n, kTileN) * kTileN;
+  for (int i = 0; i < work.parts; ++i) work.n += ceil_div(fused.parts[i].weights.n, unit) * unit;
 
-  Plan plan{Kernel::kDecode, "", Encoding::kBF16, choose_span(Kernel::kDecode, work)};
+  Plan plan{kernel, "", Encoding::kBF16, choose_span(kernel, work)};
   plan.encodes_inputs = fused.norm.gain && work.m <= kMaxFusedTokens;
   if (fused.norm.gain && !plan.encodes_inputs) plan.workspace_per_token = 2 * int64_t{work.k} + 4;
-  plan_decode(plan, work, device);
+  kernel == Kernel::kDecode ? plan_decode(plan, work, device) : plan_wgmma(plan, work, device);
   return plan;
 }
 

@@ -70,7 +70,7 @@ struct Plan {
 // Throws std::invalid_argument if `forced` cannot do the work on the device.
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced = Kernel::kAuto);
 
-// Throws std::invalid_argument if the decode kernel cannot do it.
+// Throws std::invalid_argument if no kernel can do it. Over 16 tokens, only the parts are fused.
 Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device);
 
 // Fill in the geometry of a plan whose encoding and span are set.

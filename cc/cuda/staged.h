@@ -33,8 +33,8 @@ struct Problem {
 };
 
 struct FusedProblem {
-  FusedMatmul fused;
   Staged staged;
+  FusedMatmul fused;
 };
 
 // The workspace takes this much for each of stack * (m + 3) tokens.

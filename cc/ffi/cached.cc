@@ -32,28 +32,28 @@ T* aligned(const T* data) {
   return const_cast<T*>(data);
 }
 
-// An operand that is also a result.
-template <class T>
-T* in_place(const Call& call, size_t operand_index, size_t result_index, const char* name,
-            ffi::DataType dtype, const Shape& shape) {
-  const T* data = data_of<T>(result(call, result_index), name, dtype, shape);
-  require(data == operand(call, operand_index).untyped_data(),
-          "the cache must be updated in place");
-  return const_cast<T*>(data);
-}
-
-void parse_cache(const Call& call, Problem& p) {
+void parse_cache(const Call& call, CachedAttention& parsed) {
+  Problem& p = parsed.problem;
+  auto updated = [&](size_t operand_index, size_t result_index, const char* name,
+                     ffi::DataType dtype, const Shape& shape) {
+    const ffi::AnyBuffer target = result(call, result_index);
+    const void* source = data_of<void>(operand(call, operand_index), name, dtype, shape);
+    if (source != data_of<void>(target, name, dtype, shape)) {
+      parsed.copies.push_back({target.untyped_data(), source, target.size_bytes()});
+    }
+    return target.untyped_data();
+  };
   const ffi::DataType dtype = operand(call, 3).element_type();
   const Shape slots{p.batch, p.kv_heads, p.capacity}, vectors = append(slots, {p.head_dim});
+  const Shape counters{p.batch, p.kv_heads, cuda::cached::kCounters};
   p.format = cache_format(dtype);
-  p.keys = aligned(in_place<char>(call, 3, 1, "keys", dtype, vectors));
-  p.values = aligned(in_place<char>(call, 4, 2, "values", dtype, vectors));
-  p.lengths = in_place<int32_t>(call, 7, 3, "the cache's lengths", ffi::S32, {p.batch});
-  p.counters = in_place<uint32_t>(call, 8, 4, "counters", ffi::S32,
-                                  {p.batch, p.kv_heads, cuda::cached::kCounters});
+  p.keys = aligned(static_cast<char*>(updated(3, 1, "keys", dtype, vectors)));
+  p.values = aligned(static_cast<char*>(updated(4, 2, "values", dtype, vectors)));
+  p.lengths = static_cast<int32_t*>(updated(7, 3, "the cache's lengths", ffi::S32, {p.batch}));
+  p.counters = static_cast<uint32_t*>(updated(8, 4, "counters", ffi::S32, counters));
   if (p.format != CacheFormat::kInt8 && p.format != CacheFormat::kFp8) return;
-  p.key_scales = in_place<float>(call, 5, 5, "key_scales", ffi::F32, slots);
-  p.value_scales = in_place<float>(call, 6, 6, "value_scales", ffi::F32, slots);
+  p.key_scales = static_cast<float*>(updated(5, 5, "key_scales", ffi::F32, slots));
+  p.value_scales = static_cast<float*>(updated(6, 6, "value_scales", ffi::F32, slots));
 }
 
 void parse_options(const Call& call, Problem& p) {
@@ -80,7 +80,7 @@ void parse_options(const Call& call, Problem& p) {
   p.softcap = attribute<float>(call, "softcap");
 }
 
-Problem cached_attention_of(const Call& call, const cuda::Device& device) {
+CachedAttention cached_attention_of(const Call& call, const cuda::Device& device) {
   require(device.architecture >= 80, "attention over a cache needs sm_80 or later");
   const Shape q = shape_of(operand(call, 0)), cache = shape_of(operand(call, 3));
   require(q.size() == 4 && cache.size() == 4, "q and the cache must have four axes");
@@ -93,7 +93,8 @@ Problem cached_attention_of(const Call& call, const cuda::Device& device) {
               cache[1] <= kMaxGrid && cache[2] <= kMaxExtent,
           "there are too many tokens or heads");
 
-  Problem p{};
+  CachedAttention parsed{};
+  Problem& p = parsed.problem;
   p.batch = q[0], p.tokens = q[1], p.head_dim = q[3];
   p.kv_heads = cache[1], p.group_heads = q[2] / cache[1], p.capacity = cache[2];
   p.group_inverse = (1u << 31) / p.group_heads + 1;
@@ -106,21 +107,21 @@ Problem cached_attention_of(const Call& call, const cuda::Device& device) {
   p.k = floats(operand(call, 1), "k", p.kv_heads);
   p.v = floats(operand(call, 2), "v", p.kv_heads);
   p.out = floats(result(call), "the result", q[2]);
-  parse_cache(call, p);
+  parse_cache(call, parsed);
   parse_options(call, p);
 
-  p.plan = cuda::cached::plan_cached_attention(p.tokens, p.group_heads, p.head_dim, p.capacity,
-                                               p.window);
+  p.plan = cuda::cached::plan_cached_attention(p.tokens, p.kv_heads, p.group_heads, p.head_dim,
+                                               p.capacity, p.window);
   const ffi::AnyBuffer workspace = result(call, p.key_scales ? 7 : 5);
   p.workspace = aligned(static_cast<float*>(workspace.untyped_data()));
   require(workspace.size_bytes() >= p.plan.head_bytes * p.batch * p.kv_heads,
           "the workspace is too small");
-  return p;
+  return parsed;
 }
 
 }  // namespace
 
-ffi::ErrorOr<Problem> parse_cached_attention(const Call& call, const cuda::Device& device) {
+ffi::ErrorOr<CachedAttention> parse_cached_attention(const Call& call, const cuda::Device& device) {
   return guarded([&] { return cached_attention_of(call, device); });
 }
 

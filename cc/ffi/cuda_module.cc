@@ -127,10 +127,14 @@ ffi::Error run_cached_attention(cudaStream_t stream, ffi::RemainingArgs operands
                                 ffi::RemainingRets results, ffi::Dictionary attributes) {
   cuda::Device device;
   if (auto error = cuda::current_device(device)) return to_error(error);
-  const auto problem = parse_cached_attention({operands, results, attributes}, device);
-  if (problem.has_error()) return problem.error();
-  if (problem->batch == 0 || problem->tokens == 0) return ffi::Error::Success();
-  return to_error(cuda::cached::launch_cached_attention(*problem, device, stream));
+  const auto call = parse_cached_attention({operands, results, attributes}, device);
+  if (call.has_error()) return call.error();
+  for (const auto& [target, source, bytes] : call->copies) {
+    const auto error = cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, stream);
+    if (error) return to_error(error);
+  }
+  if (call->problem.batch == 0 || call->problem.tokens == 0) return ffi::Error::Success();
+  return to_error(cuda::cached::launch_cached_attention(call->problem, device, stream));
 }
 
 using Stream = ffi::PlatformStream<cudaStream_t>;

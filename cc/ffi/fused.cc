@@ -54,6 +54,7 @@ FusedMatmul fused_matmul_of(const Call& call) {
           "x must be bfloat16, and K a multiple of 8");
   const int64_t k = rows.back();
   rows.pop_back();
+  require(k > 0 && x.element_count() / k <= kMaxExtent, "x has no inputs, or too many tokens");
 
   for (size_t i = 0; i < count; ++i) {
     Matmul& part = fused.parts[i];

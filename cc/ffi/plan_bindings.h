@@ -61,12 +61,14 @@ inline void export_cuda_plan(nanobind::module_& module) {
   module.def("plan_attention", plan_attention, nb::kw_only(), "keys"_a, "head_dim"_a, "pv"_a,
              "kernel"_a, "device"_a);
 
-  auto plan_cached = [](int tokens, int group_heads, int head_dim, int capacity, int64_t window) {
-    return cuda::cached::plan_cached_attention(tokens, group_heads, head_dim, capacity, window)
+  auto plan_cached = [](int tokens, int kv_heads, int group_heads, int head_dim, int capacity,
+                        int64_t window) {
+    return cuda::cached::plan_cached_attention(tokens, kv_heads, group_heads, head_dim, capacity,
+                                               window)
         .head_bytes;
   };
-  module.def("plan_cached_attention", plan_cached, nb::kw_only(), "tokens"_a, "group_heads"_a,
-             "head_dim"_a, "capacity"_a, "window"_a);
+  module.def("plan_cached_attention", plan_cached, nb::kw_only(), "tokens"_a, "kv_heads"_a,
+             "group_heads"_a, "head_dim"_a, "capacity"_a, "window"_a);
 }
 
 }  // namespace jaxq

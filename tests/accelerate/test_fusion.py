@@ -189,7 +189,7 @@ def test_a_norm_keeps_its_cast_from_the_launch_before():
 
 
 @pytest.mark.usefixtures("working_cuda")
-@pytest.mark.parametrize("tokens", [1, 16, 17])
+@pytest.mark.parametrize("tokens", [1, 16, 17, 257])
 @pytest.mark.parametrize("multiply", [jnp.matmul, jaxq.matmul], ids=["jnp", "jaxq"])
 def test_a_decoder_layer_is_four_launches_and_attention(multiply, tokens):
     x = abstract((tokens, D), BF16)
@@ -197,8 +197,10 @@ def test_a_decoder_layer_is_four_launches_and_attention(multiply, tokens):
     fast = jaxq.accelerate(functools.partial(decoder, multiply=multiply))
     text = lowered_for_cuda(fast, packed, x)
     assert not re.search(r"stablehlo\.(?!custom_call).*ui32>", text)  # No weights are copied.
-    if tokens > 16:
+    if tokens > 256:
         assert set(launches(text)) == {"matmul"}
+    elif tokens > 16:
+        assert launches(text) == ["fused_matmul", "matmul"] * 2
     else:
         assert launches(text) == ["fused_matmul"] * 4
         assert not re.search(r"stablehlo\.(rsqrt|add|exponential|logistic)", text)

@@ -7,6 +7,7 @@
 
 #include "cuda/cached/slabs.cuh"
 #include "cuda/cached/warp.cuh"
+#include "cuda/ptx/grid.cuh"
 
 namespace jaxq::cuda::cached {
 
@@ -111,7 +112,6 @@ class Block {
         warp.start_part();
         part_end = min(part_end + part_keys, keys.end);
       }
-      if (geometry_.ahead) slabs.prefetch(round + (geometry_.depth + geometry_.ahead) * kRoundKeys);
       slabs.request(round + geometry_.depth * kRoundKeys, slot);
       if (++slot == geometry_.depth) slot = 0;
     }
@@ -137,8 +137,6 @@ class Block {
                       {first_token, first_token + appended}, [&] { request(appended > 0); });
     __syncthreads();
     request(false);
-    for (int i = 0; i < geometry_.ahead; ++i)
-      slabs.prefetch(keys.begin + (geometry_.depth + i) * kRoundKeys);
   }
 
   // Shares out every four dims of the rows that are not padding.

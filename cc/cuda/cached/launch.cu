@@ -41,16 +41,14 @@ auto select_size(int dim) {
 
 Geometry choose_geometry(const Problem& problem, const Layout& layout, const Device& device) {
   const int rows = problem.tokens * problem.group_heads;
-  Geometry g{0, kMaxDepth, layout.slot_bytes(rows)};
+  Geometry g{0, 2, layout.slot_bytes(rows)};
   int64_t blocks = int64_t{problem.batch} * problem.kv_heads * problem.plan.tiles;
-  while (4 * blocks < 3 * device.multiprocessors && 1 << g.log_splits < problem.plan.max_parts) {
-    ++g.log_splits, blocks *= 2;
-  }
+  // Bytes take more arithmetic, and so more warps, to keep up with the memory.
+  const int wanted = device.multiprocessors * (layout.element_bytes == 1 ? 6 : 3) / 4;
+  while (blocks < wanted && 1 << g.log_splits < problem.plan.max_parts) ++g.log_splits, blocks *= 2;
   // Blocks that share a multiprocessor fill each other's pauses, which is worth more than depth.
   const int sharing = blocks > device.multiprocessors ? 2 : 1;
-  while (g.depth > 1 && sharing * (layout.bytes(rows, g.depth) + 1024) > device.shared_bytes) {
-    --g.depth;
-  }
+  if (sharing * (layout.bytes(rows, g.depth) + 1024) > device.shared_bytes) g.depth = 1;
   return g;
 }
 

@@ -14,7 +14,7 @@ enum class CacheFormat { kBF16, kF16, kInt8, kFp8 };
 
 constexpr int kWarpRows = 16, kLargeTileRows = 64;
 constexpr int kLargestHead = 256;
-constexpr int kMaxDepth = 4;
+constexpr int kEnoughBlocks = 192;
 constexpr int kMaxDecodeTokens = 16;  // More than this are appended by a launch of their own.
 // For each head: the first counts a batch row's blocks, and each of the others a tile's parts.
 constexpr int kCounters = 8;
@@ -30,14 +30,16 @@ struct Plan {
 };
 
 // It does not depend on the batch or the GPU, so neither does the order of a row's sums.
-inline Plan plan_cached_attention(int tokens, int group_heads, int head_dim, int capacity,
-                                  int64_t window) {
+inline Plan plan_cached_attention(int tokens, int kv_heads, int group_heads, int head_dim,
+                                  int capacity, int64_t window) {
   const int64_t rows = int64_t{tokens} * group_heads;
   Plan plan{rows <= kWarpRows ? kWarpRows : kLargeTileRows};
   plan.tiles = ceil_div(rows, plan.tile_rows);
   plan.least_part = 512;
-  // One block merges all of a tile's records, and many tiles fill the GPU without any parts.
-  plan.log_parts = rows <= kWarpRows ? 5 : plan.tiles <= 2 ? 4 : plan.tiles < kCounters ? 2 : 0;
+  // Enough parts for one row of the batch to fill a GPU, unless merging them would take too long.
+  plan.log_parts = plan.tiles >= kCounters ? 0 : rows <= kWarpRows ? 5 : 4;
+  while (int64_t{kv_heads} * plan.tiles << plan.log_parts > kEnoughBlocks && plan.log_parts > 0)
+    --plan.log_parts;
   const int64_t reach = window ? std::min<int64_t>(capacity, window + tokens) : capacity;
   plan.max_parts = std::clamp<int64_t>(ceil_div(reach, plan.least_part), 1, 1 << plan.log_parts);
   if (plan.max_parts > 1) plan.head_bytes = 4 * rows * plan.max_parts * (head_dim + kRecordHeader);

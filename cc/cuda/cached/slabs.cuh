@@ -2,16 +2,14 @@
 #pragma once
 
 #include "cuda/cached/head.cuh"
-#include "cuda/ptx/grid.cuh"
 
 namespace jaxq::cuda::cached {
 
 // How a launch divides a call. None of it changes the order of the sums.
 struct Geometry {
   int log_splits;  // The blocks that share a tile's parts.
-  int depth;       // Slots in a ring.
+  int depth;       // Slots in a ring: 1 or 2. More copies than that only queue up.
   int slot_bytes;
-  int ahead = 0;
 };
 
 template <class Element, int kDim, int kTileRows>
@@ -66,25 +64,8 @@ class Slabs {
     ptx::commit_copies();
   }
 
-  __device__ void prefetch(int round) const {
-    if constexpr (kHasClusters) {
-      if (position(round) + kKeys > end_ || !ptx::elect_one()) return;
-      const int bytes = head_.problem.head_dim * Element::kBytes;
-      const int64_t offset = head_.slot(position(round)) * bytes;
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head_.problem.keys + offset),
-                   "r"(kKeys * bytes));
-      asm volatile(
-          "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(head_.problem.values + offset),
-          "r"(kKeys * bytes));
-    }
-  }
-
   __device__ void wait_for_oldest() const {
-    static_assert(kMaxDepth == 4, "the count of slabs in flight must be a constant");
-    if (geometry_.depth == 1) ptx::wait_copies<0>();
-    if (geometry_.depth == 2) ptx::wait_copies<1>();
-    if (geometry_.depth == 3) ptx::wait_copies<2>();
-    ptx::wait_copies<3>();
+    geometry_.depth == 1 ? ptx::wait_copies<0>() : ptx::wait_copies<1>();
     sync_team();
   }
 

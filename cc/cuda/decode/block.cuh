@@ -16,11 +16,12 @@ struct Params {
   Layout layout;
 };
 
+// What every block reads comes first, in few lines of the constant cache.
 struct FusedParams {
-  FusedProblem problem;
   Geometry geometry;
   Layout layout;
   int first_clusters[kMaxParts];  // Of each part, or the end of the grid if it has none.
+  FusedProblem problem;
 };
 
 // The grid's x covers the rows of one matrix, its y x's stack, and its z batches of tokens.
@@ -67,6 +68,12 @@ struct Block : Operands {
     return reinterpret_cast<Epilogue*>(shared + layout.epilogues) + side * finished_rows() * kTileN;
   }
 
+  __device__ bool norms_inputs() const { return fused && !staged.x; }
+  // The shares of a token's sum of squares. A norm needs no peaks, and takes their place.
+  __device__ float* squares(int token) const {
+    return reinterpret_cast<float*>(peaks()) + 4 * token;
+  }
+
   __device__ uint32_t* peaks() const {
     return reinterpret_cast<uint32_t*>(shared + Layout::kPeaks);
   }
@@ -111,7 +118,7 @@ struct Block : Operands {
         tokens(batch.tokens),
         rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
         first_row((cluster(params) - first_cluster) * geometry.rows),
-        rows(min(geometry.rows, int(ceil_div(unsigned(weights.n), kTileN)) - first_row)),
+        rows(min(geometry.rows, Operands::rows() - first_row)),
         steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}
 };
 

@@ -60,13 +60,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     extern __shared__ __align__(128) char shared[];
     const Geometry& g = params.geometry;
     const int warp = ptx::warp_index();
-#ifdef WARM
-    if (warp > 0 && 64 * warp < sizeof(AnyParams) + 60) {
-      const int word =
-          reinterpret_cast<const int*>(&params)[min(16 * warp, int(sizeof(AnyParams)) / 4 - 1)];
-      if (word == 0x7fabcdef) asm volatile("nanosleep.u32 0;");
-    }
-#endif
     const Batch batch = batch_of(params);
     if (!batch.has_product()) {
       const Block block(params, batch, shared);
@@ -86,7 +79,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
       codes.load(0);
       meet();
       for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
-      return;
+      return ptx::wait_all_copies();
     }
     auto finds_peaks = [](const Block& block) {
       return !block.staged.x && Scaling<Encoder>{block.matmul}.needs_token_peak();
@@ -108,10 +101,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     if (warp <= g.loaders) {
       load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
                                                        kEncodesFirstLap ? g.depth : 0);
-      prepare_epilogue<Encoder>(block, x, warp - 1);
+      prepare_epilogue<Encoder>(block, warp - 1);
+      ptx::wait_all_copies();
     } else {
       if (kEncodesFirstLap && !block.staged.x) {
         encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
+        if (block.norms_inputs()) sum_squares(block, warp - 1 - g.loaders);
         ptx::sync_warps(kConsumersBarrier, g.consumers());
       }
       Consumer<Decoder, Encoder, kTokenTiles, kExact>(block, warp - 1 - g.loaders).run();

@@ -55,7 +55,7 @@ template <class Decoder>
 cudaError_t run(const FusedProblem& problem, const Plan& plan, const Device& device,
                 cudaStream_t stream) {
   const FusedMatmul& fused = problem.fused;
-  FusedParams params{problem, plan.decode, plan.decode_layout};
+  FusedParams params{plan.decode, plan.decode_layout, {}, problem};
   int clusters = 0;
   for (int part = 0; part < kMaxParts; ++part) {
     params.first_clusters[part] = clusters;

@@ -4,6 +4,7 @@
 
 #include "cuda/decode/block.cuh"
 #include "cuda/inputs.cuh"
+#include "cuda/norm.cuh"
 #include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
@@ -35,7 +36,6 @@ __device__ __forceinline__ void for_each_step(const Block& block, int first, int
     if (step >= block.steps) break;
     load(step);
   }
-  ptx::wait_all_copies();
 }
 
 // One warp requests all the codes, so that they arrive in the order of their use. Tiles past the
@@ -225,6 +225,17 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
     if (lane == 0) atomicMax(block.peaks() + token, peak);
   }
   ptx::sync_warps(kPeaksBarrier, warps);
+}
+
+// The last consumers have no share in encoding a few tokens, so they sum their squares meanwhile.
+__device__ __forceinline__ void sum_squares(const Block& block, int consumer) {
+  constexpr int kShares = NormedInputs::kShares;
+  const int consumers = block.geometry.consumers();
+#pragma unroll 1
+  for (int job = consumers - 1 - consumer; job < kShares * block.tokens; job += consumers) {
+    const float sum = NormedInputs(*block.fused).squares(job / kShares, job % kShares);
+    if (threadIdx.x % 32 == 0) block.squares(0)[job] = sum;
+  }
 }
 
 // Per-channel weights get scales that come to 1, which spares the consumers a branch.

@@ -16,8 +16,9 @@ constexpr int kMaxLogCluster = 3;
 constexpr int kMaxLoaders = 3;
 // That a ragged call keeps busy. The true number depends on M, which the slices must not.
 constexpr int64_t kUsualExperts = 8;
-// Codes in flight per multiprocessor. More arrive out of order, and are then used late.
-constexpr int kBytesInFlight = 56 * 1024;
+// Codes in flight per multiprocessor. More arrive out of order, and are then used late. Over 8
+// tokens a stage stays longer in the ring.
+constexpr int kBytesInFlight = 80 * 1024, kBytesInFlightOver8 = 112 * 1024;
 
 // Depends on the format, K, N and the architecture alone, since it fixes the order of summation.
 void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int architecture) {
@@ -62,7 +63,8 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
   // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
   // Otherwise encoding delays the first step, and a deeper ring keeps memory busy meanwhile.
-  const int wanted = std::clamp(kBytesInFlight / step_bytes, 3, 4);
+  const int in_flight = footprint.tokens > 8 ? kBytesInFlightOver8 : kBytesInFlight;
+  const int wanted = std::clamp(in_flight / step_bytes, 3, 4);
   const int deepest = std::min(steps, !encodes ? wanted : narrow ? decode::kMaxDepth : wanted + 1);
 
   for (;; g.rows = ceil_div(g.rows, 2)) {

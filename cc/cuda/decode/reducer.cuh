@@ -8,6 +8,7 @@
 #include "cuda/decode/block.cuh"
 #include "cuda/epilogue.cuh"
 #include "cuda/inputs.cuh"
+#include "cuda/norm.cuh"
 
 namespace jaxq::cuda::decode {
 
@@ -23,13 +24,19 @@ __device__ __forceinline__ void expect_partials(const Block& block) {
   ptx::arrive_expecting(barrier, lines * kTileN * sizeof(Total));
 }
 
-// For each loader warp. `x` is what the kernel encodes, if x is not staged.
-template <class Encoder, class Source>
-__device__ __forceinline__ void prepare_epilogue(const Block& block, const Source& x, int loader) {
+// For each loader warp.
+template <class Encoder>
+__device__ __forceinline__ void prepare_epilogue(const Block& block, int loader) {
   const Geometry& g = block.geometry;
   const int lane = threadIdx.x % 32, channels = block.finished_rows() * kTileN;
-  const bool copies_scales = block.staged.token_scales && loader == 0 && lane < block.tokens;
-  const float staged_scale = copies_scales ? block.token_scales()[lane] : 1;
+  const bool has_token = loader == g.loaders - 1 && lane < block.tokens;
+  float token_scale = 1;
+  if (has_token && block.staged.token_scales) {
+    token_scale = block.token_scales()[lane];
+  } else if (has_token && Encoder::kScaled) {
+    token_scale =
+        Scaling<Encoder>{block.matmul}.token_scale(block.token_row(lane), block.peaks()[lane]);
+  }
 #pragma unroll 1
   for (int i = 32 * loader + lane; i < channels; i += 32 * g.loaders) {
     const int channel = block.finished_channel(i / kTileN) + i % kTileN;
@@ -37,22 +44,7 @@ __device__ __forceinline__ void prepare_epilogue(const Block& block, const Sourc
     block.epilogues(0)[i] = sides[0];
     if (block.log_sides) block.epilogues(1)[i] = sides[1];
   }
-
-  float* scales = block.finished_token_scales();
-  if (block.staged.x) {
-    if (loader == 0 && lane < block.tokens) scales[lane] = staged_scale;
-  } else if constexpr (std::is_same_v<Source, Inputs>) {
-    if (loader == 0 && lane < block.tokens) {
-      scales[lane] =
-          Scaling<Encoder>{block.matmul}.token_scale(block.token_row(lane), block.peaks()[lane]);
-    }
-  } else {
-#pragma unroll 1
-    for (int token = loader; token < block.tokens; token += g.loaders) {
-      const float scale = x.template token_scale<8>(token);
-      if (lane == 0) scales[token] = scale;
-    }
-  }
+  if (has_token) block.finished_token_scales()[lane] = token_scale;
 
   if constexpr (kHasClusters) {
     ptx::arrive(block.address(Layout::kSumBarrier));
@@ -122,9 +114,12 @@ class Reducer {
   __device__ void finish_four(int row, int token, int first, float factor) const {
     const int channel = block_.finished_channel(row) + first;
     const FourOutputs outputs(block_, block_.fused, token, channel);
+    const float norm_scale =
+        block_.norms_inputs() ? NormedInputs(*block_.fused).token_scale(block_.squares(token)) : 0;
     if constexpr (kHasClusters) ptx::wait_barrier(block_.address(Layout::kSumBarrier), 0);
 
-    const float token_scale = block_.finished_token_scales()[token];
+    const float token_scale =
+        block_.norms_inputs() ? norm_scale : block_.finished_token_scales()[token];
     float results[2][4];
 #pragma unroll
     for (int side = 0; side < 2; ++side) {

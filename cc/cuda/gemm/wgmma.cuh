@@ -45,7 +45,7 @@ class Consumer {
  public:
   __device__ Consumer(const Block<kStageK>& block, int row)
       : block_(block),
-        weights_(block.params.problem.matmul.weights),
+        weights_(block.params.parts[0].weights),
         layout_(block.params.layout),
         row_(row),
         ring_(block.ring()),
@@ -317,7 +317,7 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
     // Each initialization stalls, so the warps share them out.
     Ring ring = block.ring();
     for (ring.slot = warp; ring.slot < ring.depth; ring.slot += kThreads / 32) {
-      ptx::init_barrier(ring.full(), fills_per_stage(params.problem.matmul.weights));
+      ptx::init_barrier(ring.full(), fills_per_stage(params.parts[0].weights));
       ptx::init_barrier(ring.empty(), kRows * (32 + g.peers - 1));
     }
     if (warp == kThreads / 32 - 1) {
@@ -331,13 +331,14 @@ __global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const P
   ptx::cluster_wait();
   if (warp == 1 || warp >= 4) ptx::wait_for_previous_kernel();
 
+  constexpr bool kNeedsMost = kTokens == 256 || kSpan != Span::kAll;
   if (warp < 4) {
-    ptx::give_up_registers<40>();
+    ptx::give_up_registers<kNeedsMost ? 40 : 56>();
     if (warp == 0) load_codes<Decoder, kInputs, kTokens>(block);
     if (warp == 2) load_scales_and_zeros<Decoder, kInputs, kTokens>(block);
     if (warp == 1) load_inputs<kInputs, stage_lines(kTokens, Encoder::kBits), kTokens>(block);
   } else {
-    ptx::claim_registers<232>();
+    ptx::claim_registers<kNeedsMost ? 232 : 224>();
     Consumer<Decoder, Encoder, kTokens, kSpan> consumer(block, warp - 4);
     block.template for_each_tile<kTokens>([&](const Tile& tile) { consumer.run(tile); });
     consumer.finish();

@@ -9,7 +9,8 @@ constexpr int kRows = 8;  // Tiles of channels in a block: one for each consumer
 constexpr int kChannels = kRows * kTileN;
 constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
 constexpr int kMaxDepth = 8;
-constexpr int kMaxRaggedTokens = 128;  // Larger tiles have no registers to spare for the search.
+// Larger tiles have no registers to spare for finding a tile's expert or part.
+constexpr int kMaxSearchTokens = 128;
 
 // The lines in a stage. Short tiles need two to cover the cost of the barriers.
 JAXQ_INLINE constexpr int stage_lines(int tokens, int input_bits) {

@@ -48,7 +48,8 @@ inline cudaError_t describe_inputs(Params& params) {
   }();
   if (!encode) return cudaErrorInsufficientDriver;
 
-  const auto& [matmul, staged] = params.problem;
+  const Matmul& matmul = params.parts[0];
+  const Staged& staged = params.staged;
   const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
                               cuuint64_t(matmul.x_stack() * matmul.m)};
   const cuuint64_t pitch = staged.pitch;
@@ -61,10 +62,17 @@ inline cudaError_t describe_inputs(Params& params) {
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// `parts` share x, and each has a result of its own.
 template <class Decoder>
-cudaError_t run(const Problem& problem, const Plan& plan, const Device& device,
-                cudaStream_t stream) {
-  Params params{{}, problem, plan.wgmma, plan.wgmma_layout};
+cudaError_t run(const Matmul* parts, int count, const Staged& staged, const Plan& plan,
+                const Device& device, cudaStream_t stream) {
+  Params params{{}, staged, plan.wgmma, plan.wgmma_layout};
+  for (int part = 0; part < kMaxParts; ++part) {
+    params.first_columns[part] = params.columns;
+    if (part >= count) continue;
+    params.parts[part] = parts[part];
+    params.columns += ceil_div(parts[part].weights.n, kChannels * plan.wgmma.peers);
+  }
   if (auto error = describe_inputs(params)) return error;
   const LaunchShape shape{dim3(plan.wgmma.blocks), kThreads, plan.wgmma_layout.bytes,
                           plan.wgmma.cluster(), plan.workspace_per_token > 0};

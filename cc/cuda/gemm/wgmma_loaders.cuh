@@ -12,9 +12,12 @@ namespace jaxq::cuda::wgmma {
 
 struct Params {
   CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of one peer's share of a tile.
-  Problem problem;
+  Staged staged;
   Geometry geometry;
   Layout layout;
+  // A column is the channels of a cluster. Each part has its own, and absent parts have none.
+  unsigned first_columns[kMaxParts], columns;
+  Matmul parts[kMaxParts];  // A plain matmul is the first. What they share is read there.
 };
 
 struct Tile {
@@ -22,10 +25,8 @@ struct Tile {
   int first_row;
 
   // A peer's tile may lie wholly past N. The last row then stands in.
-  __device__ int first_row_to_load() const { return min(first_row, operands.weights.n_tiles - 1); }
-  __device__ int rows_to_load() const {
-    return min(kRows, operands.weights.n_tiles - first_row_to_load());
-  }
+  __device__ int first_row_to_load() const { return min(first_row, operands.rows() - 1); }
+  __device__ int rows_to_load() const { return min(kRows, operands.rows() - first_row_to_load()); }
 };
 
 // The tiles and the stages of K that one block works on.
@@ -42,7 +43,7 @@ struct Block {
   __device__ Block(const Params& kernel_params, uint32_t shared_memory)
       : params(kernel_params), shared(shared_memory), rank(blockIdx.x % params.geometry.cluster()) {
     // Short stages come in pairs. One past K is all zeros.
-    const int stages = ceil_div(params.problem.matmul.weights.k, kPadK) * (kPadK / kStageK);
+    const int stages = ceil_div(params.parts[0].weights.k, kPadK) * (kPadK / kStageK);
     const int split = params.geometry.split, part = rank % split;
     first_stage = stages * part / split;
     end_stage = stages * (part + 1) / split;
@@ -58,11 +59,11 @@ struct Block {
   template <int kTokens, class Body>
   __device__ void for_each_tile(Body body) const {
     const Geometry& g = params.geometry;
-    const Matmul& matmul = params.problem.matmul;
-    const bool ragged = kTokens <= kMaxRaggedTokens && matmul.group_sizes;
+    const Matmul& matmul = params.parts[0];
+    const bool ragged = kTokens <= kMaxSearchTokens && matmul.group_sizes;
     const unsigned band = ragged ? 1 : kBandTokens / kTokens;
     const unsigned down = count_batches(matmul, kTokens);
-    const unsigned across = ceil_div(matmul.weights.n_tiles, kRows * g.peers);
+    const unsigned across = params.columns;
     const unsigned count = down * across * unsigned(matmul.x_stack());
 #pragma unroll 1
     for (unsigned i = blockIdx.x / g.cluster(); i < count; i += gridDim.x / g.cluster()) {
@@ -72,7 +73,12 @@ struct Block {
       __syncwarp();
       const Batch batch = ragged ? find_ragged_batch<kTokens>(matmul, top)
                                  : dense_batch<kTokens>(matmul, matrix, top + in_band % height);
-      body(Tile{{params.problem, batch}, int(in_band / height * g.peers + rank % g.peers) * kRows});
+      const unsigned column = in_band / height;
+      const int part = kTokens > kMaxSearchTokens ? 0
+                                                  : (column >= params.first_columns[1]) +
+                                                        (column >= params.first_columns[2]);
+      body(Tile{{params.parts[part], params.staged, batch},
+                int((column - params.first_columns[part]) * g.peers + rank % g.peers) * kRows});
     }
   }
 };
@@ -86,14 +92,15 @@ __device__ __forceinline__ int fills_per_stage(const Weights& w) {
 template <class Decoder, int kStageK, int kTokens>
 __device__ __forceinline__ void load_codes(const Block<kStageK>& block) {
   constexpr int kTileBytes = 4 * Decoder::kTileWords, kTiles = ceil_div(kStageK, Decoder::kTileK);
-  const Weights& w = block.params.problem.matmul.weights;
-  const bool read_once = block.params.problem.matmul.m <= kTokens;
+  const Weights& w = block.params.parts[0].weights;
+  const bool read_once = block.params.parts[0].m <= kTokens;
   const auto reuse = read_once ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
 
   Ring ring = block.ring();
   block.template for_each_tile<kTokens>([&](const Tile& tile) {
     if (!tile.operands.batch.has_product() || !ptx::elect_one()) return;
     const int bytes = tile.rows_to_load() * kTileBytes;
+    const unsigned row_pitch = tile.operands.weights.n_tiles;
     const uint32_t* codes = tile.operands.codes<Decoder>(0, tile.first_row_to_load());
 #pragma unroll 1
     for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
@@ -102,7 +109,7 @@ __device__ __forceinline__ void load_codes(const Block<kStageK>& block) {
       for (int i = 0; i < kTiles; ++i) {
         const unsigned k_tile = min(unsigned(s) * kStageK / Decoder::kTileK + i, w.k_tiles - 1);
         ptx::copy_bulk(block.stage(ring) + block.params.layout.codes + i * kRows * kTileBytes,
-                       codes + uint64_t{k_tile} * unsigned(w.n_tiles) * Decoder::kTileWords, bytes,
+                       codes + uint64_t{k_tile} * row_pitch * Decoder::kTileWords, bytes,
                        ring.full(), reuse);
       }
       ptx::arrive_expecting(ring.full(), kTiles * bytes);
@@ -114,7 +121,7 @@ __device__ __forceinline__ void load_codes(const Block<kStageK>& block) {
 template <class Decoder, int kStageK, int kTokens>
 __device__ __forceinline__ void load_scales_and_zeros(const Block<kStageK>& block) {
   constexpr int kGroupBytes = kChannels * Decoder::kScaleBytes, kGroupLanes = kGroupBytes / 16;
-  const Weights& w = block.params.problem.matmul.weights;
+  const Weights& w = block.params.parts[0].weights;
   const Layout& layout = block.params.layout;
   if (!w.group_scales && !w.zeros) return;
   const int groups = max(1, kStageK >> w.group_shift), byte = threadIdx.x % kGroupLanes * 16;
@@ -147,8 +154,8 @@ __device__ __forceinline__ void load_scales_and_zeros(const Block<kStageK>& bloc
 template <int kStageK, int kLines, int kTokens>
 __device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
   const Params& params = block.params;
-  const Staged& staged = params.problem.staged;
-  const Weights& w = params.problem.matmul.weights;
+  const Staged& staged = params.staged;
+  const Weights& w = params.parts[0].weights;
   const int groups = staged.group_scales ? max(1, kStageK >> w.group_shift) : 0;
   const int peers = params.geometry.peers, skipped = block.rank % peers * (kTokens / peers);
 

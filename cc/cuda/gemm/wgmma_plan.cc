@@ -36,7 +36,7 @@ void plan_wgmma(Plan& plan, const Workload& work, const Device& device) {
   double least = std::numeric_limits<double>::infinity();
   for (int tokens : {256, 128, 64, 32}) {
     if (scales_spans && tokens != 128 && tokens != 64) continue;
-    if (work.ragged && tokens > wgmma::kMaxRaggedTokens) continue;
+    if ((work.ragged || work.parts > 1) && tokens > wgmma::kMaxSearchTokens) continue;
     for (int split : {1, 2, 4}) {
       if (work.ragged && split > 1) continue;
       if (split > 1 &&

@@ -14,7 +14,7 @@ from jaxq._src.accelerate.notices import describe_float_use
 from jaxq._src.accelerate.program import Kind, Use
 from jaxq._src.accelerate.running import plan_call
 from jaxq._src.accelerate.survey import Finding, Survey, tie_of
-from jaxq._src.ops.fused.lowering import obstacle
+from jaxq._src.ops.fused.lowering import describe_launches
 from jaxq._src.ops.matmul.explain import explain, platform_of
 from jaxq._src.runtime.meshes import known_sharding
 
@@ -81,8 +81,7 @@ def _list_fusions(uses: Sequence[Use], leaves: Sequence[Any]) -> str:
     lines: collections.Counter[str] = collections.Counter()
     for use in uses:
         if use.fused and use.x:
-            reason = obstacle(platform, devices, use.x.shape, use.fused)
-            how = f"separate calls, because {reason}" if reason else "one launch"
+            how = describe_launches(platform, devices, use.x.shape, use.fused)
             lines[f"{use.operation} ({', '.join(use.view.names)}): {how}"] += 1
     return "".join(f"fused: {line}\n" for line in _counted(lines)) + "\n" * bool(lines)
 

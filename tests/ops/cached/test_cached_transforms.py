@@ -66,6 +66,25 @@ def test_vmap(rng, maps_sinks):
         check_results(result, after, (queries[:, :, i], k, v), cache, **options)
 
 
+@pytest.mark.parametrize("carried", [False, True])
+def test_a_scan_over_a_stack_of_caches(rng, carried):
+    caches = [filled_cache(rng, lengths, 32, 2, 64, "fp8") for lengths in ([3, 0], [20, 9])]
+    new = new_tokens(rng, caches[0], 2, 2)
+
+    def in_place(stack, i):
+        result, cache = jaxq.cached_attention(*new, jax.tree.map(lambda x: x[i], stack))
+        return jax.tree.map(lambda x, one: x.at[i].set(one), stack, cache), result
+
+    def layers(stack):
+        if carried:
+            return jax.lax.scan(in_place, stack, jnp.arange(2))[::-1]
+        return jax.lax.scan(lambda _, cache: (_, jaxq.cached_attention(*new, cache)), 0, stack)[1]
+
+    results = jax.device_get(jax.jit(layers)(jax.tree.map(lambda *x: np.stack(x), *caches)))
+    for i, cache in enumerate(caches):
+        check_results(*jax.tree.map(lambda x, i=i: x[i], results), new, cache)
+
+
 def on_mesh(rng, mesh, kv_heads):
     """A call's inputs, the same on a mesh, and the specs of those."""
     cache = filled_cache(rng, [5, 17], 32, kv_heads, 64, "fp8")

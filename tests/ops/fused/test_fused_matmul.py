@@ -100,13 +100,15 @@ def test_every_format(rng, scheme):
     check(
         make_call(rng, QKV, 1, 1032, scheme, gain=BF16, bias=BF16),
         make_call(rng, MERGED_PAIR, 9, 328, scheme, gain=F32, gate="silu"),
+        make_call(rng, QKV, 40, 520, scheme, bias=BF16),
+        make_call(rng, MERGED_QKV, 70, 328, scheme),
         make_call(rng, ONE, 3, 2048, scheme, residual=BF16),
     )
 
 
 @pytest.mark.gpu
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9, 16])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 8, 9, 16, 17, 130])
 def test_every_layout_and_gate(rng, tokens):
     check(
         *(make_call(rng, one, tokens, gain=BF16, offset=1.0) for one in (ONE, QKV, MERGED_QKV)),
@@ -119,7 +121,7 @@ def test_every_layout_and_gate(rng, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256])
 def test_a_large_models_sizes(rng, tokens):
     scheme = Scheme("int4", 128)
     qkv = [(0, 0, 4096), (1, 0, 1024), (2, 0, 1024)], [4096, 1024, 1024]

@@ -66,6 +66,7 @@ def _call_kernel(operands: Operands, options: Options) -> tuple[jax.Array, KVCac
     window = options.window or 0
     head_bytes = native.module("cpu").plan_cached_attention(
         tokens=tokens,
+        kv_heads=cache.kv_heads,
         group_heads=heads // cache.kv_heads,
         head_dim=dim,
         capacity=cache.capacity,

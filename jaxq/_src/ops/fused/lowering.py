@@ -1,5 +1,6 @@
 """When a fused call is one launch, and the call of its handler."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.formats.layout import TILE_N
-from jaxq._src.ops.fused.operands import Operands, Options, result_types
+from jaxq._src.ops.fused.operands import NO_GATE, Operands, Options, result_types
 from jaxq._src.ops.fused.unfused import normalized, unfused
 from jaxq._src.ops.handlers import call, or_empty
 from jaxq._src.ops.matmul.api import kernel_dtype
@@ -17,11 +18,25 @@ from jaxq._src.runtime import native
 
 MOST_PARTS = 3
 _MOST_TOKENS = 16
+# Up to this many, Hopper's GEMM multiplies the parts together. With more, each fills the GPU.
+_MOST_TOKENS_TOGETHER = 256
 _LEAST_ARCHITECTURE = 80
+_TOO_MANY_TOKENS = f"there are more than {_MOST_TOKENS} tokens"
 
 
-def obstacle(platform: str, devices: int, x_shape: tuple[int, ...], options: Options) -> str | None:
-    """Why the call runs as separate ones, or None if it is one launch."""
+def describe_launches(
+    platform: str, devices: int, x_shape: tuple[int, ...], options: Options
+) -> str:
+    reason = _obstacle(platform, devices, x_shape, options)
+    if _multiplies_together(reason, x_shape, options):
+        return f"one launch for the matmuls, and XLA's for the rest, because {reason}"
+    return f"separate calls, because {reason}" if reason else "one launch"
+
+
+def _obstacle(
+    platform: str, devices: int, x_shape: tuple[int, ...], options: Options
+) -> str | None:
+    """Why the call is not one launch, or None if it is."""
     if platform != "cuda" or native.obstacle(platform):
         return "only jaxq's CUDA kernels fuse"
     reasons = {
@@ -29,29 +44,47 @@ def obstacle(platform: str, devices: int, x_shape: tuple[int, ...], options: Opt
         "XLA partitions the program": devices > 1,
         "a kernel is forced": options.kernel != AUTO,
         "x is not bfloat16": options.x_dtype != jnp.bfloat16,
-        f"there are more than {_MOST_TOKENS} tokens": not _is_few(math.prod(x_shape[:-1])),
         "K is not a multiple of 8": x_shape[-1] % 8,
         "a slice starts inside a tile": any(part.first % TILE_N for part in options.parts),
+        _TOO_MANY_TOKENS: not _has_at_most(_MOST_TOKENS, x_shape),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _is_few(tokens: int) -> bool:
-    return isinstance(tokens, int) and 0 < tokens <= _MOST_TOKENS  # It may be symbolic.
+def _multiplies_together(obstacle: str | None, x_shape: tuple[int, ...], options: Options) -> bool:
+    if obstacle != _TOO_MANY_TOKENS or len(options.parts) == 1:
+        return False
+    has_wgmma = native.cuda_device()[3]
+    return has_wgmma and _has_at_most(_MOST_TOKENS_TOGETHER, x_shape)
+
+
+def _has_at_most(limit: int, x_shape: tuple[int, ...]) -> bool:
+    tokens = math.prod(x_shape[:-1])
+    return isinstance(tokens, int) and 0 < tokens <= limit  # It may be symbolic.
 
 
 def lower_fused(
     platform: str, devices: int, operands: Operands, options: Options
 ) -> Sequence[jax.Array]:
-    if obstacle(platform, devices, operands.x.shape, options):
-        return unfused(operands, options)
+    if obstacle := _obstacle(platform, devices, operands.x.shape, options):
+        together = _multiplies_together(obstacle, operands.x.shape, options)
+        return unfused(operands, options, _multiply_together if together else None)
     if operands.x.dtype != jnp.bfloat16:  # A float32 residual stream must not be rounded first.
         operands = normalized(operands, options)
+    is_whole = [part.channels for part in options.parts] == [operands.matrices[0].shape[-1]]
+    if is_whole and operands.gain is None and operands.residual is None:
+        return unfused(operands, options)  # matmul's own kernels take a bias.
+    return _call_handler(operands, options)
+
+
+def _multiply_together(operands: Operands, options: Options) -> Sequence[jax.Array]:
+    products_only = dataclasses.replace(options, gate=NO_GATE, out_dtype=None)
+    return _call_handler(operands._replace(residual=None), products_only)
+
+
+def _call_handler(operands: Operands, options: Options) -> Sequence[jax.Array]:
     x, matrices, biases, gain, residual = operands
     parts = options.parts
-    is_whole = [part.channels for part in parts] == [matrices[0].shape[-1]]
-    if is_whole and gain is None and residual is None:  # matmul's own kernels take a bias.
-        return unfused(operands, options)
     if gain is not None and gain.dtype != jnp.bfloat16:
         gain = gain.astype(jnp.float32)
     weights = [

@@ -1,7 +1,7 @@
 """What a fused call means, as separate calls. These run wherever its kernel does not."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,9 +19,14 @@ _GATES: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def unfused(operands: Operands, options: Options) -> list[jax.Array]:
+Multiply = Callable[[Operands, Options], Sequence[jax.Array]]  # Gives each part's product.
+
+
+def unfused(
+    operands: Operands, options: Options, multiply: Multiply | None = None
+) -> list[jax.Array]:
     with use_kernel(options.kernel):
-        products = _products(normalized(operands, options), options)
+        products = list((multiply or _products)(normalized(operands, options), options))
     if options.out_dtype is None:
         return products
     y = products[0].astype(jnp.float32)
