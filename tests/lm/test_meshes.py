@@ -16,14 +16,17 @@ LAYER = "model.layers.0"
 
 
 def test_tensor_and_data_parallel():
-    model = jaxq.lm.load(MODELS / "mistral", None, "float32", mesh=make_mesh(EXPLICIT))
-    mesh = make_mesh(AUTO)
+    given, mesh = make_mesh(EXPLICIT), make_mesh(AUTO)
+    with jax.set_mesh(given):
+        model = jaxq.lm.load(MODELS / "mistral", None, "float32", mesh=given)
     assert_sharded(model.params[f"{LAYER}.mlp.up_proj.weight"], mesh, None, "model")
     assert_sharded(model.params[f"{LAYER}.mlp.down_proj.weight"], mesh, "model")
     assert_sharded(model._runner.empty_caches(2, 256)[0].keys, mesh, "data", "model")
     prompts = [IDS[0], IDS[1, :3], IDS[1]]
     expected = float_model("mistral").generate(prompts, 5, batch_size=2)
-    assert model.generate(prompts, 5, batch_size=2) == expected
+    with jax.set_mesh(given):
+        assert model.generate(prompts, 5, batch_size=2) == expected
+        assert list(float_model("mistral").stream(IDS[0], 5)) == expected[0]
 
 
 def test_packed_experts_are_split_and_no_weight_is_gathered():

@@ -16,7 +16,7 @@ from jaxq._src.lm.generation.runner import Runner
 from jaxq._src.lm.model.config import Config
 from jaxq._src.lm.model.decoder import forward
 from jaxq._src.lm.model.layout import Params, slots
-from jaxq._src.lm.model.placement import spans_processes, to_host
+from jaxq._src.lm.model.placement import outside_the_callers_mesh, spans_processes, to_host
 from jaxq._src.lm.sources.saving import check_folder, companion_files, write_folder
 from jaxq._src.lm.text.tokenizer import Tokenizer
 from jaxq._src.ops.cached.cache import check_count
@@ -44,6 +44,7 @@ class LanguageModel:
         self._fields, self._mesh = fields, mesh
         self._runner = Runner(config, params, cache, mesh)
 
+    @outside_the_callers_mesh()
     def generate(
         self,
         prompts: Any,
@@ -102,6 +103,7 @@ class LanguageModel:
         grown = stream_reply(self, self._reply(prompt, checked), checked)
         return (piece for pieces in grown for piece in pieces)
 
+    @outside_the_callers_mesh()
     def logits(self, ids: ArrayLike) -> jax.Array:
         """Token ids [batch, tokens] -> float32 [batch, tokens, vocabulary], through the cache."""
         checked = check_ids(ids, self.config, "ids", rank=2)
@@ -124,6 +126,7 @@ class LanguageModel:
         """
         return forward(self.config, params, ids, attention)
 
+    @outside_the_callers_mesh()
     def with_params(self, params: Params) -> "LanguageModel":
         """The same model with other weights of the same shapes, float or from `jaxq.pack`."""
         shapes = {slot.name: slot.shape for slot in slots(self.config, params)}
@@ -136,6 +139,7 @@ class LanguageModel:
         cache = self._runner.cache_format
         return LanguageModel(self.config, self._fields, placed, self.tokenizer, cache, self._mesh)
 
+    @outside_the_callers_mesh()
     def save(self, folder: PathLike) -> None:
         """Writes the weights as they are, the settings and the tokenizer, for `load`.
 
@@ -175,5 +179,9 @@ def stream_reply(
     model: LanguageModel, reply: Reply, options: Options, history: History | None = None
 ) -> Iterator[list[Any]]:
     """Yields the new pieces, if any, after the prompt and after each burst of steps."""
-    for _ in run_batch(model._runner, [reply], options.sampler(), history=history):
+    progress = run_batch(model._runner, [reply], options.sampler(), history=history)
+    while True:
+        with outside_the_callers_mesh():  # Not across the yield, where the caller's code runs.
+            if next(progress, "finished") == "finished":
+                return
         yield reply.take()

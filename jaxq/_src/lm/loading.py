@@ -16,9 +16,14 @@ from jaxq._src.calibrate.pack import pack
 from jaxq._src.io.errors import PathLike
 from jaxq._src.lm.language_model import LanguageModel
 from jaxq._src.lm.model.decoder import forward
-from jaxq._src.lm.model.layout import Kind, Params
+from jaxq._src.lm.model.layout import Slot
 from jaxq._src.lm.model.memory import first_device, needing_memory
-from jaxq._src.lm.model.placement import check_mesh, place_weight, weight_shards
+from jaxq._src.lm.model.placement import (
+    check_mesh,
+    outside_the_callers_mesh,
+    place_weight,
+    weight_shards,
+)
 from jaxq._src.lm.scoring import calibration_batches
 from jaxq._src.lm.sources.checkpoint import Checkpoint, open_checkpoint
 from jaxq._src.lm.sources.weights import (
@@ -46,13 +51,12 @@ class Recipe:
     rules: Mapping[str, Rule] | None = None
     embeddings: Rule = "int8"
     calibration: Any = None
-    bits: float | None = None
 
     def policy(self) -> Policy | None:
         if self.format is not None:
             scheme = Scheme.create(self.format, self.group_size, self.symmetric, self.activations)
             return Policy(scheme, self.rules, self.embeddings)
-        self.refuse(["rules", "calibration", "bits", "activations"], "format is None")
+        self.refuse(["rules", "calibration", "activations"], "format is None")
         return None
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
@@ -61,6 +65,7 @@ class Recipe:
                 raise ValueError(f"{name} cannot be used, because {reason}")
 
 
+@outside_the_callers_mesh()
 def load(
     name: PathLike,
     format: str | None = "int4",
@@ -74,7 +79,6 @@ def load(
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Any = None,
-    bits: float | None = None,
     verbose: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -88,17 +92,15 @@ def load(
         cache: the format of the `KVCache`; by default `dtype`.
         mesh: a mesh, or a number of devices. Its axes split the matrices, the experts and the
             caches' heads, except that one named "data" splits the rows of a batch.
-        group_size: as in `jaxq.pack`, and so are `symmetric`, `embeddings`, `bits` and `verbose`.
+        group_size: as in `jaxq.pack`, and so are `symmetric`, `embeddings` and `verbose`.
         activations: as in `jaxq.matmul`. They also apply to a quantized checkpoint's layers.
         rules: as in `jaxq.pack`, over names such as "model.layers.0.mlp.down_proj.weight".
         calibration: sample text, a list of texts, or batches of token ids [batch, tokens]. With
-            this or `bits`, the float model must fit in the host's memory.
+            this, the float model must fit in the host's memory.
         revision: the branch, tag or commit of a name on the Hub.
         token: for a gated or private model on the Hub.
     """
-    recipe = Recipe(
-        format, group_size, symmetric, activations, rules, embeddings, calibration, bits
-    )
+    recipe = Recipe(format, group_size, symmetric, activations, rules, embeddings, calibration)
     # Checked before a download that may take long.
     dataclasses.replace(recipe, activations=None).policy()
     mesh = check_mesh(mesh)
@@ -125,19 +127,16 @@ def load_checkpoint(
 ) -> LanguageModel:
     schemes: Mapping[str, Scheme] = {}
     activations: Mapping[str, str] = {}
-    needs_whole_model = recipe.calibration is not None or recipe.bits is not None
     if checkpoint.is_quantized:
-        recipe.refuse(["rules", "calibration", "bits"], "the checkpoint is quantized already")
+        recipe.refuse(["rules", "calibration"], "the checkpoint is quantized already")
         activations = stored_activations(checkpoint, recipe.activations)
-    elif (policy := recipe.policy()) is not None and not needs_whole_model:
+    elif (policy := recipe.policy()) is not None:
         schemes = choose_schemes(checkpoint, policy)
 
     device, nbytes = first_device(mesh), estimate_bytes(checkpoint, schemes, dtype)
-    weights: Iterable[Any] = read_weights(checkpoint, schemes, activations, dtype)
-    if needs_whole_model:
-        with needing_memory(nbytes, None, "the float weights", "quantize without calibration"):
-            weights = _pack_whole(checkpoint, recipe, weights)
-        nbytes = sum(leaf.nbytes for _, weight in weights for leaf in jax.tree.leaves(weight))
+    weights: Iterable[tuple[Slot, Any]] = read_weights(checkpoint, schemes, activations, dtype)
+    if recipe.calibration is not None:
+        weights = _calibrated(checkpoint, schemes, recipe.calibration, dtype)
     cure = "choose a smaller model or format, or a mesh of more devices"
     with needing_memory(nbytes / weight_shards(mesh), device, "the weights", cure):
         joined = join_experts(checkpoint.config, weights)
@@ -146,22 +145,16 @@ def load_checkpoint(
     return LanguageModel(config, checkpoint.fields, params, tokenizer, cache, mesh)
 
 
-def _pack_whole(checkpoint: Checkpoint, recipe: Recipe, weights: Iterable[Any]) -> list[Any]:
-    options = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    sample: Any = _SAMPLE_IDS
-    if recipe.calibration is not None:
-        batches = calibration_batches(recipe.calibration, checkpoint.config, checkpoint.tokenizer)
-        options["calibration"], sample = batches, batches[0]
-    floats = dict(weights)
-    params: Params = {slot.name: weight for slot, weight in floats.items()}
-    if recipe.bits is None and (policy := recipe.policy()) is not None:
-        # The same formats as without calibration, where `pack` has its own ideas of what is tiny.
-        schemes = choose_schemes(checkpoint, policy)
-        rules = {name: dataclasses.asdict(scheme) for name, scheme in schemes.items()}
-        options["rules"] = rules | {"*": None}
-        del options["bits"]
-    else:
-        routers = {slot.name: None for slot in floats if slot.kind == Kind.ROUTER}
-        options["rules"] = dict(recipe.rules or {}) | routers
-    packed = pack(functools.partial(forward, checkpoint.config), params, sample, **options)
+def _calibrated(
+    checkpoint: Checkpoint, schemes: Mapping[str, Scheme], samples: Any, dtype: np.dtype
+) -> list[tuple[Slot, Any]]:
+    batches = calibration_batches(samples, checkpoint.config, checkpoint.tokenizer)
+    nbytes = estimate_bytes(checkpoint, {}, dtype)
+    with needing_memory(nbytes, None, "the float weights", "quantize without calibration"):
+        floats = dict(read_weights(checkpoint, {}, {}, dtype))
+    # A rule for each weight, since `pack` has its own idea of which are too small to pack.
+    rules = {name: dataclasses.asdict(scheme) for name, scheme in schemes.items()} | {"*": None}
+    params = {slot.name: weight for slot, weight in floats.items()}
+    model = functools.partial(forward, checkpoint.config)
+    packed = pack(model, params, rules=rules, calibration=batches)
     return [(slot, packed[slot.name]) for slot in floats]

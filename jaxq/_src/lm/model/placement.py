@@ -1,5 +1,6 @@
 """Where weights, caches and rows lie on a mesh. JAX's partitioner works out the rest."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
@@ -36,6 +37,13 @@ def check_mesh(mesh: Any) -> Mesh | None:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or a number of devices, got {mesh!r}")
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+@contextlib.contextmanager
+def outside_the_callers_mesh() -> Iterator[None]:
+    """A model lies where `load` put it. A mesh from `jax.set_mesh` would retype its arrays."""
+    with jax.set_mesh(None):
+        yield
 
 
 def weight_shards(mesh: Mesh | None) -> int:
