@@ -11,7 +11,7 @@ from foreign import bitnet_layer, gptq_layer, plain, prefixed, random_blocks, wr
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.lm.model import memory
 from language_models import IDS, MODELS, assert_logits, copy_model, float_model, tensors_of
-from oracle import BF16, float64, weights_of
+from oracle import BF16, E4M3, float64, weights_of
 
 # Each of a GPU's float32 matmuls with packed weights may be off by 1e-3.
 PACKED_TOLERANCE = 1e-4 if jax.default_backend() == "cpu" else 5e-2
@@ -176,3 +176,13 @@ def test_too_little_memory(monkeypatch):
         model.generate([1])
     with pytest.raises(MemoryError, match=r"ran out; c$"), memory.needing_memory(0, None, "w", "c"):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nand many more lines")
+
+
+def test_scales_of_activations_and_caches_are_passed_over(tmp_path):
+    name, one = "model.layers.0.self_attn.k_proj", np.ones(1, np.float32)
+    tensors = tensors_of("mistral")
+    parts = {"weight": tensors[f"{name}.weight"].astype(E4M3), "weight_scale": one}
+    parts |= {"input_scale": one, "k_scale": one}
+    settings = {"quant_method": "fp8", "activation_scheme": "static"}
+    copy_model(tmp_path, tensors=tensors | prefixed(name, parts), quantization_config=settings)
+    assert formats(jaxq.lm.load(tmp_path)) == {"0.self_attn.k_proj.weight": "fp8"}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxq._src.io.errors import BadFileError, printable
+from jaxq._src.io.hugging_face.neutral import NEUTRAL_PARTS
 from jaxq._src.io.source import Entry, Source, copy_from_file
 from jaxq._src.lm.model import layout
 from jaxq._src.lm.model.config import Config
@@ -75,7 +76,7 @@ def find_tensors(source: Source, config: Config) -> Found:
         expert = None
         if match := _OF_ONE_EXPERT.fullmatch(name):
             name, expert = match[1] + match[3], int(match[2])
-        if not _UNUSED.search(name) and name != gguf_config.ROPE_DIVISORS:
+        if not _is_unused(name):
             if expert in tensors.setdefault(name, {}):
                 raise BadFileError(source.path, f"it has two tensors for {printable(name)}")
             tensors[name][expert] = Stored(stored_name, entry)
@@ -115,6 +116,14 @@ def read(stored: Stored) -> Any:
     """A QArray, or a NumPy array that does not hold on to the file."""
     tensor = stored.entry.load()
     return copy_from_file(tensor) if isinstance(tensor, np.ndarray) else tensor
+
+
+def _is_unused(name: str) -> bool:
+    """Scales for activations and caches have no use, since jaxq finds its own for each token."""
+    is_scale = not name.endswith("bias") and any(
+        NEUTRAL_PARTS.fullmatch(".".join(name.split(".")[-count:])) for count in (1, 2)
+    )
+    return is_scale or name == gguf_config.ROPE_DIVISORS or _UNUSED.search(name) is not None
 
 
 def _renamed(name: str) -> str:
