@@ -136,3 +136,12 @@ def test_a_misuse_says_what_to_write(name):
     misuse, advice = MISUSES[name]
     with pytest.raises((TypeError, ValueError, IndexError), match=advice):
         jax.eval_shape(misuse, abstract_qarray((3, K, N)))
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [("transpose", r"qw\.mT"), ("max", "dequantize"), ("at", "concatenate"), ("nope", "'nope'")],
+)
+def test_a_missing_attribute_says_what_to_write(name, advice):
+    with pytest.raises(AttributeError, match=advice):
+        getattr(abstract_qarray((64, 16)), name)

@@ -128,6 +128,20 @@ def compressed(rng, k, n, format):
     return parts, compressed_settings(*schemes, format="mixed-precision"), w
 
 
+def auto_round(rng, k, n, format):
+    parts, _, w = compressed(rng, k, n, format)
+    settings = {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}
+    settings |= {"bits": 4, "data_type": format[:2] + "_fp", "sym": True, "act_bits": 4}
+    settings["group_size"] = 16 if format == "nvfp4" else 32
+    return parts, settings | ({"extra_config": {"up": {"bits": 8}}} if "8" in format else {}), w
+
+
+def auto_round_fp8(rng, k, n):
+    parts, settings, w = fp8_blocks(rng, k, n)
+    own = {"bits": 8, "data_type": "fp", "group_size": [128, 128], "sym": True}
+    return parts, settings | own | {"autoround_version": "0.16.1"}, w
+
+
 def gpt_oss(rng, k, n, joint="_"):
     data, powers, w = microscaled(rng, (2, n, k), "fp4")
     parts = {f"proj{joint}blocks": data.reshape(2, n, -1, 16), f"proj{joint}scales": powers}
@@ -217,6 +231,8 @@ WRITERS = {
     "modelopt nvfp4": partial(modelopt, algorithm="NVFP4"),
     "modelopt mixed nvfp4": partial(modelopt, algorithm="MIXED_PRECISION"),
     **{f"compressed {f}": partial(compressed, format=f) for f in ("mxfp4", "nvfp4", "mxfp8")},
+    **{f"auto-round {f}": partial(auto_round, format=f) for f in ("mxfp4", "nvfp4", "mxfp8")},
+    "auto-round fp8": auto_round_fp8,
     "gpt-oss": gpt_oss,
     "gpt-oss, original": partial(gpt_oss, joint="."),
     "comfy old fp8": partial(fp8_tensor, name="scale_weight", settings=None),

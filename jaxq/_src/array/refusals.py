@@ -1,9 +1,22 @@
 """Errors for what people try on an array and packed weights cannot do."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
+
+# What to write in place of an array's attributes.
+_INSTEAD = {
+    **dict.fromkeys(("transpose", "swapaxes"), "qw.mT swaps K and N"),
+    **dict.fromkeys(("squeeze", "take"), "index it, as in qw[0] or qw[..., channels]"),
+    **dict.fromkeys(("sharding", "devices"), "use jaxq.sharding.sharding_of(qw)"),
+    "block_until_ready": "use jax.block_until_ready(qw)",
+    "at": "change jaxq.dequantize(qw) and quantize it, or join parts with jaxq.concatenate",
+    **dict.fromkeys(
+        ("sum", "mean", "std", "min", "max", "flatten", "ravel", "tolist"),
+        "use that of jaxq.dequantize(qw)",
+    ),
+}
 
 
 class RefusesFloatOperations:
@@ -21,6 +34,13 @@ class RefusesFloatOperations:
     def __jax_array__(self) -> Any:
         # It must not raise: JAX calls it in `x @ qw` too, before it defers to __rmatmul__.
         return _NotAnArray(np.shape(self), _advice(self))
+
+    if not TYPE_CHECKING:  # Or mypy would take any name.
+
+        def __getattr__(self, name: str) -> Any:
+            if name in _INSTEAD:
+                raise AttributeError(f"packed weights have no .{name}; {_INSTEAD[name]}")
+            return object.__getattribute__(self, name)
 
     def astype(self, dtype: object) -> NoReturn:
         raise TypeError(

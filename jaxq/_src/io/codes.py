@@ -7,7 +7,7 @@ import numpy as np
 from jaxq._src.formats.layout import TileFormat
 from jaxq._src.formats.levels import E4M3, LookedUp
 from jaxq._src.formats.scales import E8M0_SCALES
-from jaxq._src.io.columns import centre, pad_to
+from jaxq._src.io.columns import pad_to
 
 ROUNDED_BLOCK = 32  # The group size of weights that no format holds, which become int8.
 HALF_MAX = 65504
@@ -36,14 +36,16 @@ def holds_nan(e4m3: np.ndarray) -> bool:
 
 
 def affine(codes: np.ndarray, bits: int, scales: np.ndarray, offsets: np.ndarray) -> Codes:
-    """`codes * scales + offsets`, for unsigned codes and float32 scales."""
-    negated_middles = np.float32(-(2 ** (bits - 1))) * scales - offsets
+    """`codes * scales + offsets`, for unsigned codes and float32 scales. It overwrites both."""
+    negated_middles = np.float32(-(2 ** (bits - 1))) * scales
+    negated_middles -= offsets
     zeros = negated_middles / scales
-    signed = centre(codes, bits).reshape(*scales.shape[:-1], -1, scales.shape[-1])
+    codes -= np.uint8(2 ** (bits - 1))
+    signed = codes.view(np.int8).reshape(*scales.shape[:-1], -1, scales.shape[-1])
     # Where the zero does not fit float16, the group is constant to float16's precision.
     if not (fits := np.abs(zeros) <= HALF_MAX).all():
         signed *= fits.view(np.int8)[..., None, :]
-        flat, scales = np.flatnonzero(~fits), scales.copy()
+        flat = np.flatnonzero(~fits)
         scales.put(flat, negated_middles.take(flat))
         zeros.put(flat, 1)
     return Codes(signed.reshape(codes.shape), scales, zeros)

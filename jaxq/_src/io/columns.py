@@ -40,7 +40,11 @@ def fields(data: np.ndarray, bits: int, run: int = 1) -> np.ndarray:
     runs = np.ascontiguousarray(data).reshape(*outer, -1, run * n)
     result = np.empty((*runs.shape[:-1], 8 // bits, run * n), np.uint8)
     for index in range(8 // bits):
-        np.bitwise_and(shifted(runs, -index * bits), 2**bits - 1, out=result[..., index, :])
+        field, shift = result[..., index, :], index * bits
+        if shift + bits == 8:
+            np.right_shift(runs, shift, out=field)
+        else:
+            np.bitwise_and(shifted(runs, -shift), 2**bits - 1, out=field)
     return result.reshape(*outer, -1, n)
 
 

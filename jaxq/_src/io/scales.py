@@ -31,9 +31,12 @@ def split_scales(
 def to_half(values: np.ndarray) -> np.ndarray:
     """The nearest float16 to values in its range, in a third of the time of NumPy's cast."""
     # This product has float16's exponent, also where that is subnormal.
-    bits = (values.astype(np.float32, copy=False) * np.float32(2.0**-112)).view(np.uint32)
+    bits = (values.astype(np.float32, copy=False) * np.float32(2.0**-112)).view(np.int32)
+    signs = (bits < 0).view(np.uint8) * np.uint16(0x8000)
     bits += 1 << 12
-    halves: np.ndarray = (bits >> 13).astype(np.uint16) | (bits >> 16).astype(np.uint16) & 0x8000
+    bits >>= 13
+    halves: np.ndarray = bits.astype(np.uint16)
+    halves |= signs
     return halves.view(np.float16)
 
 
@@ -45,11 +48,17 @@ def _split_powers(data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _split_floats(scales: np.ndarray, zeros: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    peak = np.abs(scales).max(axis=0)
+    peak = _peaks(scales)
     if zeros is not None:
-        peak = np.maximum(peak, np.abs(scales * zeros).max(axis=0) / 128)
+        peak = np.maximum(peak, _peaks(scales * zeros) / 128)
     exponent = np.clip(np.frexp(peak)[1] - _HALF_PEAK, -126, 126)
     # Halving scales that already fit float16 would round its subnormal ones.
     exponent = np.where(peak <= HALF_MAX, np.minimum(exponent, 0), exponent)
     channels = np.where(np.isfinite(peak), np.ldexp(np.float32(1), exponent), np.float32(np.nan))
     return channels, to_half(scales / channels)
+
+
+def _peaks(values: np.ndarray) -> np.ndarray:
+    """Each column's largest magnitude, without a copy of the values."""
+    peaks: np.ndarray = np.maximum(values.max(axis=0), -values.min(axis=0))
+    return peaks

@@ -83,8 +83,11 @@ def _put_dense(packing: Dense, codes: np.ndarray, out: np.ndarray) -> None:
     for t in range(4):
         words[..., t] = wide[:, :, t].reshape(k_tiles, vectors, 2, -1, 2).transpose(1, 2, 4, 0, 3)
     words = words.reshape(4 * vectors, k_tiles, -1, 32)
+    moved = np.empty_like(words[0])
     for carrier, place, word, bit in packing.moves():
-        words[carrier] |= (words[word] >> bit & packing.ones) * np.uint32(2**place)
+        np.left_shift(words[word], place - bit, out=moved)
+        moved &= packing.ones << place
+        words[carrier] |= moved
     out.reshape(k_tiles, -1, packing.bits, 32)[...] = words[: packing.bits].transpose(1, 2, 0, 3)
 
 
@@ -108,9 +111,10 @@ def _join(fields: np.ndarray, width: int, bits: int) -> np.ndarray:
     if bits == 8:
         return fields[:, 0]
     data: np.ndarray = fields[:, -1] & (2**bits - 1)
+    field = np.empty_like(data)
     for index in reversed(range(fields.shape[1] - 1)):
         data *= 2**width
-        data |= fields[:, index] & (2**bits - 1)
+        data |= np.bitwise_and(fields[:, index], 2**bits - 1, out=field)
     return data
 
 

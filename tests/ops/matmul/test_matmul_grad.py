@@ -17,6 +17,7 @@ from oracle import (
     MANY_TOKENS,
     SUB1,
     Scheme,
+    abstract_qarray,
     assert_product,
     normal,
     random_weights,
@@ -137,3 +138,10 @@ def test_weights_are_frozen(rng):
     qw_bar = jax.device_get(jax.jit(grad)(random_weights(rng, (K, N)).qw, normal(rng, (5, K))))
     assert not qw_bar.channel_scales.any()
     assert not qw_bar.group_scales.any()
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's pieces are larger")
+def test_the_gradient_of_a_small_layer_holds_little_of_its_float_matrix():
+    x, qw = np.ones((8, 2048), np.float32), abstract_qarray((2048, 4096))
+    program = jax.jit(jax.grad(lambda x, qw: ((x @ qw) ** 2).sum())).lower(x, qw).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * qw.size / 4

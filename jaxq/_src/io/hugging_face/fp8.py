@@ -12,12 +12,15 @@ from jaxq._src.io.hugging_face.settings import Settings, block_sizes, choice, re
 
 # Every one multiplies, even the "inverse".
 _SCALES = "weight_scale_inv", "weight_scale", "scale", "qscale_weight"
+_AUTO_ROUND_KEYS = "bits", "data_type", "group_size", "sym"  # They repeat the others.
 _FUSED_SCALE = "_scale_inv"
 _KEYS = "weight_block_size", "weight_per_tensor", "fmt", "scale_fmt", "expert_dtype", "store_dtype"
 
 
 def fp8_layers(shards: Shards, settings: Settings, model_type: object) -> Layers:
-    refuse_unknown(settings, _KEYS)
+    refuse_unknown(
+        settings, (*_KEYS, *_AUTO_ROUND_KEYS) if "autoround_version" in settings else _KEYS
+    )
     choice(settings, "fmt", ("e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"), "e4m3")
     choice(settings, "scale_fmt", ("float", "ue8m0"), "float")
     for key in ("expert_dtype", "store_dtype"):  # The tensors' types tell these too.
