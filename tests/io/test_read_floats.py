@@ -18,6 +18,7 @@ from foreign_floats import (
     random_scales,
     spread,
 )
+from jaxq._src.io.hugging_face.neutral import NEUTRAL_PARTS
 from jaxq._src.io.scales import to_half
 from jaxq.io import BadFileError, open_source, read
 from oracle import F32, assert_product, assert_same_bits, normal
@@ -177,9 +178,11 @@ def test_a_square_stack_lies_as_its_partner_does(tmp_path, rng, algorithm, input
     tensors, expected = {}, {}
     for name, n in {"experts.gate_up_proj": 2 * K, "experts.down_proj": K}.items():
         parts, settings, expected[name] = fused_stack(rng, K, n, algorithm)
-        for ending, array in parts.items():
+        for ending, array in (parts | {"_input_scale": np.float32(2)}).items():
             tensors[name + ending] = array.mT if inputs_first and array.ndim == 3 else array
     result = read(write_folder(tmp_path, tensors, settings, config={"model_type": "qwen3_vl_moe"}))
+    # jaxq.lm passes over the tensors whose last name is a neutral one.
+    result = {n: t for n, t in result.items() if not NEUTRAL_PARTS.fullmatch(n.rpartition(".")[2])}
     assert result.keys() == expected.keys()
     for name, w in expected.items():
         assert_holds(result[name], w)

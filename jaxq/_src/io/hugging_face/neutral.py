@@ -41,5 +41,6 @@ NEUTRAL_KEYS = frozenset(key for keys in _KEYS.values() for key in keys.split())
 # The last names of a quantized layer's other tensors: biases, and the scales of activations.
 NEUTRAL_PARTS = re.compile(
     r"\w*bias|scale_input|qscale_act|(input|output)_quantizer\._amax"
+    r"|\w+_proj_(input|activation)_scale"  # Those of fused experts.
     r"|(input|output|activation|act|q|k|v|kv|prob)_(global_)?(scale|scale_bits|scale_ub|zero_point|amax)"
 )

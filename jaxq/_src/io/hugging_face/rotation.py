@@ -41,7 +41,8 @@ def _hadamard(order: int) -> np.ndarray:
     if order in (28, 36):  # Paley's second construction.
         core, identity = _conference(order // 2 - 1), np.eye(order // 2, dtype=int)
         return np.block([[core + identity, core - identity], [core - identity, -core - identity]])
-    return np.eye(order, dtype=int) - _conference(order - 1)  # Paley's first.
+    paleys_first: np.ndarray = np.eye(order, dtype=int) - _conference(order - 1)
+    return paleys_first
 
 
 def _conference(prime: int) -> np.ndarray:
