@@ -218,3 +218,9 @@ def test_modelopt_experts_with_one_scale_each(tmp_path, rng):
         write_folder(tmp_path, {"up": codes, "up_weight_scale": scales}, settings)
     ).values()
     assert_holds(qw, values * scales[:, None, None])
+
+
+def test_unlabelled_channel_scales_as_many_as_the_blocks(tmp_path, rng):
+    (codes, values), scales = fp8_codes(rng, (2, 256)), np.float32([0.5, 3])
+    (qw,) = read(write_folder(tmp_path, {"up.weight": codes, "up.scale": scales})).values()
+    assert_holds(qw, values * scales[:, None])

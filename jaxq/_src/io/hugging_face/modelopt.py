@@ -63,7 +63,10 @@ def modelopt_layers(shards: Shards, settings: Settings, model_type: object) -> L
         factor = f"{scales}_2" if scheme[0] == "nvfp4" else None
         scales = inverse if (inverse := f"{scales}_inv") in shards.tensors else scales
         inputs_first = name in fused and has_inputs_first(shards, name, model_type)
-        return Scaled(name, scales, *scheme, factor, inputs_first=inputs_first).describe(shards)
+        layout = Scaled(
+            name, scales, *scheme, factor, squeezed_blocks=True, inputs_first=inputs_first
+        )
+        return layout.describe(shards)
 
     def describe(name: str) -> Layer:
         options = [own[layer_name(name)]] if layer_name(name) in own else usual

@@ -36,6 +36,7 @@ class Scaled:
     multiplier: Callable[[np.ndarray], np.ndarray] | None = None  # If not the factor itself.
     high_nibble_first: bool = False
     tiled_scales: bool = False
+    squeezed_blocks: bool = False  # Whether the scales of blocks may lack their axes of size 1.
     inputs_first: bool = False  # Whether codes and scales have their last two axes swapped.
 
     def describe(self, shards: Shards, shape: tuple[int, ...] | None = None) -> Layer:
@@ -77,9 +78,10 @@ class Scaled:
             shapes = [*_for_each_matrix(stack), (), (1,)]
         elif self.spans == BY_CHANNEL:
             shapes.append((*stack, n))
-        elif min(self.spans) > 1:  # modelopt's blocks have more axes, or none of size 1.
-            shapes.append((*stack, rows, 1, count, 1))
-            shapes.append((*stack, *(size for size in (rows, count) if size > 1)))
+        elif min(self.spans) > 1:
+            shapes.append((*stack, rows, 1, count, 1))  # modelopt's
+            if self.squeezed_blocks:
+                shapes.append((*stack, *(size for size in (rows, count) if size > 1)))
         kinds = (np.uint8, jnp.float8_e4m3fn) if self.element == "nvfp4" else (jnp.floating, *E8M0)
         dtype = shards.expect(self.scales, kinds, *shapes).dtype
         return "lut4" if self.element == "mxfp4" and dtype not in E8M0 else self.element
