@@ -82,7 +82,7 @@ def random_model(fields: dict[str, Any], cache: str) -> LanguageModel:
         if kind == Kind.VECTOR:
             params[name] = np.ones(shape, np.float32)
         elif kind == Kind.ROUTER:
-            params[name] = rng.normal(0, shape[0] ** -0.5, shape).astype(DTYPE)
+            params[name] = rng.normal(0, shape[1] ** -0.5, shape).astype(DTYPE)
         else:
             qw = random_matrices(seed, *((shape[::-1], "int8") if is_table else (shape, "int4")))
             params[name] = PackedKernel(qw, Folding(shape[-2:], (int(is_table),)), DTYPE, None)

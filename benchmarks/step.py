@@ -21,6 +21,7 @@ from kernel_times import print_kernel_times
 import jaxq
 
 WIDTH, MLP_WIDTH, HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 4096, 14336, 32, 8, 128, 128256
+STEPS = 32  # In one call.
 MATRICES = {
     **dict.fromkeys(("q", "out"), (WIDTH, WIDTH)),
     **dict.fromkeys("kv", (WIDTH, KV_HEADS * HEAD_DIM)),
@@ -98,7 +99,7 @@ def attention_step(new: jax.Array, q: jax.Array, position: jax.Array, caches: li
 
 def run_steps(step: Any, case: Case, params: Any, first: jax.Array, caches: list[Any]) -> Any:
     """Decodes the last few tokens that the caches have room for."""
-    start = case.context - PASSES
+    start = case.context - STEPS
     if case.cache != "cudnn":
         caches = [cache.replace(lengths=jnp.full_like(cache.lengths, start)) for cache in caches]
     return jax.lax.fori_loop(
@@ -173,9 +174,10 @@ def main(args: argparse.Namespace) -> None:
     for case, job in compiling.items():
         run = make_run(job.result(), case, *jax.device_put(inputs[case]), args.layers)
         time = statistics.median(microseconds_per_pass(run) for _ in range(args.rounds))
+        time *= PASSES / STEPS
         print(f"{case!s:20}{time / args.layers if args.attention else time:8.1f}", flush=True)
         if args.profile:
-            print_kernel_times(run, PASSES)
+            print_kernel_times(run, STEPS)
 
 
 if __name__ == "__main__":

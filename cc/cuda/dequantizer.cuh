@@ -37,8 +37,7 @@ class Scaled {
 
   Scaled() = default;
   __device__ Scaled(const Weights& w, uint32_t scales, uint32_t)
-      : scales_{narrow<T>(kMayLackScales ? load_scales_if_any<Decoder, T>(w, scales)
-                                         : load_scales<Decoder, T>(scales))} {}
+      : scales_{narrow<T>(load_scales<Decoder, T, kMayLackScales>(w, scales))} {}
 
   template <class AnyCodes>
   __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
@@ -60,8 +59,7 @@ class ScaledWithZeros {
   __device__ ScaledWithZeros(const Weights& w, uint32_t scales, uint32_t zeros) {
     constexpr float kLargest = 1 << (Decoder::kCodeBits - 1);
     auto nearest = [](float zero) { return rintf(fminf(fmaxf(zero, -kLargest), kLargest)); };
-    const float2 scale = kMayLackScales ? load_scales_if_any<Decoder, T>(w, scales)
-                                        : load_scales<Decoder, T>(scales);
+    const float2 scale = load_scales<Decoder, T, kMayLackScales>(w, scales);
     const float2 zero = unpack_halves(ptx::load_word(zeros));
     const float2 whole{nearest(zero.x), nearest(zero.y)};
     scales_.pair = narrow<T>(scale);

@@ -22,19 +22,27 @@ class alignas(8) Epilogue {
     if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, at);
   }
 
-  // `factor` is a power of two that the sum still lacks. The product is rounded before the bias is
-  // added, so that a bias that is added after the kernel gives the same bits.
-  __device__ float result(const Matmul& matmul, float sum, float factor, float token_scale) const {
+  struct Ready {
+    float first_scale, last_scale, bias;
+
+    // The last scale is a power of two. So the product is rounded before the bias is added, and a
+    // bias that is added after the kernel gives the same bits.
+    __device__ float operator()(float sum, float token_scale) const {
+      return fmaf(__fmul_rn(__fmul_rn(sum, first_scale), token_scale), last_scale, bias);
+    }
+  };
+
+  // `factor` is a power of two that the sums still lack.
+  __device__ Ready ready(const Matmul& matmul, float factor) const {
     // Most of a huge scale comes last, since the token's may be what keeps the result in range.
     const bool huge = fabsf(scale_) > 0x1p64f;
-    const float first = scale_ * (huge ? 0x1p-56f : 1) * factor;
-    return fmaf(__fmul_rn(__fmul_rn(sum, first), token_scale), huge ? 0x1p56f : 1,
-                to_float(bias_bits_, matmul.bias_dtype));
+    return {scale_ * (huge ? 0x1p-56f : 1) * factor, huge ? 0x1p56f : 1,
+            to_float(bias_bits_, matmul.bias_dtype)};
   }
 
   __device__ void write(const Matmul& matmul, int64_t out_index, float sum, float factor = 1,
                         float token_scale = 1) const {
-    store_float(matmul.out, matmul.out_dtype, out_index, result(matmul, sum, factor, token_scale));
+    store_float(matmul.out, matmul.out_dtype, out_index, ready(matmul, factor)(sum, token_scale));
   }
 
  private:

@@ -166,6 +166,7 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
 Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device) {
   Workload work = workload_of(fused.parts[0]);
   const Kernel kernel = work.m <= decode::kMaxTokens ? Kernel::kDecode : Kernel::kWgmma;
+  work.fused = true;
   work.gated = fused.gate != Gate::kNone;
   if (kernel == Kernel::kWgmma && (work.gated || fused.norm.gain || fused.residual)) {
     throw std::invalid_argument("a norm, a gate and a residual are fused for up to 16 tokens");

@@ -37,6 +37,7 @@ struct Workload {
   bool ragged = false;       // Whether the stack's matrices share the m tokens between them.
   bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
   bool has_workspace = true;
+  bool fused = false;
   int parts = 1;       // Of a fused call without a gate. They share out n, in whole tiles.
   bool gated = false;  // Whether two matrices of n channels give one result.
 

@@ -44,16 +44,20 @@ __device__ __forceinline__ int lane_scale_offset() {
   return threadIdx.x % 32 / 4 * 2 * Decoder::kScaleBytes;
 }
 
-// The float16 scales of this lane's two channels, from shared memory, with their headroom.
+// Two float16 scales that come to 1, with their headroom.
 template <class Decoder, class T>
-__device__ __forceinline__ float2 load_scales(uint32_t address) {
-  const float2 scales = unpack_halves(ptx::load_word(address));
-  return {scales.x * kHeadroom<Decoder, T>, scales.y * kHeadroom<Decoder, T>};
+__device__ __forceinline__ uint32_t neutral_scales() {
+  constexpr float kScale = 1 / kHeadroom<Decoder, T>;
+  return bit_cast<uint32_t>(narrow<half>({kScale, kScale}));
 }
 
-template <class Decoder, class T>
-__device__ __forceinline__ float2 load_scales_if_any(const Weights& w, uint32_t address) {
-  return w.group_scales ? load_scales<Decoder, T>(address) : float2{1, 1};
+// The float16 scales of this lane's two channels, from shared memory, with their headroom.
+template <class Decoder, class T, bool kMayLackScales>
+__device__ __forceinline__ float2 load_scales(const Weights& w, uint32_t address) {
+  const float2 scales = unpack_halves(
+      kMayLackScales ? ptx::load_word_if(w.group_scales, address, neutral_scales<Decoder, T>())
+                     : ptx::load_word(address));
+  return {scales.x * kHeadroom<Decoder, T>, scales.y * kHeadroom<Decoder, T>};
 }
 
 // The scales of one span, for this lane's two channels and its two tokens of each tile.

@@ -119,6 +119,7 @@ class Consumer {
   template <int kSpans, class Dequantizer>
   __device__ void add_weights(Totals& totals) const {
     constexpr int kSpanMmas = kMmas / kSpans;
+    Sums<Encoder, 1, kTokenTiles> sums;
     for_each_step([&](uint32_t stage) {
       const StepCodes codes = codes_of(stage);
       const SpanDequantizers<Dequantizer, kSpans> dequantizers(
@@ -128,11 +129,12 @@ class Consumer {
           },
           lane_);
       Dequantizer dequantizer;
-      add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
-                     if (i % kSpanMmas == 0) dequantizer = dequantizers[i / kSpanMmas];
-                     dequantizer.fragment(a, codes, i);
-                   }));
+      add_products<kMmas>(sums, stage, 0, [&](uint32_t (&a)[4], int, int i) {
+        if (i % kSpanMmas == 0) dequantizer = dequantizers[i / kSpanMmas];
+        dequantizer.fragment(a, codes, i);
+      });
     });
+    add_unscaled(totals, sums);
   }
 
   // Otherwise the codes stay exact, and each span's sums are scaled in float32. With zeros, a
@@ -165,12 +167,18 @@ class Consumer {
   }
 
   // kCount of a step's mmas, from number `first` on, for each of kRows rows of fragments.
-  template <int kRows, int kCount, class Fragment>
-  __device__ auto multiply(uint32_t stage, int first, Fragment fragment) const {
+  template <int kCount, int kRows, class Fragment>
+  __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, uint32_t stage, int first,
+                               Fragment fragment) const {
     auto token = [&](int tile) { return stage + x_[tile] + 32 * first; };
-    Sums<Encoder, kRows, kTokenTiles> sums;
     sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
                               StepCodes::kOffset ? less_offset_ : nullptr);
+  }
+
+  template <int kRows, int kCount, class Fragment>
+  __device__ auto multiply(uint32_t stage, int first, Fragment fragment) const {
+    Sums<Encoder, kRows, kTokenTiles> sums;
+    add_products<kCount>(sums, stage, first, fragment);
     return sums;
   }
 
@@ -187,7 +195,8 @@ class Consumer {
     const uint32_t tokens =
         stage + block_.layout.x_scales + (slice_ * spans + span) * 4 * kMaxTokens;
     __builtin_assume(tokens != 0);
-    return {load_scales<Decoder, float>(per_group(stage + block_.layout.scales, span)),
+    return {load_scales<Decoder, float, false>(block_.weights,
+                                               per_group(stage + block_.layout.scales, span)),
             Encoder::kQuantized ? tokens : 0};
   }
 

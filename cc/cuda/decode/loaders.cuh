@@ -231,6 +231,7 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp) {
 __device__ __forceinline__ void sum_squares(const Block& block, int consumer) {
   constexpr int kShares = NormedInputs::kShares;
   const int consumers = block.geometry.consumers();
+  if (consumer == consumers / 2) NormedInputs(*block.fused).prefetch_gain();
 #pragma unroll 1
   for (int job = consumers - 1 - consumer; job < kShares * block.tokens; job += consumers) {
     const float sum = NormedInputs(*block.fused).squares(job / kShares, job % kShares);
@@ -247,8 +248,7 @@ __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
       *reinterpret_cast<uint32_t*>(stage + at) = word;
     }
   };
-  constexpr float kScale = 1 / kHeadroom<Decoder, float>;
-  fill(block.layout.scales, block.layout.zeros, bit_cast<uint32_t>(narrow<half>({kScale, kScale})));
+  fill(block.layout.scales, block.layout.zeros, neutral_scales<Decoder, float>());
   fill(block.layout.x_scales, block.layout.x, __float_as_uint(1));
 }
 

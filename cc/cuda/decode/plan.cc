@@ -14,6 +14,7 @@ constexpr int kNarrowStepBytes = 2 * kTileN * decode::kStepK / 8, kWantedWarpsIf
 constexpr int kMaxLogLocalSlices = 2;
 constexpr int kMaxLogCluster = 3;
 constexpr int kMaxLoaders = 3;
+constexpr int kWideBits = 5;  // For each weight, with its scales.
 // That a ragged call keeps busy. The true number depends on M, which the slices must not.
 constexpr int64_t kUsualExperts = 8;
 // Codes in flight per multiprocessor. More arrive out of order, and are then used late. Over 8
@@ -61,16 +62,31 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
-  // Otherwise encoding delays the first step, and a deeper ring keeps memory busy meanwhile.
   const int in_flight = footprint.tokens > 8 ? kBytesInFlightOver8 : kBytesInFlight;
-  const int wanted = std::clamp(in_flight / step_bytes, 3, 4);
-  const int deepest = std::min(steps, !encodes ? wanted : narrow ? decode::kMaxDepth : wanted + 1);
+  // A deeper ring and a third loader keep memory busy while the loaders have more to do.
+  const bool busy_loaders = encodes || work.fused;
+  const int wanted = std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders;
+  // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
+  const int deepest = std::min(steps, narrow && encodes ? decode::kMaxDepth : wanted);
+  const int loaders = busy_loaders || narrow || g.consumers() > 16 ? kMaxLoaders : 2;
+
+  // While x is small, several blocks on a multiprocessor drift out of step and fill each other's
+  // pauses. That pays for wide steps, for experts, and between waves.
+  const int scales = footprint.scale_bytes * (1 + footprint.has_zeros) * kTileN << g.log_spans;
+  const bool wide = 8 * (footprint.step_code_bytes + scales) >= kWideBits * kTileN * decode::kStepK;
+  const bool pays = rows_per_sm > max_rows || ((wide || work.ragged) && !encodes);
+  if (pays && !narrow && work.tokens_per_matrix() <= 2) {
+    for (int blocks = 4; blocks > 1; --blocks) {
+      if ((g.rows % blocks != 0 && rows_per_sm <= max_rows) || g.consumers() < 4 * blocks) continue;
+      g.rows = ceil_div(g.rows, blocks);
+      break;
+    }
+  }
 
   for (;; g.rows = ceil_div(g.rows, 2)) {
     const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
     for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
-      g.loaders = std::min(g.depth, encodes || narrow || g.consumers() > 16 ? kMaxLoaders : 2);
+      g.loaders = std::min(g.depth, loaders);
       if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
     }
     if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.

@@ -138,7 +138,7 @@ class Reducer {
       for (int i = 0; i < 4; ++i) {
         const Epilogue epilogue = block_.epilogues(side)[row * kTileN + first + i];
         results[side][i] =
-            epilogue.result(block_.side(side).matmul, total.sums[i], factor, token_scale);
+            epilogue.ready(block_.side(side).matmul, factor)(total.sums[i], token_scale);
       }
     }
     outputs.write(results[0], results[1]);

@@ -174,7 +174,7 @@ class Block {
                                const Table& levels) const {
     auto scales = [&](int span) {
       return SpanScales{
-          load_scales_if_any<Decoder, float>(w_, per_group(stage + S::kScales, span, row)),
+          load_scales<Decoder, float, true>(w_, per_group(stage + S::kScales, span, row)),
           w_.group_scales ? stage + S::kXScales + span * 4 * kTokens : 0};
     };
     auto add_span = [&](int span, const SpanScales& factors, auto fragment) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/epilogue.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 
 namespace jaxq::cuda::gemm {
@@ -69,6 +70,10 @@ class Output {
   __device__ void each_pair(Sum sum, int first_tile, int stride, Store store) const {
     const int lane = threadIdx.x % 32, in_tile = lane % 4 * 2;
 
+    Epilogue::Ready epilogues[] = {epilogues_[0].ready(matmul_, factor_),
+                                   epilogues_[1].ready(matmul_, factor_)};
+    ptx::keep(epilogues[0].bias), ptx::keep(epilogues[1].bias);
+
     // The warp's lanes hold the scales of four tiles between them.
     float token_scales[ceil_div(kTiles, 4)];
 #pragma unroll
@@ -86,8 +91,8 @@ class Output {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float token_scale = __shfl_sync(~0u, token_scales[j / 4], j % 4 * 8 + in_tile + i);
-        const float2 y{epilogues_[0].result(matmul_, sum(j, i), factor_, token_scale),
-                       epilogues_[1].result(matmul_, sum(j, 2 + i), factor_, token_scale)};
+        const float2 y{epilogues[0](sum(j, i), token_scale),
+                       epilogues[1](sum(j, 2 + i), token_scale)};
         store(out + i * pitch, y, 8 * j * stride + i < tokens);
       }
     }

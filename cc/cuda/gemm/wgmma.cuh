@@ -190,7 +190,7 @@ class Consumer {
 
         const uint32_t x_scales = stage + layout_.x_scales + 4 * group_of(step) * kTokens;
         SpanScales scales{
-            load_scales_if_any<Decoder, float>(weights_, per_group(stage + layout_.scales, step)),
+            load_scales<Decoder, float, true>(weights_, per_group(stage + layout_.scales, step)),
             weights_.group_scales ? x_scales : 0};
         if (for_zeros) scales = scales.for_zeros(per_group(stage + layout_.zeros, step));
         float2 of_tokens[kTiles];

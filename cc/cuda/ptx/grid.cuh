@@ -35,7 +35,8 @@ __device__ __forceinline__ uint32_t uniform(uint32_t value) { return __shfl_sync
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
 // Keeps a value in a register. The compiler would otherwise compute it again wherever it is used.
-__device__ __forceinline__ void keep(uint32_t& value) {
+template <class T>
+__device__ __forceinline__ void keep(T& value) {
   value = __shfl_sync(~0u, value, threadIdx.x % 32);
 }
 

@@ -27,6 +27,16 @@ __device__ __forceinline__ uint32_t load_word(uint32_t address) {
   return word;
 }
 
+// Without a branch.
+__device__ __forceinline__ uint32_t load_word_if(bool condition, uint32_t address,
+                                                 uint32_t otherwise) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p ld.shared.b32 %0, [%2];}"
+               : "+r"(otherwise)
+               : "r"(int(condition)), "r"(address)
+               : "memory");
+  return otherwise;
+}
+
 __device__ __forceinline__ uint2 load_words(uint32_t address) {
   uint2 words;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];"

@@ -1,5 +1,6 @@
 """A mixture of experts: each token goes through the few MLPs that a router scores highest."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ def mix_experts(config: Config, w: Weights, x: jax.Array, ragged_dot: RaggedDot)
     experts = config.experts
     assert experts is not None
     tokens = x.reshape(-1, config.width)
-    logits = jnp.matmul(tokens, w["router"], preferred_element_type=jnp.float32)
+    logits = jnp.matmul(tokens, w["router"].T, preferred_element_type=jnp.float32)
     if "router_bias" in w:
         logits += w["router_bias"][None]
     routing = (_route_one if len(tokens) == 1 else _route)(experts, tokens, logits)
@@ -82,8 +83,13 @@ def _route_one(experts: Experts, token: jax.Array, logits: jax.Array) -> _Routin
 
 
 def _log_total(experts: Experts, scores: jax.Array, logits: jax.Array) -> jax.Array:
-    total: jax.Array = jax.nn.logsumexp(scores if experts.normalizes else logits, 1, keepdims=True)
-    return total
+    if not experts.normalizes:
+        total: jax.Array = jax.nn.logsumexp(logits, 1, keepdims=True)
+        return total
+    # Spelled out, the few terms join the kernel that uses them, and need none of their own.
+    columns = jnp.split(scores, experts.chosen, axis=1)
+    peak = functools.reduce(jnp.maximum, columns)
+    return peak + jnp.log(sum(jnp.exp(column - peak) for column in columns))
 
 
 def blockwise_ragged_dot(rows: jax.Array, stack: jax.Array, sizes: jax.Array) -> jax.Array:

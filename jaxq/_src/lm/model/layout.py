@@ -43,9 +43,13 @@ class Kind(enum.Enum):
     VECTOR = enum.auto()  # A norm's gains, or sinks. They stay in float32.
     BIAS = enum.auto()
     TABLE = enum.auto()  # [vocabulary, width]
-    ROUTER = enum.auto()
+    ROUTER = enum.auto()  # [experts, width], since XLA is slow to sum down so few columns.
     MATRIX = enum.auto()  # [K, N]
     EXPERTS = enum.auto()  # [experts, K, N]
+
+    @property
+    def has_inputs_last(self) -> bool:
+        return self in (Kind.TABLE, Kind.ROUTER)
 
 
 class Slot(NamedTuple):
@@ -95,7 +99,7 @@ def _layer_shapes(
     biased = list(matrices) if config.has_attention_bias else []
     shapes: dict[str, tuple[Kind, tuple[int, ...]]] = {}
     if experts is not None and layer.has_experts:
-        shapes["router"] = Kind.ROUTER, (width, experts.total)
+        shapes["router"] = Kind.ROUTER, (experts.total, width)
         stacks = {"experts_gate_up": (width, 2 * experts.width)}
         if is_apart:
             stacks = dict.fromkeys(("experts_gate", "experts_up"), (width, experts.width))

@@ -96,7 +96,7 @@ def find_tensors(source: Source, config: Config) -> Found:
             _oriented(parts[i], slot, config, "GGUF" if is_gguf else source.layout) for i in wanted
         ]
         for name, entry in oriented:
-            _check(source, name, entry, shape[::-1] if slot.kind == Kind.TABLE else shape)
+            _check(source, name, entry, shape[::-1] if slot.kind.has_inputs_last else shape)
         found.append((slot, oriented))
     for parts in tensors.values():
         name = next(iter(parts.values())).name
@@ -109,7 +109,7 @@ def is_stored_transposed(config: Config, slot: Slot) -> bool:
     """Whether a float weight's last two axes are swapped in a file of jaxq's, from its slot's."""
     if slot.kind == Kind.EXPERTS:
         return not config.architecture.has_gpt_oss_experts
-    return slot.kind == Kind.TABLE
+    return slot.kind.has_inputs_last
 
 
 def read(stored: Stored) -> Any:

@@ -175,9 +175,9 @@ def _side_by_side(gate: Any, up: Any) -> Any:
 
 
 def _as_weight(tensor: Any, slot: Slot, dtype: np.dtype, activations: str | None) -> Any:
-    is_table = slot.kind == Kind.TABLE
+    transposed = slot.kind.has_inputs_last
     if not isinstance(tensor, QArray):
-        return tensor.T if is_table else tensor
+        return tensor.T if transposed else tensor
     check_activations(activations, tensor.codec)
-    folding = Folding(slot.shape[-2:], (1,) if is_table else (0,))
+    folding = Folding(slot.shape[-2:], (1,) if transposed else (0,))
     return PackedKernel(tensor, folding, dtype, activations)
