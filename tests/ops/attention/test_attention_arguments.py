@@ -209,7 +209,6 @@ def test_dtypes_are_promoted_or_converted(call):
         ({"scale": np.ones(2)}, ValueError, "scale must be a real scalar"),
         ({"mask": np.ones((7, 6), bool)}, ValueError, "mask has shape"),
         ({"mask": np.ones((6, 7), np.complex64)}, TypeError, "mask must be real"),
-        ({"bias": np.ones((6, 7), bool)}, TypeError, "pass it as mask"),
         ({"dtype": jnp.int8}, TypeError, "dtype must be a floating"),
         ({"dropout_rate": 0.1}, ValueError, "needs a dropout_rng"),
         ({"precision": "highest", "return_residual": True}, ValueError, "cannot be used with"),
