@@ -118,6 +118,6 @@ def _layer_shapes(
         if not role.endswith("_bias"):
             shapes[role] = Kind.VECTOR, (sizes.get(role, width),)
         elif (matrix := role.removesuffix("_bias")) in shapes:
-            *stack, _, outputs = shapes[matrix][1]
-            shapes[role] = Kind.BIAS, (*stack, outputs)
+            kind, (*stack, rows, columns) = shapes[matrix]
+            shapes[role] = Kind.BIAS, (*stack, rows if kind.has_inputs_last else columns)
     return shapes
