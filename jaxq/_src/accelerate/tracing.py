@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxq._src.accelerate.kernels import PackedKernel, TrainableKernel
+from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.accelerate.leaves import Packed, flatten
 
 
@@ -67,7 +67,7 @@ class Call:
         """With a stand-in for the leaf at each key of `types`, if the function takes it.
 
         One that calls jaxq's own operations or layers refuses floats. It gets its QArrays as they
-        are, or else all its packed leaves.
+        are, or else also its layers' kernels, or else all its packed leaves.
         """
         try:
             return self._trace(types, [])
@@ -85,8 +85,10 @@ class Call:
             "must have the structure and shapes of those that were packed, and fn must be one that "
             "jax.jit takes with float parameters."
         )
+        in_layer = _in_own_layers(self._trees)
+        own = [place for place in packed if place in bare or in_layer[place]]
         other = failure
-        for kept in dict.fromkeys(tuple(places) for places in (bare, packed) if places):
+        for kept in dict.fromkeys(tuple(places) for places in (bare, own, packed) if places):
             try:
                 return self._trace({p: aval for p, aval in types.items() if p not in kept}, kept)
             except Exception as error:
@@ -115,6 +117,16 @@ class Call:
         packed = [self.leaves[place] for place in kept]
         jaxpr = jax.make_jaxpr(flat)(*types.values(), *packed)
         return Traced(jaxpr, list(types), jax.tree.leaves(packed), rebuild)
+
+
+def _in_own_layers(tree: Any) -> list[bool]:
+    """For each leaf, whether it is in a box that only jaxq's layers have."""
+
+    def is_box(node: Any) -> bool:
+        return hasattr(type(node), "_belongs_to_a_jaxq_layer")
+
+    nodes = jax.tree.leaves(tree, lambda node: is_box(node) or isinstance(node, Packed | Kernel))
+    return [is_box(node) for node in nodes for _ in flatten(node)[1]]
 
 
 def unique(names: Sequence[str]) -> list[str]:

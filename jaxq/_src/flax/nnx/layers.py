@@ -139,8 +139,7 @@ def single_kernel(layer: nnx.Module, variable: nnx.Variable[Any]) -> Kernel:
     if not isinstance(kernel, PackedKernel | TrainableKernel):
         raise TypeError(
             f"a quantized layer's kernel was replaced by a {type(kernel).__name__}; load float "
-            "weights into the float model, and then call quantize_model. Its result runs without "
-            "jaxq.accelerate, which is for what jaxq.pack makes of a float model"
+            "weights into the float model, and then call quantize_model"
         )
     if kernel.stack_shape:
         raise ValueError(

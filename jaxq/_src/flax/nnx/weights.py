@@ -20,6 +20,8 @@ class Packed(nnx.Variable[PackedKernel]):
     `layer.kernel.matrix` is the QArray, and `layer.kernel.dequantize()` the float kernel.
     """
 
+    _belongs_to_a_jaxq_layer = True  # So `accelerate` hands the layer its kernel as it is.
+
     def __jax_array__(self) -> jax.Array:
         return self.get_value().__jax_array__()
 
