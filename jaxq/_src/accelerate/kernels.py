@@ -20,9 +20,9 @@ from jaxq._src.quantize.fake import fake_quantize
 from jaxq._src.quantize.rules import Scheme
 
 _CURE = (
-    "run what jaxq.pack made through jaxq.accelerate(fn). After quantize_model, call the layer "
-    "(`embed.attend(x)` for a tied head), or keep it in float with rules={path: None} or "
-    "embeddings=None"
+    "pass what jaxq.pack made to jaxq.accelerate(fn) as an argument. After quantize_model, call "
+    "the layer (`embed.attend(x)` for a tied head), or keep it in float with rules={path: None} "
+    "or embeddings=None"
 )
 
 
