@@ -7,7 +7,7 @@ namespace jaxq::cuda {
 
 // One channel's. Kernels make it well before they end, so that its loads are long done by the
 // time that they are needed.
-class alignas(8) Epilogue {
+class Epilogue {
  public:
   enum ChannelScale { kToApply, kInTheSum };
 
@@ -22,7 +22,7 @@ class alignas(8) Epilogue {
     if (matmul.bias) bias_bits_ = load_bits(matmul.bias, matmul.bias_dtype, at);
   }
 
-  struct Ready {
+  struct alignas(16) Ready {
     float first_scale, last_scale, bias;
 
     // The last scale is a power of two. So the product is rounded before the bias is added, and a

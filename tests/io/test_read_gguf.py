@@ -154,6 +154,7 @@ def test_common_types_stay_small_and_need_no_other_package(
     assert peak < qw.nbytes + 2**23  # Two runs' temporaries. The floats would take 2^24 bytes.
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX frees what it sent to a GPU later")
 def test_a_tensor_that_was_dropped_is_freed_before_the_next_is_read(tmp_path, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 1)
     tensor = 8, (4096, 4096), bytes(2**24 // 32 * 34)

@@ -47,11 +47,7 @@ class MmaBlock {
       typename Rows::Weights weights;
       float rescale[2];
       weigh(weights, rescale, scores, key_scale);
-
-      float totals[4] = {};
-#pragma unroll
-      for (const auto& step : weights) ptx::mma<Value>(totals, step, Rows::kOnes, Rows::kOnes);
-      rows.add_weights(rescale, totals);
+      rows.add_weights(weights, rescale);
 
 #pragma unroll
       for (int j = 0; j < kHeadDim / 8; ++j) {

@@ -18,7 +18,6 @@ class Softmax {
   static constexpr int kQuerySteps = kHeadDim / 32, kValueSteps = 4 * kTile.value_bytes;
   using Queries = uint32_t[kQuerySteps][4];
   using Weights = uint32_t[kValueSteps][4];
-  static constexpr uint32_t kOnes = kTile.value_bytes == 2 ? cuda::kOnes<half> : 0x38383838;
   using Sums = float[kHeadDim / 8][4];
 
   // Quantizes the queries, with a scale each, into A fragments. meanwhile() runs as they load.
@@ -113,11 +112,29 @@ class Softmax {
     }
   }
 
-  // Adds the product of a tile's P with kOnes. Summed as they were rounded, the weights make 1.
-  __device__ void add_weights(const float (&rescale)[2], const float (&products)[4]) {
+  // Summed as they were rounded, the weights make 1. A lane's fit in float16.
+  __device__ void add_weights(const Weights& weights, const float (&rescale)[2]) {
+    constexpr int kPairs = kTileKeys / 8, kPerWord = 2 / kTile.value_bytes;
 #pragma unroll
-    for (int row = 0; row < 2; ++row)
-      total_[row] = fmaf(total_[row], rescale[row], products[2 * row]);
+    for (int row = 0; row < 2; ++row) {
+      half2 pairs[kPairs];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const int index = i / kPerWord * 2 + row;
+        const uint32_t word = weights[index / 4][index % 4];
+        if constexpr (kPerWord == 1) {
+          pairs[i] = bit_cast<half2>(word);
+        } else {
+          pairs[i] = bit_cast<half2>(ptx::widen_e4m3(word, i % 2));
+        }
+      }
+#pragma unroll
+      for (int apart = 1; apart < kPairs; apart *= 2) {
+#pragma unroll
+        for (int i = 0; i < kPairs; i += 2 * apart) pairs[i] = __hadd2(pairs[i], pairs[i + apart]);
+      }
+      total_[row] = fmaf(total_[row], rescale[row], __low2float(pairs[0]) + __high2float(pairs[0]));
+    }
   }
 
   // Calls body(tile, weigh) for each tile that `queries`, a range that holds this warp's, attend
@@ -154,7 +171,8 @@ class Softmax {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = total_[row];
+      float total = total_[row] + __shfl_xor_sync(~0u, total_[row], 1);
+      total += __shfl_xor_sync(~0u, total, 2);
       const int query = block.query() + 8 * row;
       if (unsigned(query) >= p.queries) continue;
       const bool empty = query >= sequence.queries || total < kLeastTotal;
@@ -183,7 +201,7 @@ class Softmax {
   float factor_[2];
   // kHeadroom less the score, in base 2, that the sums are scaled to; and less the largest so far.
   float offset_[2] = {INFINITY, INFINITY}, least_offset_[2] = {INFINITY, INFINITY};
-  float total_[2] = {};
+  float total_[2] = {};  // Of this lane's weights.
 };
 
 // Each tile's products start from zero and are added here, since the tensor cores sum those of fp8

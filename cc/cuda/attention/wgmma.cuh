@@ -52,10 +52,9 @@ class WgmmaBlock {
   static constexpr int kThreads = 128 * kGroups, kQueries = 64 * kGroups;
   static constexpr bool kCompiles = kHasWgmma;
 
-  // Shared memory holds the ring, each lane's fragments of Q, eight rows of ones, and the barriers.
+  // Shared memory holds the ring, each lane's fragments of Q, and the barriers.
   static constexpr int kFragments = kDepth * kTile.bytes();
-  static constexpr int kOnes = kFragments + kQueries * kHeadDim, kOnesBytes = 8 * 16;
-  static constexpr int kBarriers = kOnes + kOnesBytes;
+  static constexpr int kBarriers = kFragments + kQueries * kHeadDim;
   static constexpr int kSharedBytes = kBarriers + 16 * kDepth;
 
   __device__ static void run(const Problem& problem, uint32_t shared) {
@@ -82,11 +81,6 @@ class WgmmaBlock {
         ptx::init_barrier(ring_at(threadIdx.x).empty(), kThreads);
         ptx::publish_barriers();
       }
-      if (threadIdx.x < kOnesBytes / 16) {
-        ptx::store_vector(shared + kOnes + 16 * threadIdx.x,
-                          {Rows::kOnes, Rows::kOnes, Rows::kOnes, Rows::kOnes});
-        ptx::publish_to_wgmma();
-      }
       __syncthreads();
       ptx::wait_for_previous_kernel();
       for (int tile = 0; tile < kDepth - kLag; ++tile) load(tile);
@@ -111,9 +105,7 @@ class WgmmaBlock {
     rows.for_each_tile(block, own, [&](int tile, auto weigh) {
       const uint32_t stage = shared + ring_at(tile).slot * kTile.bytes();
       Scores scores;
-      ptx::wgmma_fence();
       start_product<int8_t, kTileKeys>(scores, queries, stage);
-      ptx::wgmma_commit();
       const float key_scale =
           __uint_as_float(ptx::load_word(stage + kTile.scales() + threadIdx.x % 4 * 4));
       load(tile + kDepth - kLag);
@@ -130,15 +122,11 @@ class WgmmaBlock {
       constexpr int kChannels = kTile.value_bytes == 1 ? kHeadDim : 64;
 #pragma unroll
       for (int first = 0; first < kHeadDim; first += kChannels) {
-        float products[kChannels / 8][4], totals[1][4];
-        ptx::wgmma_fence();
+        float products[kChannels / 8][4];
         start_product<Value, kHeadDim>(products, weights, stage + kTile.values() + 16 * first);
-        if (first == 0) start_product<Value, 0>(totals, weights, shared + kOnes);
-        ptx::wgmma_commit();
-        if (first == 0) wait_for(tile + 1);
+        if (first == 0) rows.add_weights(weights, rescale), wait_for(tile + 1);
         ptx::wgmma_wait<0>();
         ptx::pin(products);
-        if (first == 0) ptx::pin(totals), rows.add_weights(rescale, totals[0]);
 #pragma unroll
         for (int i = 0; i < Rows::kQuerySteps && first + kChannels == kHeadDim; ++i) {
           ptx::load_vector(queries[i], fragments + 16 * kThreads * i);
@@ -163,13 +151,14 @@ class WgmmaBlock {
   }
 
  private:
-  // Starts d = a times some rows of b, which has kRows rows in all. With 0, all of b's
-  // columns read the same 16 bytes.
+  // Starts d = a times some rows of b, which has kRows rows in all.
   template <class T, int kRows, int kSteps, class Sums>
   __device__ static void start_product(Sums& d, const uint32_t (&a)[kSteps][4], uint32_t b) {
     const uint64_t rows = ptx::plain_rows(b, 16 * kRows);
+    ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) ptx::wgmma<T>(d, a[i], rows + 2 * kRows * i, i > 0);
+    ptx::wgmma_commit();
   }
 };
 

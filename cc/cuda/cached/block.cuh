@@ -103,19 +103,16 @@ class Block {
       slabs.wait_for_oldest();
       if (slabs.position(round) < keys.end) warp.attend(shared + offset, slabs.position(round));
       slabs.sync_team();
-      const int next = round + geometry_.depth * kRoundKeys;
-      const bool ends_part = round + kRoundKeys >= part_end;
-      if (!ends_part || geometry_.records) slabs.request(next, slot);
-      if (ends_part) {
-        if (part_end - keys.begin > part_keys) __syncthreads();  // The last records have been read.
-        warp.write_records(records(slabs, slabs.team(), slot), rows_);
+      if (round + kRoundKeys >= part_end) {
+        warp.write_records(shared_ + offset, rows_);
         __syncthreads();
         end_part([&](int row, int dim) { return merge_teams(slabs, slot, row, dim); });
         if (part_end == keys.end) return;
-        if (!geometry_.records) __syncthreads(), slabs.request(next, slot);
+        __syncthreads();
         warp.start_part();
         part_end = min(part_end + part_keys, keys.end);
       }
+      slabs.request(round + geometry_.depth * kRoundKeys, slot);
       if (++slot == geometry_.depth) slot = 0;
     }
   }
@@ -152,14 +149,9 @@ class Block {
     for (int row = threadIdx.x / kLanes; row < rows_; row += kThreads / kLanes) body(row, dim);
   }
 
-  __device__ char* records(const TeamSlabs& slabs, int team, int slot) const {
-    return shared_ + (geometry_.records ? geometry_.records + team * rows_ * layout().record_bytes()
-                                        : slabs.offset(team, slot));
-  }
-
   __device__ Record merge_teams(const TeamSlabs& slabs, int slot, int row, int dim) const {
     auto of_team = [&](int team) {
-      const char* record = records(slabs, team, slot) + row * layout().record_bytes();
+      const char* record = shared_ + slabs.offset(team, slot) + row * layout().record_bytes();
       return Record::load(reinterpret_cast<const float*>(record), kDim, dim);
     };
     if constexpr (layout().teams() == 1) return of_team(0);

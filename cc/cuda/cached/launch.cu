@@ -43,15 +43,11 @@ Geometry choose_geometry(const Problem& problem, const Layout& layout, const Dev
   const int rows = problem.tokens * problem.group_heads;
   Geometry g{0, 2, layout.slot_bytes(rows)};
   int64_t blocks = int64_t{problem.batch} * problem.kv_heads * problem.plan.tiles;
-  // Bytes take more arithmetic, and so more warps, to keep up with the memory.
-  const int wanted = device.multiprocessors * (layout.element_bytes == 1 ? 6 : 3) / 4;
+  const int wanted = device.multiprocessors * 3 / 4;
   while (blocks < wanted && 1 << g.log_splits < problem.plan.max_parts) ++g.log_splits, blocks *= 2;
   // Blocks that share a multiprocessor fill each other's pauses, which is worth more than depth.
-  const int room = device.shared_bytes / (blocks > device.multiprocessors ? 2 : 1) - 1024;
-  if (layout.bytes(rows, g.depth) > room) g.depth = 1;
-  const int end = layout.bytes(rows, g.depth);
-  if (layout.teams() > 1 && end + layout.teams() * layout.records_bytes(rows) <= room)
-    g.records = end;
+  const int sharing = blocks > device.multiprocessors ? 2 : 1;
+  if (sharing * (layout.bytes(rows, g.depth) + 1024) > device.shared_bytes) g.depth = 1;
   return g;
 }
 
@@ -73,11 +69,9 @@ cudaError_t launch_cached_attention(const Problem& problem, const Device& device
     const auto function = layout.tile_rows == kWarpRows
                               ? select_size<Element, kWarpRows>(layout.dim)
                               : select_size<Element, kLargeTileRows>(layout.dim);
-    const int rows = problem.tokens * problem.group_heads;
     const LaunchShape shape{
         dim3(problem.batch, problem.kv_heads, problem.plan.tiles << g.log_splits), layout.threads(),
-        layout.bytes(rows, g.depth) +
-            (g.records ? layout.teams() * layout.records_bytes(rows) : 0)};
+        layout.bytes(problem.tokens * problem.group_heads, g.depth)};
     return launch(function, {problem, g}, shape, device, stream);
   });
 }

@@ -48,8 +48,8 @@ inline Plan plan_cached_attention(int tokens, int kv_heads, int group_heads, int
 
 // A team has a warp for every 16 rows of the tile. In each round, each team takes a slab of keys.
 //
-// Shared memory holds the queries, and then a ring of slots for each team. A slot holds a slab, or
-// if need be the team's records. Rows are padded so that eight lie in different banks.
+// Shared memory holds the queries, and then a ring of slots for each team. A slot holds a slab or,
+// at the end of a part, the team's records. Rows are padded so that eight lie in different banks.
 struct Layout {
   int dim;  // 64, 128 or 256. A smaller head is filled up with zeros.
   int element_bytes;
@@ -70,10 +70,8 @@ struct Layout {
   JAXQ_INLINE constexpr int key_scales() const { return 2 * values(); }
   JAXQ_INLINE constexpr int value_scales() const { return key_scales() + 4 * slab_keys(); }
 
-  int records_bytes(int rows) const { return std::min(rows, tile_rows) * record_bytes(); }
-
   int slot_bytes(int rows) const {
-    return std::max(value_scales() + 4 * slab_keys(), records_bytes(rows));
+    return std::max(value_scales() + 4 * slab_keys(), std::min(rows, tile_rows) * record_bytes());
   }
 
   int bytes(int rows, int depth) const { return rings() + teams() * depth * slot_bytes(rows); }

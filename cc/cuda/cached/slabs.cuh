@@ -10,9 +10,6 @@ struct Geometry {
   int log_splits;  // The blocks that share a tile's parts.
   int depth;       // Slots in a ring: 1 or 2. More copies than that only queue up.
   int slot_bytes;
-  // The offset of the teams' records, or 0 if there is room for them only in a slot. That slot's
-  // next slab must then wait for the merge.
-  int records;
 };
 
 template <class Element, int kDim, int kTileRows>

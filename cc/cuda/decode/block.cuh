@@ -64,8 +64,9 @@ struct Block : Operands {
   __device__ float* finished_token_scales() const {
     return reinterpret_cast<float*>(shared + Layout::kTokenScales);
   }
-  __device__ Epilogue* epilogues(int side) const {
-    return reinterpret_cast<Epilogue*>(shared + layout.epilogues) + side * finished_rows() * kTileN;
+  __device__ Epilogue::Ready* epilogues(int side) const {
+    return reinterpret_cast<Epilogue::Ready*>(shared + layout.epilogues) +
+           side * finished_rows() * kTileN;
   }
 
   __device__ bool norms_inputs() const { return fused && !staged.x; }

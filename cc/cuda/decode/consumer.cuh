@@ -61,11 +61,16 @@ class Consumer {
     } else if constexpr (!Encoder::kQuantized) {
       add_steps<8>(totals);
     }
-    const Weights& w = block_.weights;
-    const bool in_fragments =
-        kMayRoundWeights && has_zeros<Decoder>(w) && block_.geometry.log_spans > 0;
-    reducer.finish(totals, in_fragments ? missing_factor<Decoder, Encoder>(w)
-                                        : missing_factor<Decoder, Encoder, float>(w));
+    reducer.finish(totals);
+  }
+
+  // The power of two that the sums lack.
+  __device__ static float factor(const Block& block) {
+    const Weights& w = block.weights;
+    const bool rounds_weights =
+        kMayRoundWeights && has_zeros<Decoder>(w) && block.geometry.log_spans > 0;
+    return rounds_weights ? missing_factor<Decoder, Encoder>(w)
+                          : missing_factor<Decoder, Encoder, float>(w);
   }
 
  private:

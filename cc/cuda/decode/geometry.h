@@ -45,7 +45,7 @@ struct Layout {
   static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
   static constexpr int kTokenScales = kPeaks + 4 * kMaxTokens;
   static constexpr int kStages = kTokenScales + 4 * kMaxTokens;
-  static constexpr int kEpilogueBytes = 8;
+  static constexpr int kEpilogueBytes = 16;
 
   // In a stage, after the codes [K tile][side][row][tile]:
   int scales;    // [side][row][span][channel]

@@ -97,11 +97,12 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
     // tokens encode often enough to be worth the code.
     constexpr bool kEncodesFirstLap = kTokenTiles == 1;
+    using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
     const auto x = inputs_of(params);
     if (warp <= g.loaders) {
       load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
                                                        kEncodesFirstLap ? g.depth : 0);
-      prepare_epilogue<Encoder>(block, warp - 1);
+      prepare_epilogue<Encoder>(block, warp - 1, AnyConsumer::factor(block));
       ptx::wait_all_copies();
     } else {
       if (kEncodesFirstLap && !block.staged.x) {
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
         if (block.norms_inputs()) sum_squares(block, warp - 1 - g.loaders);
         ptx::sync_warps(kConsumersBarrier, g.consumers());
       }
-      Consumer<Decoder, Encoder, kTokenTiles, kExact>(block, warp - 1 - g.loaders).run();
+      AnyConsumer(block, warp - 1 - g.loaders).run();
     }
   }
 }

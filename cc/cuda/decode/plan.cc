@@ -17,9 +17,9 @@ constexpr int kMaxLoaders = 3;
 constexpr int kWideBits = 5;  // For each weight, with its scales.
 // That a ragged call keeps busy. The true number depends on M, which the slices must not.
 constexpr int64_t kUsualExperts = 8;
-// Codes in flight per multiprocessor. More arrive out of order, and are then used late. Over 8
+// Codes in flight per multiprocessor. More arrive out of order, and are then used late. With many
 // tokens a stage stays longer in the ring.
-constexpr int kBytesInFlight = 80 * 1024, kBytesInFlightOver8 = 112 * 1024;
+constexpr int kBytesInFlightIfFew = 80 * 1024, kBytesInFlight = 112 * 1024;
 
 // Depends on the format, K, N and the architecture alone, since it fixes the order of summation.
 void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int architecture) {
@@ -62,23 +62,24 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
-  const int in_flight = footprint.tokens > 8 ? kBytesInFlightOver8 : kBytesInFlight;
+  const bool few = work.tokens_per_matrix() <= 2;
   // A deeper ring and a third loader keep memory busy while the loaders have more to do.
-  const bool busy_loaders = encodes || work.fused;
+  const bool busy_loaders = encodes || work.fused || (narrow && steps > 4);
+  const int in_flight = few ? kBytesInFlightIfFew : kBytesInFlight;
   const int wanted = std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders;
   // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
   const int deepest = std::min(steps, narrow && encodes ? decode::kMaxDepth : wanted);
-  const int loaders = busy_loaders || narrow || g.consumers() > 16 ? kMaxLoaders : 2;
-
-  // While x is small, several blocks on a multiprocessor drift out of step and fill each other's
-  // pauses. That pays for wide steps, for experts, and between waves.
   const int scales = footprint.scale_bytes * (1 + footprint.has_zeros) * kTileN << g.log_spans;
   const bool wide = 8 * (footprint.step_code_bytes + scales) >= kWideBits * kTileN * decode::kStepK;
-  const bool pays = rows_per_sm > max_rows || ((wide || work.ragged) && !encodes);
-  if (pays && !narrow && work.tokens_per_matrix() <= 2) {
-    for (int blocks = 4; blocks > 1; --blocks) {
-      if ((g.rows % blocks != 0 && rows_per_sm <= max_rows) || g.consumers() < 4 * blocks) continue;
-      g.rows = ceil_div(g.rows, blocks);
+  const bool long_stages = !narrow && g.consumers() > 16 && (wide || g.log_spans > 0);
+  const int loaders = busy_loaders || long_stages ? kMaxLoaders : 2;
+
+  // While x is small, several blocks on a multiprocessor drift out of step and fill each other's
+  // pauses. That pays for wide steps, and for experts.
+  for (int blocks = 7; blocks > 1 && few && (wide || work.ragged) && !narrow && !encodes;
+       --blocks) {
+    if (g.rows % blocks == 0 && g.consumers() >= 4 * blocks) {
+      g.rows /= blocks;
       break;
     }
   }

@@ -12,7 +12,7 @@
 
 namespace jaxq::cuda::decode {
 
-static_assert(sizeof(Epilogue) == Layout::kEpilogueBytes, "the layout must know its size");
+static_assert(sizeof(Epilogue::Ready) == Layout::kEpilogueBytes, "the layout must know its size");
 
 // For one thread of the block, before the cluster's first barrier.
 template <class Total>
@@ -24,9 +24,9 @@ __device__ __forceinline__ void expect_partials(const Block& block) {
   ptx::arrive_expecting(barrier, lines * kTileN * sizeof(Total));
 }
 
-// For each loader warp.
+// For each loader warp. `factor` is a power of two that the sums will lack.
 template <class Encoder>
-__device__ __forceinline__ void prepare_epilogue(const Block& block, int loader) {
+__device__ __forceinline__ void prepare_epilogue(const Block& block, int loader, float factor) {
   const Geometry& g = block.geometry;
   const int lane = threadIdx.x % 32, channels = block.finished_rows() * kTileN;
   const bool has_token = loader == g.loaders - 1 && lane < block.tokens;
@@ -41,8 +41,8 @@ __device__ __forceinline__ void prepare_epilogue(const Block& block, int loader)
   for (int i = 32 * loader + lane; i < channels; i += 32 * g.loaders) {
     const int channel = block.finished_channel(i / kTileN) + i % kTileN;
     const Epilogue sides[] = {{block, channel}, {block.side(block.log_sides), channel}};
-    block.epilogues(0)[i] = sides[0];
-    if (block.log_sides) block.epilogues(1)[i] = sides[1];
+    block.epilogues(0)[i] = sides[0].ready(block.matmul, factor);
+    if (block.log_sides) block.epilogues(1)[i] = sides[1].ready(block.side(1).matmul, factor);
   }
   if (has_token) block.finished_token_scales()[lane] = token_scale;
 
@@ -76,8 +76,7 @@ class Reducer {
   }
 
   // `sums` are mma results: channels 2g + {0, 1} by tokens 2t + {0, 1}, for lane 4g + t.
-  // They still lack `factor`.
-  __device__ void finish(const Total (&sums)[kTokenTiles][4], float factor) const {
+  __device__ void finish(const Total (&sums)[kTokenTiles][4]) const {
     const Geometry& g = block_.geometry;
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
@@ -99,7 +98,7 @@ class Reducer {
 #pragma unroll 1
     for (int job = threadIdx.x - 32 * (1 + g.loaders); job < jobs; job += 32 * g.consumers()) {
       const int token = job >> 2 & ((1 << log_tokens) - 1);
-      if (token < block_.tokens) finish_four(job >> 2 >> log_tokens, token, job % 4u * 4, factor);
+      if (token < block_.tokens) finish_four(job >> 2 >> log_tokens, token, job % 4u * 4);
     }
   }
 
@@ -111,7 +110,7 @@ class Reducer {
   }
 
   // Channels `first` to `first + 3` of a row.
-  __device__ void finish_four(int row, int token, int first, float factor) const {
+  __device__ void finish_four(int row, int token, int first) const {
     const int channel = block_.finished_channel(row) + first;
     const FourOutputs outputs(block_, block_.fused, token, channel);
     const float norm_scale =
@@ -128,7 +127,7 @@ class Reducer {
         Total sums[4];
       } total{};
       const uint32_t source = line(row, side, 0, token) + first * sizeof(Total);
-#pragma unroll 2
+#pragma unroll 4
       for (int slice = 0; slice < 1 << block_.geometry.log_slices; ++slice) {
         const Four term = *block_.at<Four>(source + slice * block_.tokens * kLineBytes);
 #pragma unroll
@@ -136,9 +135,8 @@ class Reducer {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Epilogue epilogue = block_.epilogues(side)[row * kTileN + first + i];
         results[side][i] =
-            epilogue.ready(block_.side(side).matmul, factor)(total.sums[i], token_scale);
+            block_.epilogues(side)[row * kTileN + first + i](total.sums[i], token_scale);
       }
     }
     outputs.write(results[0], results[1]);

@@ -10,11 +10,6 @@ __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// After ordinary stores to shared memory that a wgmma will read.
-__device__ __forceinline__ void publish_to_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -60,8 +55,7 @@ __device__ __forceinline__ uint64_t plain_rows(uint32_t address, int stride) {
 }
 
 // clang-format off
-#define JAXQ_NAMES_8 "%0,%1,%2,%3"
-#define JAXQ_NAMES_32 JAXQ_NAMES_8 ",%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAXQ_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXQ_NAMES_64 JAXQ_NAMES_32 \
   ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXQ_NAMES_128 JAXQ_NAMES_64 \
@@ -104,16 +98,14 @@ __device__ __forceinline__ uint64_t plain_rows(uint32_t address, int stride) {
 template <class T, class Sum, int kTiles>
 __device__ __forceinline__ void wgmma(Sum (&d)[kTiles][4], const uint32_t (&a)[4], uint64_t b,
                                       bool accumulate) {
-  if constexpr (kTiles == 1) {
-    JAXQ_WGMMA_OF_ANY_TYPE(8, "{%4,%5,%6,%7}, %8", "%9")
-  } else if constexpr (kTiles == 4) {
+  if constexpr (kTiles == 4) {
     JAXQ_WGMMA_OF_ANY_TYPE(32, "{%16,%17,%18,%19}, %20", "%21")
   } else if constexpr (kTiles == 8) {
     JAXQ_WGMMA_OF_ANY_TYPE(64, "{%32,%33,%34,%35}, %36", "%37")
   } else if constexpr (kTiles == 16) {
     JAXQ_WGMMA_OF_ANY_TYPE(128, "{%64,%65,%66,%67}, %68", "%69")
   } else {
-    static_assert(kTiles == 32, "a wgmma here has 8, 32, 64, 128 or 256 columns");
+    static_assert(kTiles == 32, "a wgmma here has 32, 64, 128 or 256 columns");
     JAXQ_WGMMA_OF_ANY_TYPE(256, "{%128,%129,%130,%131}, %132", "%133")
   }
 }
