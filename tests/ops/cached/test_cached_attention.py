@@ -20,8 +20,11 @@ from cached_cases import (
 from oracle import BF16, F16, F32, assert_same_bits, float64, normal
 
 
-@pytest.mark.sanitizer
-@pytest.mark.parametrize("format", FORMATS)
+# float32 runs in plain JAX, where memcheck and synccheck crash.
+@pytest.mark.parametrize(
+    "format",
+    [f if f == "float32" else pytest.param(f, marks=pytest.mark.sanitizer) for f in FORMATS],
+)
 def test_rows_of_every_kind(rng, format):
     """Empty, across a block's end, filling up, idle, overflowing, and of negative length."""
     cache = filled_cache(rng, [0, 127, 297, 40, 299, -1, 0], 300, 2, 64, format)

@@ -9,7 +9,7 @@ from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.layout import ceil_div
 
 # The weights in a piece. An accelerator needs larger ones to keep its dot at full speed.
-PIECE_WEIGHTS = {"cpu": 2**20, "cuda": 2**25, "other": 2**25}
+PIECE_WEIGHTS = {"cpu": 2**20, "cuda": 2**27, "other": 2**25}
 _CHANNEL_STEP = 128  # Whole tiles, of the weights and of a dot.
 
 
