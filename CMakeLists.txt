@@ -28,7 +28,7 @@ add_custom_target(sub1_dictionary DEPENDS "${generated}/sub1_dictionary.inc")
 include_directories(cc "${generated}")
 include_directories(SYSTEM "${jaxlib_dir}/include")
 
-add_library(jaxq_shared OBJECT cc/ffi/validate.cc
+add_library(jaxq_shared OBJECT cc/ffi/cached.cc cc/ffi/fused.cc cc/ffi/validate.cc
   cc/cuda/plan.cc cc/cuda/decode/plan.cc cc/cuda/gemm/wgmma_plan.cc)
 
 # The Python module jaxq._<backend>, around the kernels in cc/<backend>.
@@ -45,7 +45,7 @@ add_backend(cpu)
 if(JAXQ_CUDA)
   include(cmake/cuda.cmake)
   add_backend(cuda)
-  target_sources(_cuda PRIVATE cc/ffi/attention.cc cc/ffi/cached.cc cc/ffi/fused.cc)
+  target_sources(_cuda PRIVATE cc/ffi/attention.cc)
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(_cuda PRIVATE JAXQ_ARCHITECTURES="${architecture_names}")
   # Keeps this copy of the CUDA runtime apart from the one that JAX loads.

@@ -12,6 +12,7 @@ from jaxq._src.array.joining import concatenate, stack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.calibrate.pack import pack
 from jaxq._src.io.own.checkpoint import load, save
+from jaxq._src.ops import scan as _scan  # noqa: F401
 from jaxq._src.ops.attention.api import dot_product_attention
 from jaxq._src.ops.cached.api import cached_attention
 from jaxq._src.ops.cached.cache import KVCache

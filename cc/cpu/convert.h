@@ -83,9 +83,34 @@ JAXQ_INLINE Floats round_to_e4m3(Floats values) {
   return (values + rounder) - rounder;
 }
 
+// For magnitudes below 2^22.
+JAXQ_INLINE Floats round_to_integer(Floats values) { return (values + 0x1.8p23f) - 0x1.8p23f; }
+
+JAXQ_INLINE Floats round_to(DType dtype, Floats values) {
+  if (dtype == DType::kF32) return values;
+  return dtype == DType::kBF16 ? from_bf16(to_bf16(values)) : from_f16(to_f16(values));
+}
+
 // Rounds to the nearest int16. Unlike a cast, it is defined for NaN, though meaningless.
 JAXQ_INLINE Ints round_to_int16(Floats values) {
   return Ints(Words(values + 0x1.8p23f) << 16) >> 16;
+}
+
+// To int8 or int16, which must hold the values.
+template <class Lane>
+JAXQ_INLINE auto narrow(Ints values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(__m256i(values)),
+                                         _mm256_extracti128_si256(__m256i(values), 1));
+  if constexpr (sizeof(Lane) == 2) {
+    return SignedShorts(shorts);
+  } else {
+    const __m128i bytes = _mm_packs_epi16(shorts, shorts);
+    return load<Bytes>(&bytes);
+  }
+#else
+  return __builtin_convertvector(values, std::conditional_t<sizeof(Lane) == 2, SignedShorts, Bytes>);
+#endif
 }
 
 template <class Narrow>
@@ -127,6 +152,17 @@ JAXQ_INLINE void store_up_to(void* array, DType dtype, int64_t index, int count,
 
 // An e4m3's bits, moved to their places in a float16, are too small by the exponent biases.
 constexpr float kE4m3OverF16 = 0x1p8f;
+
+JAXQ_INLINE Floats from_e4m3(UnsignedBytes bytes) {
+  const Shorts bits = widen(bytes);
+  return from_f16((bits & 0x7f) << 7 | (bits & 0x80) << 8) * kE4m3OverF16;
+}
+
+// No magnitude may round to more than 448.
+JAXQ_INLINE Bytes to_e4m3(Floats values) {
+  const Words magnitude = widen(to_f16(round_to_e4m3(values) / kE4m3OverF16)) >> 7 & 0x7f;
+  return narrow<int8_t>(Ints(magnitude) | (Ints(values) >> 31 & -128));
+}
 
 // Of kLanes channels in a group.
 template <ScaleType kType>

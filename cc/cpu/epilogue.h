@@ -1,51 +1,76 @@
-// The epilogue: how finished sums become results, in every matmul kernel.
+// The epilogue: how finished sums become results, after every matmul kernel.
 #pragma once
 
-#include "cpu/inputs.h"
+#include "cpu/convert.h"
+#include "cpu/functions.h"
+#include "cpu/kernels.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
-// For kLanes of a block's channels. A fused step, such as a gate or a residual, belongs between
-// result() and write().
-class Epilogue {
+// One matrix's product with a band, over a block's channels.
+class Product {
  public:
-  JAXQ_INLINE Epilogue(const Operands& operands, int channel)
-      : operands_(operands), channel_(channel), count_(operands.block.channels - channel) {
-    const Weights& w = operands.weights;
-    const Matmul& matmul = operands.matmul;
-    const int64_t at = operands.channel_index(channel);
-    // sub1's levels are in its sums already.
-    if (w.format != kSub1) scale_ = load_up_to(w.channel_scales, DType::kF32, at, count_);
-    if (matmul.bias) bias_ = load_up_to(matmul.bias, matmul.bias_dtype, at, count_);
+  JAXQ_NOINLINE Product(const Matmul& matmul, const Block& block, const Tokens& tokens,
+                        const Sums& sums)
+      : tokens_(tokens), sums_(sums) {
+    const Weights& w = matmul.weights;
+    for (int channel = 0; channel < block.channels; channel += kLanes) {
+      const int64_t at = Operands{w, block}.channel_index(channel);
+      const int count = block.channels - channel;
+      // sub1's levels are in its sums already.
+      scales_[channel / kLanes] =
+          w.format == kSub1 ? broadcast(1) : load_up_to(w.channel_scales, DType::kF32, at, count);
+      // Adding -0 changes nothing, not even the sign of a zero.
+      biases_[channel / kLanes] =
+          matmul.bias ? load_up_to(matmul.bias, matmul.bias_dtype, at, count) : -Floats{};
+    }
   }
 
   // No steps are fused, so that a bias that is added after the kernel gives the same bits.
-  JAXQ_INLINE Floats result(Floats sums, TokenScale token) const {
-    return sums * token.first * scale_ * token.last + bias_;
-  }
-
-  JAXQ_INLINE void write(int token, Floats results) const {
-    const Matmul& matmul = operands_.matmul;
-    store_up_to(matmul.out, matmul.out_dtype, operands_.out_index(token, channel_), count_,
-                results);
+  JAXQ_INLINE Floats at(int token, unsigned channel) const {
+    const unsigned in_region = channel & (sums_.width - 1);
+    const Floats sums = load<Floats>(sums_.values + (channel - in_region) * tokens_.pitch +
+                                     token * sums_.width + in_region);
+    const auto [first, last] = tokens_.scales[token];
+    return sums * (first * sums_.unit) * scales_[channel / kLanes] * last +
+           biases_[channel / kLanes];
   }
 
  private:
-  const Operands& operands_;
-  const int channel_, count_;
-  Floats scale_ = broadcast(1);
-  Floats bias_ = -Floats{};  // Adding -0 changes nothing, not even the sign of a zero.
+  const Tokens tokens_;
+  const Sums sums_;
+  Floats scales_[kMaxBlockChannels / kLanes], biases_[kMaxBlockChannels / kLanes];
 };
 
-// sums(token, channel) gives a token's sums for kLanes of the block's channels.
-template <class Sums>
-JAXQ_NOINLINE void write_results(const Operands operands, const Inputs& inputs, Sums sums) {
-  for (int channel = 0; channel < operands.block.channels; channel += kLanes) {
-    const Epilogue epilogue(operands, channel);
-    for (int token = 0; token < operands.block.tokens; ++token) {
-      epilogue.write(token, epilogue.result(sums(token, channel), inputs.token_scale(token)));
+// result(token, channel) gives kLanes of the block's channels, which still lack any residual.
+template <class Result>
+JAXQ_INLINE void write_results(const FusedMatmul& call, const Matmul matmul, const Block block,
+                               const Tokens tokens, Result result) {
+  const void* residual = call.residual;
+  const DType residual_dtype = call.residual_dtype;
+  for (int token = 0; token < tokens.count; ++token) {
+    const int64_t first = (tokens.first_row + token) * matmul.weights.n + block.first_channel;
+    for (int channel = 0; channel < block.channels; channel += kLanes) {
+      const int count = block.channels - channel;
+      Floats values = result(token, channel);
+      if (residual) values += load_up_to(residual, residual_dtype, first + channel, count);
+      store_up_to(matmul.out, matmul.out_dtype, first + channel, count, values);
     }
   }
+}
+
+inline void finish_block(const FusedMatmul& call, int part, const Block& block,
+                         const Tokens& tokens, const Sums* sums) {
+  const Matmul& matmul = call.parts[part];
+  const Product first(matmul, block, tokens, sums[0]);
+  if (call.gate == Gate::kNone) {
+    return write_results(call, matmul, block, tokens,
+                         [&](int token, int channel) { return first.at(token, channel); });
+  }
+  const Product second(call.parts[1], block, tokens, sums[1]);
+  write_results(call, matmul, block, tokens, [&, gate = call.gate](int token, int channel) {
+    return activate(gate, first.at(token, channel)) * second.at(token, channel);
+  });
 }
 
 }  // namespace jaxq::cpu::JAXQ_ISA

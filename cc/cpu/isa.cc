@@ -1,46 +1,57 @@
 #include "cpu/isa.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
-#include <string>
+#include <string_view>
 
-#ifdef JAXQ_X86_64
-#include <cpuid.h>
-#endif
+#include "built_isas.h"
+#include "cpu/features.h"
 
 namespace jaxq::cpu {
+
+// CMakeLists.txt lists in JAXQ_BUILT_ISAS those instruction sets that the compiler knows.
+using Install = void(Kernels&);
+
+#define JAXQ_DECLARE(isa) \
+  namespace isa {                       \
+  Install install;                      \
+  }
+JAXQ_BUILT_ISAS(JAXQ_DECLARE)
+
 namespace {
 
-#ifdef JAXQ_X86_64
-const Kernels* avx2_kernels() {
-  // Older compilers' __builtin_cpu_supports does not know F16C.
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  const bool supported = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  return supported ? &avx2::kKernels : nullptr;
-}
+// On every platform, so that a setting can be shared. Each architecture's go from worst to best.
+constexpr std::string_view kNames[] = {"baseline",    "dotprod",     "i8mm",
+                                       "avx2",        "avx_vnni",    "avx512",
+                                       "avx512_vnni", "avx512_bf16", "amx"};
 
-const Kernels* avx512_kernels() {
-  const bool supported = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-  return supported && avx2_kernels() ? &avx512::kKernels : nullptr;
-}
-#else
-const Kernels* avx2_kernels() { return nullptr; }
-const Kernels* avx512_kernels() { return nullptr; }
-#endif
+struct Level {
+  const char* name;
+  bool (*is_available)();
+  Install* install;  // Replaces those of the levels before it that it does better.
+};
+
+#define JAXQ_LEVEL(isa) {#isa, has_##isa, isa::install},
+constexpr Level kLevels[] = {JAXQ_BUILT_ISAS(JAXQ_LEVEL)};
+
+auto rank(std::string_view name) { return std::find(std::begin(kNames), std::end(kNames), name); }
 
 Isa choose_isa() {
-  const Isa worst_first[] = {
-      {"baseline", &baseline::kKernels}, {"avx2", avx2_kernels()}, {"avx512", avx512_kernels()}};
   const char* variable = std::getenv("JAXQ_CPU_ISA");
-  const std::string cap = variable ? variable : "";
-  Isa best = worst_first[0];
-  for (const Isa& isa : worst_first) {
-    if (isa.kernels) best = isa;
-    if (cap == isa.name) return best;
+  const auto cap = variable && *variable ? rank(variable) : std::end(kNames) - 1;
+  if (cap == std::end(kNames)) {
+    std::string names;
+    for (std::string_view name : kNames) (names += names.empty() ? "" : ", ") += name;
+    throw std::invalid_argument("JAXQ_CPU_ISA must be one of " + names + "; got '" + variable + "'");
   }
-  if (cap.empty()) return best;
-  throw std::invalid_argument("JAXQ_CPU_ISA must be baseline, avx2 or avx512, got '" + cap + "'");
+  Isa best{};
+  for (const Level& level : kLevels) {
+    if (rank(level.name) > cap || !level.is_available()) continue;
+    best.name = level.name;
+    level.install(best.kernels);
+  }
+  return best;
 }
 
 }  // namespace
@@ -48,6 +59,14 @@ Isa choose_isa() {
 const Isa& active_isa() {
   static const Isa isa = choose_isa();
   return isa;
+}
+
+std::vector<std::string> available_isas() {
+  std::vector<std::string> names;
+  for (const Level& level : kLevels) {
+    if (level.is_available()) names.push_back(level.name);
+  }
+  return names;
 }
 
 }  // namespace jaxq::cpu

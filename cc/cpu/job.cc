@@ -1,173 +1,192 @@
+// How a call is cut changes no result: an output's order of summation is fixed by the kernel and K.
 #include "cpu/job.h"
 
 #include <algorithm>
-#include <memory>
+#include <cstring>
 #include <stdexcept>
 #include <vector>
 
+#include "cpu/bands.h"
 #include "cpu/isa.h"
-#include "cpu/ragged.h"
+#include "cpu/memory.h"
+#include "cpu/plan.h"
 #include "cpu/sub1_codec.h"
 
 namespace jaxq::cpu {
 namespace {
 
-constexpr int kMinBlockTokens = 48;
+// In multiply-adds.
+constexpr int kDecodeCost = 4, kStoreCost = 8;  // Of a weight.
+constexpr int kPrepareCost = 32;                // Of an input.
 
-// Spare blocks let the others make up for a thread that starts late.
-constexpr int kBlocksPerWorker = 8;
+// A task is kChannelStep channels of a band, and a block is some neighbouring tasks.
+constexpr int kBlockTasks = kMaxBlockChannels / kChannelStep;
 
-// Waking a thread takes about as long as this many multiply-adds.
-constexpr double kWorkPerWorker = 1 << 20;
-constexpr int kDecodeCost = 2;  // Of a weight, in multiply-adds.
+// Bands are prepared until they fill this, and then multiplied. So x is never copied whole.
+constexpr size_t kWaveBytes = 8 << 20;
 
-// Every worker's Scratch. Copies share the memory.
-class Workspace {
+size_t whole_lines(size_t bytes) { return ceil_div(bytes, kCacheLine) * kCacheLine; }
+
+// The block of a matrix with `n` channels that begins at one of its tasks, and has at most `most`.
+Block block_at(int64_t matrix, int32_t n, int64_t task, int64_t most) {
+  const auto first = int32_t(task * kChannelStep);
+  return {matrix, first, int32_t(std::min<int64_t>(most * kChannelStep, n - first))};
+}
+
+class MatmulJob {
  public:
-  Workspace(const Weights& w, int tokens, int channels, int sum_bytes, int workers) {
-    const bool sparse = w.format == kSub1;
-    const size_t rows = sparse ? kSparseTokens : tokens;
-    x_bytes_ = sizeof(float) * rows * (sparse ? kSparseWindow : kRowStride);
-    worker_bytes_ = x_bytes_ + sum_bytes * rows * channels;
-
-    const size_t bytes = worker_bytes_ * workers;
-    size_t space = bytes + kCacheLine;
-    memory_.reset(new char[space]);
-    void* start = memory_.get();
-    aligned_ = static_cast<char*>(std::align(kCacheLine, bytes, start, space));
+  MatmulJob(const FusedMatmul& call, const Crew& crew)
+      : call_(call), crew_(crew), traits_(traits_of(call)), k_(call.parts[0].weights.k) {
+    for (int part = 0; part < call.count; ++part) {
+      weights_ += double(k_) * call.parts[part].weights.n;
+      if (part == 0 || call.gate == Gate::kNone) band_tasks_ += tasks_of(part);
+    }
   }
 
-  Scratch operator[](int worker) const {
-    char* own = aligned_ + worker * worker_bytes_;
-    return {own, own + x_bytes_};
+  void run() {
+    const std::vector<Band> bands = cut_into_bands(call_.parts[0], band_tokens());
+    for (size_t next = 0; next < bands.size();) {
+      size_t bytes = 0;
+      for (wave_.clear(); next < bands.size() && bytes < kWaveBytes; ++next) {
+        const Band& band = bands[next];
+        const MatmulKernel& kernel = plan_matmul(traits_, band.matrix_tokens).kernel;
+        const int pitch = ceil_div(band.tokens, kernel.token_step) * kernel.token_step;
+        wave_.push_back({band.matrix, &kernel, {band.first_row, band.tokens, pitch}});
+        bytes += row_bytes(wave_.back()) + scale_bytes(wave_.back());
+      }
+      prepare(memory_.reserve(bytes));
+      multiply();
+    }
+    clear_rows_from(bands.empty() ? 0 : bands.back().first_row + bands.back().tokens);
   }
 
  private:
-  std::shared_ptr<char[]> memory_;
-  char* aligned_;
-  size_t x_bytes_, worker_bytes_;
+  struct Prepared {
+    int64_t matrix;
+    const MatmulKernel* kernel;
+    Tokens tokens;
+  };
+
+  int64_t tasks_of(int part) const { return ceil_div(call_.parts[part].weights.n, kChannelStep); }
+
+  // Each band decodes the weights again, so bands are small only if threads would lack tasks.
+  int band_tokens() const {
+    constexpr int kLeast = 32, kTasksPerWorker = 2;
+    const int64_t rows = call_.parts[0].m * call_.parts[0].x_stack();
+    const int64_t wanted = kTasksPerWorker * crew_.workers_for(weights_ * rows);
+    int tokens = kMaxBandTokens;
+    while (tokens > kLeast && ceil_div(rows, tokens) * band_tasks_ < wanted) tokens /= 2;
+    return tokens;
+  }
+
+  size_t row_bytes(const Prepared& band) const {
+    return whole_lines(size_t(ceil_div(k_, kDepth)) * band.tokens.pitch * band.kernel->row_bytes);
+  }
+
+  size_t scale_bytes(const Prepared& band) const {
+    return whole_lines(sizeof(TokenScale) * band.tokens.count);
+  }
+
+  int64_t wave_rows() const {
+    return wave_.back().tokens.first_row + wave_.back().tokens.count - wave_[0].tokens.first_row;
+  }
+
+  void prepare(char* memory) {
+    for (Prepared& band : wave_) {
+      band.tokens.rows = memory;
+      band.tokens.scales = reinterpret_cast<TokenScale*>(memory + row_bytes(band));
+      memory += row_bytes(band) + scale_bytes(band);
+    }
+    const Tasks rows{wave_rows(), double(wave_rows()) * k_ * kPrepareCost, 32};
+    crew_.run(rows, [this](int64_t begin, int64_t end) {
+      const int64_t first = wave_[0].tokens.first_row;
+      for (int64_t row = first + begin; row < first + end; ++row) prepare_row(row);
+    });
+  }
+
+  void prepare_row(int64_t row) const {
+    const Prepared& band = *std::partition_point(wave_.begin(), wave_.end(), [&](auto& other) {
+      return other.tokens.first_row + other.tokens.count <= row;
+    });
+    const auto own = int(row - band.tokens.first_row);
+    const int end = own + 1 < band.tokens.count ? own + 1 : band.tokens.pitch;  // With the padding.
+    for (int token = own; token < end; ++token) band.kernel->prepare(call_, band.tokens, token);
+  }
+
+  void multiply() const {
+    const double work = weights_ * (wave_rows() + kDecodeCost * wave_.size());
+    const int at_once = call_.gate == Gate::kNone ? kBlockTasks : kBlockTasks / 2;
+    const Tasks tasks{int64_t(wave_.size()) * band_tasks_, work, at_once};
+    crew_.run(tasks, [this](int64_t begin, int64_t end) {
+      while (begin < end) {
+        const Prepared& band = wave_[begin / band_tasks_];
+        int part = 0;
+        int64_t task = begin % band_tasks_;
+        while (task >= tasks_of(part)) task -= tasks_of(part++);
+        const Block block = block_at(band.matrix, call_.parts[part].weights.n, task, end - begin);
+        multiply_block(band, part, block);
+        begin += ceil_div(block.channels, kChannelStep);
+      }
+    });
+  }
+
+  void multiply_block(const Prepared& band, int part, const Block& block) const {
+    const MatmulKernel& kernel = *band.kernel;
+    const int factors = call_.gate == Gate::kNone ? 1 : 2;
+    const size_t sum_bytes = size_t(kernel.sum_bytes) * band.tokens.pitch * kChannelStep *
+                             ceil_div(block.channels, kChannelStep);
+    char* own = Memory::of_this_thread().reserve(kernel.own_bytes + factors * sum_bytes);
+    Sums sums[2];
+    for (int i = 0; i < factors; ++i) {
+      const Scratch scratch{own + kernel.own_bytes + i * sum_bytes, own};
+      sums[i] = kernel.multiply({call_.parts[part + i].weights, block}, band.tokens, scratch);
+    }
+    active_isa().kernels.finish(call_, part, block, band.tokens, sums);
+  }
+
+  // Those after a ragged call's last group.
+  void clear_rows_from(int64_t row) const {
+    const Matmul& matmul = call_.parts[0];
+    if (!matmul.group_sizes || row == matmul.m) return;
+    const size_t bytes = size_t(matmul.weights.n) * size_of(matmul.out_dtype);
+    std::memset(static_cast<char*>(matmul.out) + row * bytes, 0, (matmul.m - row) * bytes);
+  }
+
+  const FusedMatmul& call_;
+  const Crew& crew_;
+  const Traits traits_;
+  const int k_;
+  double weights_ = 0;      // In one matrix of each part.
+  int64_t band_tasks_ = 0;  // A gate's two parts share theirs.
+  std::vector<Prepared> wave_;
+  Memory memory_;
 };
-
-bool streams(int64_t m) { return m <= kMaxStreamingTokens; }
-
-MatmulKernel choose_kernel(const Matmul& matmul, int64_t m) {
-  const Kernels& kernels = *active_isa().kernels;
-  if (matmul.weights.format == kSub1) return kernels.sparse;
-  if (is_integer(matmul.activations)) return kernels.integer;
-  return streams(m) ? kernels.streaming : kernels.panel;
-}
-
-// `tokens` counts those of all the matrices.
-int count_workers(const Weights& w, double matrices, double tokens, int64_t threads) {
-  const double work = double(w.n) * w.k * (tokens + matrices * kDecodeCost);
-  return int(std::max(1.0, std::min(double(threads), work / kWorkPerWorker)));
-}
-
-// The grid changes no result: an output's order of summation is fixed by the kernel and K.
-Grid make_grid(int64_t stack, int64_t m, int32_t n, int workers) {
-  Grid grid{stack, m, n, even_part(m, kMaxBlockTokens), kMaxBlockChannels};
-  const int64_t wanted = workers > 1 ? int64_t{workers} * kBlocksPerWorker : 0;
-  while (grid.channels > kChannelStep && (grid.size() < wanted || grid.channels / 2 >= n)) {
-    grid.channels /= 2;
-  }
-  while (grid.tokens >= 2 * kMinBlockTokens && grid.size() < workers) {
-    grid.tokens = ceil_div(grid.tokens, 2);
-  }
-  return grid;
-}
-
-int useful_workers(int workers, const Grid& grid) {
-  return int(std::clamp<int64_t>(grid.size(), 1, workers));
-}
 
 }  // namespace
 
-Description describe_matmul(int64_t m, Activations activations, bool is_sub1) {
-  const std::string isa = std::string(" (") + active_isa().name + ")";
-  const std::string limit = std::to_string(kMaxStreamingTokens);
-  if (is_sub1) {
-    return {"sparse" + isa, "sub1's codes are looked up as they stream in, and zeros are skipped"};
-  }
-  if (is_integer(activations)) {
-    return {"integer GEMM" + isa, "integer activations meet the codes in exact integer sums"};
-  }
-  if (streams(m)) {
-    return {"streaming" + isa,
-            "up to M=" + limit + ", weights are decoded as they stream in from memory"};
-  }
-  return {"panel GEMM" + isa,
-          "above M=" + limit + ", weights are decoded into the cache and shared by many tokens"};
+void run(const FusedMatmul& call, const Crew& crew) { MatmulJob(call, crew).run(); }
+
+void run(const Matmul& matmul, const Crew& crew) {
+  FusedMatmul alone{};
+  alone.count = 1, alone.parts[0] = matmul;
+  run(alone, crew);
 }
 
-Block Grid::operator[](int64_t index) const {
-  const int64_t across = ceil_div(n, channels), down = ceil_div(m, tokens);
-  const int64_t first_token = index / across % down * tokens;
-  const int32_t first_channel = int32_t(index % across) * channels;
-  return {index / across / down, first_token, first_channel,
-          int32_t(std::min<int64_t>(tokens, m - first_token)),
-          std::min(channels, n - first_channel)};
-}
-
-Job::Job(const Matmul& matmul, int64_t threads) {
-  matmul.group_sizes ? plan_ragged(matmul, threads) : plan_dense(matmul, threads);
-}
-
-void Job::plan_dense(const Matmul& matmul, int64_t threads) {
-  const Weights& w = matmul.weights;
-  const int workers = count_workers(w, w.stack, double(w.stack) * matmul.m, threads);
-  grid_ = make_grid(w.stack, matmul.m, w.n, workers);
-  workers_ = useful_workers(workers, grid_);
-
-  const MatmulKernel kernel = choose_kernel(matmul, matmul.m);
-  const Workspace workspace(w, grid_.tokens, grid_.channels, kernel.sum_bytes, workers_);
-  run_ = [=](const Block& block, int worker) { kernel.run({matmul, block}, workspace[worker]); };
-}
-
-// The grid takes each band of rows for a matrix with one token, and so cuts only its channels.
-void Job::plan_ragged(const Matmul& matmul, int64_t threads) {
-  const Weights& w = matmul.weights;
-  const int most_workers = count_workers(w, 1, matmul.m, threads);
-  const int max_tokens = make_grid(1, matmul.m, w.n, most_workers).tokens;
-  std::vector<Band> bands = cut_into_bands(matmul, max_tokens);
-  const int workers = count_workers(w, bands.size(), matmul.m, threads);
-  grid_ = make_grid(bands.size(), 1, w.n, workers);
-  workers_ = useful_workers(workers, grid_);
-
-  // Both kernels that a band can take have sums of this size.
-  const int sum_bytes = choose_kernel(matmul, max_tokens).sum_bytes;
-  const Workspace workspace(w, max_tokens, grid_.channels, sum_bytes, workers_);
-  run_ = [=, bands = std::move(bands)](const Block& cell, int worker) {
-    const Band& band = bands[cell.matrix];
-    const Block block{band.matrix, band.first_token, cell.first_channel, band.tokens,
-                      cell.channels};
-    if (band.matrix == kNoMatrix) return write_zeros({matmul, block});
-    choose_kernel(matmul, band.tokens).run({matmul, block}, workspace[worker]);
-  };
-}
-
-Job::Job(const Dequantize& dequantize, int64_t threads) {
+void run(const Dequantize& dequantize, const Crew& crew) {
   if (dequantize.out_dtype != DType::kF32) {
     throw std::invalid_argument("on a CPU the result of dequantize must be float32");
   }
-  constexpr int kStoreCost = 8;  // Of a weight, in multiply-adds.
   const Weights& w = dequantize.weights;
-  const int workers = count_workers(w, w.stack, double(w.stack) * kStoreCost, threads);
-  grid_ = make_grid(w.stack, 1, w.n, workers);
-  workers_ = useful_workers(workers, grid_);
-  const auto kernel = w.format == kSub1 ? dequantize_sub1 : active_isa().kernels->dequantize;
-  run_ = [=](const Block& block, int) {
-    kernel({dequantize.weights, block}, static_cast<float*>(dequantize.out));
-  };
-}
-
-bool Job::work(int worker) {
-  const int64_t blocks = grid_.size();
-  if (blocks == 0) return true;
-  for (int64_t index; (index = started_.fetch_add(1, std::memory_order_relaxed)) < blocks;) {
-    run_(grid_[index], worker);
-    if (finished_.fetch_add(1, std::memory_order_acq_rel) + 1 == blocks) return true;
-  }
-  return false;
+  const auto kernel = w.format == kSub1 ? dequantize_sub1 : active_isa().kernels.dequantize;
+  const int64_t across = ceil_div(w.n, kChannelStep);
+  const Tasks tasks{w.stack * across, double(w.stack) * w.k * w.n * kStoreCost, kBlockTasks};
+  crew.run(tasks, [&](int64_t begin, int64_t end) {
+    while (begin < end) {
+      const Block block = block_at(begin / across, w.n, begin % across, end - begin);
+      kernel({w, block}, static_cast<float*>(dequantize.out));
+      begin += ceil_div(block.channels, kChannelStep);
+    }
+  });
 }
 
 }  // namespace jaxq::cpu

@@ -1,7 +1,7 @@
-// The operand descriptor: where one block's tokens, weights and results lie in memory.
+// The operand descriptor: where one block's weights lie in memory.
 //
-// Kernels find every array through this, so it alone knows how stacks and ragged calls are indexed.
-// It describes one matrix. A call with several would make one for each.
+// Kernels find every array through this, so it alone knows how stacks are indexed. It describes one
+// matrix. A call with several makes one for each.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +10,22 @@
 
 namespace jaxq::cpu {
 
-// One task: some tokens and channels of one matrix of the stack, over all of K.
+// Some channels of one matrix of the stack, over all of K.
 struct Block {
-  int64_t matrix, first_token;
+  int64_t matrix;
   int32_t first_channel;  // A multiple of kChannelStep.
-  int32_t tokens, channels;
+  int32_t channels;
 };
 
-// The weights' side, which is all that dequantize has. `channel` counts from the block's first.
-struct WeightOperands {
+// `channel` counts from the block's first.
+struct Operands {
   const Weights& weights;
   Block block;
 
   // The tile that holds a channel. Past N the last one stands in, and its sums are never stored.
   JAXQ_INLINE int n_tile(int channel) const {
-    const int tile = int(unsigned(block.first_channel + channel) / kTileN);
-    return tile < weights.n_tiles ? tile : weights.n_tiles - 1;
+    const int in_matrix = block.first_channel + channel;
+    return int(unsigned(in_matrix < weights.n ? in_matrix : weights.n - 1) / kTileN);
   }
 
   template <class Decoder>
@@ -49,25 +49,6 @@ struct WeightOperands {
   // In the channel scales and the bias, and among the rows of dequantize's result.
   JAXQ_INLINE int64_t channel_index(int channel) const {
     return block.matrix * weights.n + block.first_channel + channel;
-  }
-};
-
-// `token` counts from the block's first.
-struct Operands : WeightOperands {
-  const Matmul& matmul;
-
-  JAXQ_INLINE Operands(const Matmul& its_matmul, const Block& its_block)
-      : WeightOperands{its_matmul.weights, its_block}, matmul(its_matmul) {}
-
-  // In x, its scales and the result. A ragged call has one matrix of each.
-  JAXQ_INLINE int64_t token_row(int token) const {
-    return (matmul.group_sizes ? 0 : block.matrix * matmul.m) + block.first_token + token;
-  }
-
-  JAXQ_INLINE int64_t x_index(int token, int k) const { return token_row(token) * weights.k + k; }
-
-  JAXQ_INLINE int64_t out_index(int token, int channel) const {
-    return token_row(token) * weights.n + block.first_channel + channel;
   }
 };
 

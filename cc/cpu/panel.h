@@ -47,10 +47,10 @@ JAXQ_NOINLINE void decode_panel(const Unpacker& unpacker, const Region& region,
 }
 
 // Fetches sums[kTokens][kPanelChannels] while the microkernel that will add to them runs.
-template <int kTokens, class Sum>
-JAXQ_INLINE void prefetch_sums(const Sum* sums) {
+template <int kTokens>
+JAXQ_INLINE void prefetch_sums(const float* sums) {
   JAXQ_UNROLL
-  for (int i = 0; i < kTokens * kPanelChannels; i += kCacheLine / sizeof(Sum)) {
+  for (int i = 0; i < kTokens * kPanelChannels; i += kCacheLine / sizeof(float)) {
     __builtin_prefetch(sums + i, 1);
   }
 }
@@ -79,8 +79,6 @@ class PanelKernel {
   static constexpr int kMaxTokens = kRegisters * 3 / 4 / kPanelVectors;
 
  public:
-  using Input = float;
-  using Sum = float;
   static constexpr int kChannels = kPanelChannels;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region

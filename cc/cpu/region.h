@@ -16,7 +16,7 @@ struct Corner {
 
 // A few neighbouring channels of a block, by kDepth inputs or what is left of K.
 struct Region {
-  const WeightOperands& operands;
+  const Operands& operands;
   Corner corner;
   Corner next;  // Of the region to prefetch.
 
@@ -26,7 +26,7 @@ struct Region {
 // Calls body(region) for the block's regions of `channels` each that start at input k. Across the
 // block and then down K is the order of memory.
 template <class Body>
-JAXQ_INLINE void for_each_region(const WeightOperands& operands, int k, int channels, Body body) {
+JAXQ_INLINE void for_each_region(const Operands& operands, int k, int channels, Body body) {
   for (int channel = 0; channel < operands.block.channels; channel += channels) {
     const bool is_last = channel + channels >= operands.block.channels;
     const int k_below = k + kDepth < operands.weights.k ? k + kDepth : k;

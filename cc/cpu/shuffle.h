@@ -64,19 +64,58 @@ struct Zipped {
   }
 };
 
-// The best way to use a table of 16 floats: a byte at a time, or else whole.
-#if (defined(__AVX2__) && !defined(__AVX512F__)) || defined(__aarch64__)
-#define JAXQ_LOOKS_UP_BYTES 1
+// Combines neighbouring lanes: a's give the first half of the result, and b's the second.
+template <class Vector, class Combine, size_t... kLane>
+JAXQ_INLINE Vector fold_pairs(Vector a, Vector b, Combine combine, std::index_sequence<kLane...>) {
+  return combine(shuffle<2 * kLane...>(a, b), shuffle<(2 * kLane + 1)...>(a, b));
+}
+
+// Lane i of the result combines all the lanes of vectors[i], which are used up.
+template <int kCount = kLanes, class Vector, class Combine>
+JAXQ_INLINE Vector fold_each(Vector (&vectors)[kLanes], Combine combine) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    JAXQ_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) {
+      vectors[i] = fold_pairs(vectors[2 * i], vectors[2 * i + 1], combine, kEachLane);
+    }
+    return fold_each<kCount / 2>(vectors, combine);
+  }
+}
+
+template <int kDistance, class Vector, size_t... kLane>
+JAXQ_INLINE Vector swap_lanes(Vector vector, std::index_sequence<kLane...>) {
+  return shuffle<(kLane ^ kDistance)...>(vector, vector);
+}
+
+// Every lane of the result combines all the lanes.
+template <int kDistance = kLanes / 2, class Vector, class Combine>
+JAXQ_INLINE Vector fold(Vector vector, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return vector;
+  } else {
+    return fold<kDistance / 2>(combine(vector, swap_lanes<kDistance>(vector, kEachLane)), combine);
+  }
+}
 
 // Indices are below 16, and `table` repeats its 16 bytes.
 JAXQ_INLINE ByteLanes look_up_bytes(ByteLanes table, ByteLanes indices) {
-#if defined(__aarch64__)
+#if defined(__AVX512F__)
+  return ByteLanes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(__AVX2__)
+  return ByteLanes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#elif defined(__aarch64__)
   return ByteLanes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices)));
 #else
-  return ByteLanes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+  for (size_t i = 0; i < sizeof indices; ++i) indices[i] = table[indices[i]];
+  return indices;
 #endif
 }
 
+// The best way to use a table of 16 floats: a byte at a time, or else whole.
+#if (defined(__AVX2__) && !defined(__AVX512F__)) || defined(__aarch64__)
+#define JAXQ_LOOKS_UP_BYTES 1
 #else
 #define JAXQ_LOOKS_UP_BYTES 0
 

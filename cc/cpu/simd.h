@@ -134,22 +134,6 @@ JAXQ_INLINE UnsignedPairs multiply_high(UnsignedPairs a, UnsignedPairs b) {
 #endif
 }
 
-// a[2i] * b[2i] + a[2i + 1] * b[2i + 1] in lane i.
-JAXQ_INLINE Ints dot_pairs(ShortPairs a, ShortPairs b) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__x86_64__)
-  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#elif defined(__aarch64__)
-  return vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
-#else
-  const Ints low = (Ints(Words(a) << 16) >> 16) * (Ints(Words(b) << 16) >> 16);
-  return low + (Ints(a) >> 16) * (Ints(b) >> 16);
-#endif
-}
-
 // sums[row][first + column] += scalars[row * stride] * vectors[column]
 template <int kRows, int kColumns, int kAllColumns>
 JAXQ_INLINE void add_outer_product(const float* scalars, int stride,

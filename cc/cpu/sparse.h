@@ -4,8 +4,8 @@
 // an entry, in an order that is the same for any number of tokens.
 #pragma once
 
-#include "cpu/epilogue.h"
 #include "cpu/sub1_codec.h"
+#include "cpu/tokens.h"
 
 namespace jaxq::cpu::JAXQ_ISA {
 
@@ -23,20 +23,34 @@ struct Levels {
   alignas(64) float by_byte[(sub1::kHigh + 1) * kPlaces];
 };
 
-// For sums[channel][stride]. A token's results are NaN if any lane of its spoiler is: see gather.
-inline void write_sparse_results(const Operands& operands, const Inputs& inputs, const float* sums,
-                                 int stride, const Floats (&spoilers)[kSparseTokens]) {
-  float spoiled[kSparseTokens] = {};
-  for (int token = 0; token < operands.block.tokens; ++token) {
-    for (int lane = 0; lane < kLanes; ++lane) spoiled[token] += spoilers[token][lane];
+struct SparseScratch {
+  float x[kSparseWindow * kSparseTokens];         // [input][token]
+  float sums[kMaxBlockChannels * kSparseTokens];  // [channel][token]
+};
+
+// The tokens of a band that are multiplied together.
+struct SparsePass {
+  const Tokens& band;
+  int first, count;
+
+  // kLanes of a token's inputs. Past K come zeros.
+  JAXQ_INLINE Floats at(int token, int input, int k) const {
+    if (input >= k) return Floats{};
+    return load<Floats>(band.rows_at<FloatRow>(input)[first + token].values + input % kDepth);
   }
-  write_results(operands, inputs, [&](int token, int channel) {
-    Floats y{};
-    for (int lane = 0; lane < min(kLanes, operands.block.channels - channel); ++lane) {
-      y[lane] = sums[(channel + lane) * stride + token];
+};
+
+// From sums[channel][stride] to the block's. A token's are NaN if a lane of its spoiler is.
+inline void hand_over(const SparsePass& pass, int channels, const float* sums, int stride,
+                      const Floats (&spoilers)[kSparseTokens], float* to) {
+  for (int token = 0; token < pass.count; ++token) {
+    const float spoiled = fold(spoilers[token], [](Floats a, Floats b) { return a + b; })[0];
+    for (int channel = 0; channel < ceil_div(channels, kLanes) * kLanes; ++channel) {
+      const int row = channel / kChannelStep * pass.band.pitch + pass.first + token;
+      to[row * kChannelStep + channel % kChannelStep] =
+          sums[min(channel, channels - 1) * stride + token] + spoiled;
     }
-    return y + spoiled[token];
-  });
+  }
 }
 
 // Multiplies up to kTokens tokens, which fill kCount of `Lanes`: vectors, or a single float.
@@ -44,27 +58,26 @@ template <class Lanes, int kCount>
 class SparseKernel {
  public:
   static constexpr int kTokens = kCount * sizeof(Lanes) / sizeof(float);
-  static_assert(kTokens <= kSparseTokens, "the tokens must fit Scratch");
+  static_assert(kTokens <= kSparseTokens, "the tokens must fit SparseScratch");
 
-  JAXQ_NOINLINE static void run(const Operands& operands, const Scratch& scratch) {
+  JAXQ_NOINLINE static void run(const Operands& operands, const SparsePass& pass, const Scratch& scratch) {
     const Weights& w = operands.weights;
     const Block& block = operands.block;
-    auto* x = static_cast<float*>(scratch.x);
-    auto* sums = static_cast<float*>(scratch.sums);
+    float* x = static_cast<SparseScratch*>(scratch.own)->x;
+    float* sums = static_cast<SparseScratch*>(scratch.own)->sums;
     std::memset(sums, 0, sizeof(float) * kTokens * block.channels);
-    if (block.tokens < kTokens) std::memset(x, 0, sizeof(float) * kTokens * kSparseWindow);
+    if (pass.count < kTokens) std::memset(x, 0, sizeof(float) * kTokens * kSparseWindow);
 
     Cursor cursors[kMaxBlockChannels];
     for (int i = 0; i < block.channels; ++i) {
       const auto [codes, count] = operands.stream(i);
       cursors[i] = {codes, codes + count, 0};
     }
-    const Inputs inputs(operands);
     Floats spoilers[kSparseTokens] = {};
     Levels levels{};
     const int64_t first = operands.channel_index(0);
     for (int begin = 0; begin < w.k; begin += kSparseDepth) {
-      gather(inputs, block.tokens, begin, w.k, x, spoilers);
+      gather(pass, begin, w.k, x, spoilers);
       for (int i = 0; i < block.channels; ++i) {
         const char* ahead =
             reinterpret_cast<const char*>(cursors[min(i + 4, block.channels - 1)].next);
@@ -75,7 +88,7 @@ class SparseKernel {
         add_codes(cursors[i], levels, min(kSparseDepth, w.k - begin), x, sums + i * kTokens);
       }
     }
-    write_sparse_results(operands, inputs, sums, kTokens, spoilers);
+    hand_over(pass, block.channels, sums, kTokens, spoilers, static_cast<float*>(scratch.sums));
   }
 
  private:
@@ -87,12 +100,12 @@ class SparseKernel {
 
   // Fills x[kSparseWindow][kTokens] from input `begin` on. Past K come zeros.
   // Skipped zeros would hide a NaN or Inf, so either turns a lane of its token's spoiler into NaN.
-  JAXQ_INLINE static void gather(const Inputs& inputs, int tokens, int begin, int k, float* x,
+  JAXQ_INLINE static void gather(const SparsePass& pass, int begin, int k, float* x,
                                  Floats* spoilers) {
     const int count = min(kSparseWindow, k - begin + sub1::kMaxLength);
     for (int i = 0; i < count; i += kLanes) {
-      for (int token = 0; token < tokens; ++token) {
-        const Floats values = inputs.at(token, begin + i);
+      for (int token = 0; token < pass.count; ++token) {
+        const Floats values = pass.at(token, begin + i, k);
         spoilers[token] += values * 0;
         JAXQ_UNROLL
         for (int lane = 0; lane < kLanes; ++lane) x[(i + lane) * kTokens + token] = values[lane];
@@ -131,18 +144,19 @@ class SparseKernel {
   }
 };
 
-inline void sparse_block(const Operands& operands, const Scratch& scratch) {
+inline Sums multiply_sparse(const Operands& operands, const Tokens& tokens, const Scratch& scratch) {
   constexpr int kMaxVectors = min(4, kSparseTokens / kLanes);  // Their chains fit the registers.
-  const int tokens = operands.block.tokens;
-  for (int first = 0; first < tokens; first += kMaxVectors * kLanes) {
-    Operands pass = operands;
-    pass.block.first_token += first;
-    pass.block.tokens = min(kMaxVectors * kLanes, tokens - first);
-    if (pass.block.tokens == 1) return SparseKernel<float, 1>::run(pass, scratch);
-    with_constant<kMaxVectors>(ceil_div(pass.block.tokens, kLanes), [&](auto vectors) {
-      SparseKernel<Floats, decltype(vectors)::value>::run(pass, scratch);
+  for (int first = 0; first < tokens.count; first += kMaxVectors * kLanes) {
+    const SparsePass pass{tokens, first, min(kMaxVectors * kLanes, tokens.count - first)};
+    if (pass.count == 1) {
+      SparseKernel<float, 1>::run(operands, pass, scratch);
+      break;
+    }
+    with_constant<kMaxVectors>(ceil_div(pass.count, kLanes), [&](auto vectors) {
+      SparseKernel<Floats, decltype(vectors)::value>::run(operands, pass, scratch);
     });
   }
+  return {static_cast<float*>(scratch.sums), kChannelStep};
 }
 
 }  // namespace jaxq::cpu::JAXQ_ISA

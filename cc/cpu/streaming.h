@@ -15,8 +15,6 @@ class StreamingKernel {
   using Totals = Floats[kVectors];
 
  public:
-  using Input = float;
-  using Sum = float;
   static constexpr int kChannels = Scales::kChannels;
 
   // sums[tokens][kChannels] += x[tokens][kRowStride] @ region

@@ -48,10 +48,6 @@ class Strip {
     return Unpacker::kZeros ? level - zeros[vector] : level;
   }
 
-  JAXQ_INLINE ShortPairs pair(int vector, int run, int pair) const {
-    return unpacker_.pair(tiles_[vector], in_tile(run), pair);
-  }
-
   // Fetches a run's share of the next region. Whole tiles at once would stall on memory.
   template <int kCount = kVectors>
   JAXQ_INLINE void prefetch(int run, int first_vector = 0) const {

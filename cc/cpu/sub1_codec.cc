@@ -101,7 +101,7 @@ Sub1Stream encode_sub1(const uint8_t* symbols, size_t n, size_t k) {
   return stream;
 }
 
-void dequantize_sub1(const WeightOperands& operands, float* out) {
+void dequantize_sub1(const Operands& operands, float* out) {
   const Weights& w = operands.weights;
   for (int channel = 0; channel < operands.block.channels; ++channel) {
     const int64_t row = operands.channel_index(channel);

@@ -20,6 +20,6 @@ struct Sub1Stream {
 // Throws std::invalid_argument for a byte that is no sub1::Symbol, or for 2^31 codes or more.
 Sub1Stream encode_sub1(const uint8_t* symbols, size_t n, size_t k);
 
-void dequantize_sub1(const WeightOperands& operands, float* out);
+void dequantize_sub1(const Operands& operands, float* out);
 
 }  // namespace jaxq::cpu

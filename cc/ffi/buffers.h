@@ -84,6 +84,9 @@ T attribute(const Call& call, const char* name) {
 // From the four operands that begin at `first`, and the attributes.
 Weights parse_weights(const Call& call, int64_t k, size_t first = 0);
 
+// From the attributes.
+Activations parse_activations(const Call& call, FormatId format);
+
 // No exception may cross into XLA.
 template <class Parse>
 auto guarded(Parse parse) -> ffi::ErrorOr<decltype(parse())> {

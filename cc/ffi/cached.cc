@@ -5,9 +5,6 @@
 namespace jaxq {
 namespace {
 
-using cuda::cached::CacheFormat;
-using cuda::cached::Problem;
-
 constexpr int64_t kMaxGrid = 65535, kMaxRows = kMaxGrid * cuda::cached::kLargeTileRows;
 
 // bfloat16 and fp8 are stored as their bits, since XLA on a CPU cannot update them in place.
@@ -21,8 +18,10 @@ CacheFormat cache_format(ffi::DataType dtype) {
       return CacheFormat::kInt8;
     case ffi::U8:
       return CacheFormat::kFp8;
+    case ffi::F32:
+      return CacheFormat::kF32;
     default:
-      throw std::invalid_argument("the cache must be bfloat16, float16, int8 or fp8");
+      throw std::invalid_argument("the cache must be bfloat16, float16, float32, int8 or fp8");
   }
 }
 
@@ -32,8 +31,8 @@ T* aligned(const T* data) {
   return const_cast<T*>(data);
 }
 
-void parse_cache(const Call& call, CachedAttention& parsed) {
-  Problem& p = parsed.problem;
+void parse_cache(const Call& call, CachedCall<CachedAttention>& parsed) {
+  CachedAttention& p = parsed.problem;
   auto updated = [&](size_t operand_index, size_t result_index, const char* name,
                      ffi::DataType dtype, const Shape& shape) {
     const ffi::AnyBuffer target = result(call, result_index);
@@ -45,7 +44,7 @@ void parse_cache(const Call& call, CachedAttention& parsed) {
   };
   const ffi::DataType dtype = operand(call, 3).element_type();
   const Shape slots{p.batch, p.kv_heads, p.capacity}, vectors = append(slots, {p.head_dim});
-  const Shape counters{p.batch, p.kv_heads, cuda::cached::kCounters};
+  const Shape counters{p.batch, p.kv_heads, kCacheCounters};
   p.format = cache_format(dtype);
   p.keys = aligned(static_cast<char*>(updated(3, 1, "keys", dtype, vectors)));
   p.values = aligned(static_cast<char*>(updated(4, 2, "values", dtype, vectors)));
@@ -56,7 +55,7 @@ void parse_cache(const Call& call, CachedAttention& parsed) {
   p.value_scales = static_cast<float*>(updated(6, 6, "value_scales", ffi::F32, slots));
 }
 
-void parse_options(const Call& call, Problem& p) {
+void parse_options(const Call& call, CachedAttention& p) {
   if (const ffi::AnyBuffer lengths = operand(call, 9); lengths.element_count()) {
     p.new_lengths = data_of<int32_t>(lengths, "lengths", ffi::S32, {p.batch});
   }
@@ -80,24 +79,21 @@ void parse_options(const Call& call, Problem& p) {
   p.softcap = attribute<float>(call, "softcap");
 }
 
-CachedAttention cached_attention_of(const Call& call, const cuda::Device& device) {
-  require(device.architecture >= 80, "attention over a cache needs sm_80 or later");
+CachedCall<CachedAttention> cached_attention_of(const Call& call) {
   const Shape q = shape_of(operand(call, 0)), cache = shape_of(operand(call, 3));
   require(q.size() == 4 && cache.size() == 4, "q and the cache must have four axes");
   require(cache[1] > 0 && q[2] > 0 && q[2] % cache[1] == 0,
           "q's heads must be a multiple of the cache's");
-  require(0 < q[3] && q[3] <= cuda::cached::kLargestHead && q[3] % 16 == 0,
+  require(0 < q[3] && q[3] <= kLargestCachedHead && q[3] % 16 == 0,
           "the head dimension must be a multiple of 16, up to 256");
   const double rows = double(q[1]) * (q[2] / cache[1]);
-  require(q[0] * rows * cache[1] <= kMaxExtent && rows <= kMaxRows && rows * q[2] <= kMaxExtent &&
-              cache[1] <= kMaxGrid && cache[2] <= kMaxExtent,
+  require(q[0] * rows * cache[1] <= kMaxExtent && cache[2] <= kMaxExtent,
           "there are too many tokens or heads");
 
-  CachedAttention parsed{};
-  Problem& p = parsed.problem;
+  CachedCall<CachedAttention> parsed{};
+  CachedAttention& p = parsed.problem;
   p.batch = q[0], p.tokens = q[1], p.head_dim = q[3];
   p.kv_heads = cache[1], p.group_heads = q[2] / cache[1], p.capacity = cache[2];
-  p.group_inverse = (1u << 31) / p.group_heads + 1;
   p.dtype = float_dtype(operand(call, 0), "q");
   auto floats = [&](const ffi::AnyBuffer& buffer, const char* name, int64_t heads) {
     return aligned(
@@ -109,20 +105,37 @@ CachedAttention cached_attention_of(const Call& call, const cuda::Device& device
   p.out = floats(result(call), "the result", q[2]);
   parse_cache(call, parsed);
   parse_options(call, p);
+  return parsed;
+}
 
+CachedCall<cuda::cached::Problem> for_gpu(const Call& call, const cuda::Device& device) {
+  require(device.architecture >= 80, "attention over a cache needs sm_80 or later");
+  auto [common, copies] = cached_attention_of(call);
+  cuda::cached::Problem p{common};
+  require(p.format != CacheFormat::kF32, "on a GPU the cache must not be float32");
+  const double rows = double(p.tokens) * p.group_heads;
+  require(rows <= kMaxRows && rows * p.kv_heads * p.group_heads <= kMaxExtent &&
+              p.kv_heads <= kMaxGrid,
+          "there are too many tokens or heads");
+  p.group_inverse = (1u << 31) / p.group_heads + 1;
   p.plan = cuda::cached::plan_cached_attention(p.tokens, p.kv_heads, p.group_heads, p.head_dim,
                                                p.capacity, p.window);
   const ffi::AnyBuffer workspace = result(call, p.key_scales ? 7 : 5);
   p.workspace = aligned(static_cast<float*>(workspace.untyped_data()));
   require(workspace.size_bytes() >= p.plan.head_bytes * p.batch * p.kv_heads,
           "the workspace is too small");
-  return parsed;
+  return {p, std::move(copies)};
 }
 
 }  // namespace
 
-ffi::ErrorOr<CachedAttention> parse_cached_attention(const Call& call, const cuda::Device& device) {
-  return guarded([&] { return cached_attention_of(call, device); });
+ffi::ErrorOr<CachedCall<CachedAttention>> parse_cached_attention(const Call& call) {
+  return guarded([&] { return cached_attention_of(call); });
+}
+
+ffi::ErrorOr<CachedCall<cuda::cached::Problem>> parse_cached_attention(const Call& call,
+                                                                       const cuda::Device& device) {
+  return guarded([&] { return for_gpu(call, device); });
 }
 
 }  // namespace jaxq

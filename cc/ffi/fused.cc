@@ -46,11 +46,12 @@ FusedMatmul fused_matmul_of(const Call& call) {
   fused.gate = Gate(gate - kGateNames);
   const bool gated = fused.gate != Gate::kNone;
   require(!gated || (count == 2 && channels[0] == channels[1]), "a gate needs two parts of a size");
-  require(call.results.size() == 1 + (gated ? 1 : count), "the results do not suit the parts");
+  require(call.results.size() == call.on_gpu + (gated ? 1 : count), "the results do not suit the parts");
 
   const ffi::AnyBuffer x = operand(call, count * kPartOperands);
   Shape rows = shape_of(x);
-  require(x.element_type() == ffi::BF16 && !rows.empty() && rows.back() % 8 == 0,
+  require(!rows.empty(), "x must have shape [..., K]");
+  require(!call.on_gpu || (x.element_type() == ffi::BF16 && rows.back() % 8 == 0),
           "x must be bfloat16, and K a multiple of 8");
   const int64_t k = rows.back();
   rows.pop_back();
@@ -63,7 +64,8 @@ FusedMatmul fused_matmul_of(const Call& call) {
             "sub1 and stacks cannot be fused");
     require(!part.weights.zeros == !fused.parts[0].weights.zeros, "all parts or none have zeros");
     keep_channels(part.weights, firsts[i], channels[i]);
-    part.x = x.untyped_data(), part.x_dtype = DType::kBF16, part.m = x.element_count() / k;
+    part.x = x.untyped_data(), part.x_dtype = float_dtype(x, "x"), part.m = x.element_count() / k;
+    if (!call.on_gpu) part.activations = parse_activations(call, part.weights.format);
 
     const ffi::AnyBuffer out = result(call, gated ? 0 : i);
     require_shape(out, "a result", append(rows, {channels[i]}));
@@ -75,7 +77,7 @@ FusedMatmul fused_matmul_of(const Call& call) {
   }
 
   fused.norm = parse_norm(call, operand(call, count * kPartOperands + 1), k);
-  require((uintptr_t(x.untyped_data()) | uintptr_t(fused.norm.gain)) % 16 == 0,
+  require(!call.on_gpu || (uintptr_t(x.untyped_data()) | uintptr_t(fused.norm.gain)) % 16 == 0,
           "x and the gain must be aligned to 16 bytes");
   if (const auto residual = operand(call, count * kPartOperands + 2); residual.element_count()) {
     require(gated || count == 1, "a residual needs a lone result");

@@ -34,18 +34,14 @@ sub1::Streams parse_streams(const Call& call, const Shape& stack, int64_t n) {
 }
 
 // `rows` is the shape of x without its last axis.
-void parse_activations(const Call& call, Matmul& matmul, const Shape& rows) {
+void parse_x(const Call& call, Matmul& matmul, const Shape& rows) {
   const ffi::AnyBuffer x = operand(call, 4), x_scale = operand(call, 6);
-  const auto activations = find_activations(attribute<std::string_view>(call, "activations"));
-  require(activations.has_value(), "activations is unknown to this build");
-  require(takes(matmul.weights.format, attribute<int64_t>(call, "group_size"), *activations),
-          "activations does not suit the format and its group size");
-  matmul.activations = *activations;
+  matmul.activations = parse_activations(call, matmul.weights.format);
   if (x.element_type() == ffi::S8) {
-    require(*activations == Activations::kInt8, "an int8 x needs int8 activations");
+    require(matmul.activations == Activations::kInt8, "an int8 x needs int8 activations");
     matmul.x_dtype = DType::kS8;
   } else if (x.element_type() == ffi::S16) {
-    require(*activations == Activations::kInt16, "an int16 x needs int16 activations");
+    require(matmul.activations == Activations::kInt16, "an int16 x needs int16 activations");
     matmul.x_dtype = DType::kS16;
   } else {
     matmul.x_dtype = float_dtype(x, "x");
@@ -70,7 +66,7 @@ Matmul matmul_of(const Call& call) {
   matmul.m = 1;
   for (size_t axis = stack.size(); axis < rows.size(); ++axis) matmul.m *= rows[axis];
   matmul.x = x.untyped_data();
-  parse_activations(call, matmul, rows);
+  parse_x(call, matmul, rows);
   require_shape(result(call), "the result", append(rows, {matmul.weights.n}));
   matmul.out = result(call).untyped_data();
   matmul.out_dtype = float_dtype(result(call), "the result");
@@ -111,6 +107,15 @@ Dequantize dequantize_of(const Call& call) {
 }
 
 }  // namespace
+
+Activations parse_activations(const Call& call, FormatId format) {
+  const auto activations = find_activations(attribute<std::string_view>(call, "activations"));
+  require(activations.has_value(), "activations is unknown to this build");
+  const bool takes_any = !call.on_gpu && format != kSub1;
+  require(takes_any || takes(format, attribute<int64_t>(call, "group_size"), *activations),
+          "activations does not suit the format and its group size");
+  return *activations;
+}
 
 Weights parse_weights(const Call& call, int64_t k, size_t first) {
   const auto format = find_format(attribute<std::string_view>(call, "format"));

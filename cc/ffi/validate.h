@@ -18,6 +18,7 @@ struct Call {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
+  bool on_gpu = true;  // Whose kernels take less than the CPU's.
 };
 
 // After the weights come x, the bias and x_scale. The attribute "activations" names the type that

@@ -55,7 +55,7 @@ struct BitFields {
   static constexpr int kScaleBytes = 2;     // Of a group's scale.
   // If not, GEMMs have no loop of their own for weights without groups, and compile sooner.
   static constexpr bool kOftenPerChannel = true;
-  // The quantized activations that have kernels of their own.
+  // The quantized activations that have CUDA kernels of their own.
   static constexpr Activations kPartners[1] = {Activations::kFloat};
 
   static constexpr int kFieldOffset = 0;  // If not 0, fields are unsigned: the code plus this.

@@ -70,7 +70,7 @@ auto visit_decoder(FormatId id, Visitor&& visitor) {
   return std::visit(visitor, kFormats[id].decoder);
 }
 
-// Whether there are kernels for this decoder and activations of this type.
+// Whether there are CUDA kernels for this decoder and activations of this type.
 template <class Decoder>
 constexpr bool takes(Activations activations) {
   for (Activations partner : Decoder::kPartners) {

@@ -1,4 +1,4 @@
-// Which unpacker serves which decoder. This folder is all that the CPU kernels know of packings.
+// Which unpacker of floats serves which decoder. This folder is all that the CPU kernels know of packings.
 #pragma once
 
 #include "cpu/operands.h"
@@ -23,7 +23,7 @@ void visit_run_length(const Weights& w, Visitor visitor) {
 
 // Calls visitor(unpacker) with the one that gives a matrix's levels as floats.
 template <class Visitor>
-void visit_levels(const WeightOperands& operands, Visitor visitor) {
+void visit_levels(const Operands& operands, Visitor visitor) {
   const Weights& w = operands.weights;
   visit_decoder(w.format, [&](auto tag) {
     using Decoder = typename decltype(tag)::Type;
@@ -39,19 +39,6 @@ void visit_levels(const WeightOperands& operands, Visitor visitor) {
         w.zeros ? visitor(FieldLevels<Decoder, pairs(), true>{})
                 : visitor(FieldLevels<Decoder, pairs(), false>{});
       });
-    }
-  });
-}
-
-// The same for codes as int16, if the format takes integer activations.
-template <class Visitor>
-void visit_pairs(const WeightOperands& operands, Visitor visitor) {
-  visit_decoder(operands.weights.format, [&](auto tag) {
-    using Decoder = typename decltype(tag)::Type;
-    if constexpr (std::is_same_v<Decoder, Ternary>) {
-      visitor(TernaryDigits<kLongRun>{});
-    } else if constexpr (takes<Decoder>(Activations::kInt8)) {
-      visitor(FieldPairs<Decoder>{});
     }
   });
 }

@@ -32,21 +32,4 @@ struct FieldLevels : UnpackerOf<Decoder, RunOrder<kRunPairs>, kHasZeros> {
   }
 };
 
-// For integer activations, whose groups are never too small for a long run.
-template <class Decoder>
-struct FieldPairs : UnpackerOf<Decoder, RunOrder<min(Decoder::kPairs, kLongRun)>> {
-  using Tile = Words[FieldPairs::kRuns];
-
-  JAXQ_INLINE static void read(const uint32_t* words, Tile* tiles) {
-    FieldPairs::for_each_run(words, [&](int v, int run, Words fields, int part) JAXQ_INLINED {
-      tiles[v][run] = FieldPairs::to_first_part(fields, part);
-    });
-  }
-
-  JAXQ_INLINE static ShortPairs pair(const Tile& tile, int run, int pair) {
-    constexpr int kSpare = 16 - Decoder::kCodeBits;
-    return ShortPairs(tile[run] << (kSpare - Decoder::shift(pair))) >> kSpare;
-  }
-};
-
 }  // namespace jaxq::cpu::JAXQ_ISA

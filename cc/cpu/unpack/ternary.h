@@ -38,7 +38,7 @@ struct ChunkRecipe {
   }
 };
 
-// For float and for integer activations. The halves of a pair share their multiplications.
+// The halves of a pair share their multiplications.
 template <int kRunPairs>
 class TernaryDigits : public UnpackerOf<Ternary, RunOrder<kRunPairs, true>> {
   static constexpr int kStoredWords = ChunkRecipe::kStoredWords;
@@ -63,8 +63,13 @@ class TernaryDigits : public UnpackerOf<Ternary, RunOrder<kRunPairs, true>> {
 #endif
   }
 
-  JAXQ_INLINE static ShortPairs pair(const Tile& tile, int run, int pair) {
-    return ShortPairs(digits(tile, run, pair)) - 1;
+  // A pair's digits, one in each half of a lane.
+  JAXQ_INLINE static Words digits(const Tile& tile, unsigned run, int pair) {
+    const ChunkRecipe& recipe = kRecipes[run / kStretchRuns * (kRunPairs / 2) + pair / 2];
+    auto bytes = UnsignedPairs(tile[run % kStretchRuns][recipe.source]);
+    if (pair % 2) bytes &= 0xff00;
+    const UnsignedPairs fractions = bytes * UnsignedPairs(WordPairs{} + recipe.powers[pair % 2]);
+    return Words(multiply_high(fractions, UnsignedPairs(WordPairs{} + recipe.bases)));
   }
 
  private:
@@ -88,15 +93,6 @@ class TernaryDigits : public UnpackerOf<Ternary, RunOrder<kRunPairs, true>> {
       sources[1] = by_channel(sources[0], sources[2], kEachLane);
       sources[5] = by_channel(sources[4], (bytes >> 8 * t & 0xff) * 0x01010101, kEachLane);
     }
-  }
-
-  // A pair's digits, one in each half of a lane.
-  JAXQ_INLINE static Words digits(const Tile& tile, unsigned run, int pair) {
-    const ChunkRecipe& recipe = kRecipes[run / kStretchRuns * (kRunPairs / 2) + pair / 2];
-    auto bytes = UnsignedPairs(tile[run % kStretchRuns][recipe.source]);
-    if (pair % 2) bytes &= 0xff00;
-    const UnsignedPairs fractions = bytes * UnsignedPairs(WordPairs{} + recipe.powers[pair % 2]);
-    return Words(multiply_high(fractions, UnsignedPairs(WordPairs{} + recipe.bases)));
   }
 
   // As floats, for which x86 has this shuffle in one instruction.

@@ -104,8 +104,7 @@ JAXQ_INLINE void for_each_word(Tag<Dense<kWidth>>, const uint32_t* tile, int fir
 //
 //   Tile                   kLanes channels of a tile, in a form that is quick to take codes from
 //   read(words, tiles)     fills the kTileVectors of these that a stored tile makes
-//   level(tile, run, i)    code i of a run, as floats; or for integer activations
-//   pair(tile, run, pair)  both codes of a pair, as int16
+//   level(tile, run, i)    code i of a run, as floats
 template <class ItsDecoder, class ItsOrder, bool kHasZeros = false>
 struct UnpackerOf {
   using Decoder = ItsDecoder;

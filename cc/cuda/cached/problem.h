@@ -1,4 +1,4 @@
-// A validated call of attention over a cache, and how its work and its memory are divided.
+// How the work and the memory of attention over a cache are divided.
 //
 // The query heads that share a head of keys, over all new tokens, are that head's rows. A block
 // takes a tile of rows, and some parts of the keys that they see.
@@ -6,18 +6,16 @@
 
 #include <algorithm>
 
+#include "cache.h"
 #include "cuda/plan.h"
 
 namespace jaxq::cuda::cached {
 
-enum class CacheFormat { kBF16, kF16, kInt8, kFp8 };
-
 constexpr int kWarpRows = 16, kLargeTileRows = 64;
-constexpr int kLargestHead = 256;
 constexpr int kEnoughBlocks = 192;
 constexpr int kMaxDecodeTokens = 16;  // More than this are appended by a launch of their own.
 // For each head: the first counts a batch row's blocks, and each of the others a tile's parts.
-constexpr int kCounters = 8;
+constexpr int kCounters = kCacheCounters;
 constexpr int kRecordHeader = 4;  // The floats that follow a row's sums: its peak and its total.
 
 struct Plan {
@@ -77,31 +75,7 @@ struct Layout {
   int bytes(int rows, int depth) const { return rings() + teams() * depth * slot_bytes(rows); }
 };
 
-// Appends each batch row's new keys and values to the cache, and attends causally.
-struct Problem {
-  const void* q;  // [batch, tokens, kv_heads, group_heads, head_dim]
-  const void* k;  // [batch, tokens, kv_heads, head_dim]
-  const void* v;
-  void* out;                   // As q.
-  const int32_t* new_lengths;  // [batch], or null
-  const void* sinks;           // [kv_heads, group_heads], or null
-  const float* cos;            // [capacity or more, rotary_pairs]
-  const float* sin;
-
-  char* keys;  // [batch, kv_heads, capacity, head_dim]
-  char* values;
-  float* key_scales;  // [batch, kv_heads, capacity], for 8-bit formats
-  float* value_scales;
-  int32_t* lengths;    // [batch]
-  uint32_t* counters;  // [batch, kv_heads, kCounters]. Zeros, before and after.
-  float* workspace;
-
-  int batch, tokens, kv_heads, group_heads, head_dim, capacity, rotary_pairs;
-  int window;              // At most the capacity.
-  uint32_t group_inverse;  // 2^31 / group_heads + 1, since a kernel divides slowly.
-  float scale, softcap;
-  DType dtype, sinks_dtype;
-  CacheFormat format;
+struct Problem : CachedAttention {
   Plan plan;
 };
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
-from jaxq._src.accelerate.jaxprs import open_jaxpr
+from jaxq._src.runtime.jaxprs import open_jaxpr
 
 _PRODUCTS = ("dot_general", "ragged_dot_general")
 _SELECTIONS = ("top_k", "approx_top_k", "argmax", "argmin", "sort")

@@ -3,8 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Hashable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,15 @@ from jaxq._src.array.sharding import leaf_specs
 from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.ragged.api import ragged_dot
+
+
+class FusionKind(NamedTuple):
+    """What the matrices of one fused call share."""
+
+    format: str
+    group_size: int
+    is_symmetric: bool
+    activations: str | None
 
 
 class Matrices(abc.ABC):
@@ -52,8 +60,8 @@ class Matrices(abc.ABC):
         return 1, 1
 
     @property
-    def kind(self) -> Hashable:
-        """Equal for the matrices that one fused call can read, and None if none can."""
+    def kind(self) -> FusionKind | None:
+        """None if no fused call can read them."""
         return None
 
     def leaf_specs(self, spec: jax.P) -> Any:
@@ -97,11 +105,11 @@ class PackedMatrices(Matrices):
         return k_blocks if self.qw.transform is None else 1, n_blocks
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> FusionKind | None:
         qw = self.qw
-        is_plain = self.activations is None and qw.transform is None
-        has_tiles = isinstance(qw.codec, TileFormat)
-        return (qw.format, qw.group_size, qw.zeros is None) if is_plain and has_tiles else None
+        if qw.transform is not None or not isinstance(qw.codec, TileFormat):
+            return None
+        return FusionKind(qw.format, qw.group_size, qw.zeros is None, self.activations)
 
     def leaf_specs(self, spec: jax.P) -> Any:
         return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))

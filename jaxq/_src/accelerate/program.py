@@ -11,10 +11,10 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxq._src.accelerate.digits import Digits, count
 from jaxq._src.accelerate.held import with_type
-from jaxq._src.accelerate.jaxprs import bind, read
 from jaxq._src.accelerate.views import View
 from jaxq._src.formats.layout import TILE_N
 from jaxq._src.ops.fused.operands import Options
+from jaxq._src.runtime.jaxprs import bind, read
 
 Run = Callable[..., Sequence[Any]]  # Takes arrays, and a Held for each view. Gives the same.
 

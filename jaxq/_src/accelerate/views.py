@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jaxq._src.accelerate.digits import Digit, Digits, along, count, flat, merge, regroup, whole
+from jaxq._src.accelerate.matrices import FusionKind
 
 
 class NeedsFloatError(Exception):
@@ -19,7 +20,7 @@ class Packing(NamedTuple):
     blocks: tuple[int, int]  # The most shards that K and N can be split into.
     is_table: bool  # Whether each of its rows is a channel.
     layout: Hashable  # Equal for the leaves that can be stacked.
-    kind: Hashable  # As `Matrices.kind`.
+    kind: FusionKind | None
     has_adapter: bool = False  # Which, unlike packed weights, has a gradient.
 
 

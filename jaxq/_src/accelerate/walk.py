@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.accelerate.jaxprs import calls_matmul, open_jaxpr, variables
 from jaxq._src.accelerate.program import Kind, Program, Run, Step, Use
 from jaxq._src.accelerate.views import NeedsFloatError, View
+from jaxq._src.ops.matmul.primitive import MATMUL
+from jaxq._src.runtime.jaxprs import open_jaxpr, searching_for, variables
 
 Views = Sequence[View | None]  # None stands for an ordinary array.
+
+_calls_matmul = searching_for(MATMUL)
 
 
 class Outcome(NamedTuple):
@@ -86,7 +89,7 @@ class Scope(NamedTuple):
         name = eqn.primitive.name
         # A product may find its weights behind an operand that is not a view.
         has_weights = name == "dot_general" or any(map(self.view_of, eqn.invars))
-        if not has_weights and not (name in self.walker.transparent and calls_matmul(eqn)):
+        if not has_weights and not (name in self.walker.transparent and _calls_matmul(eqn.params)):
             return Step(eqn, eqn.invars, eqn.outvars)
         site = Site(self, eqn)
         try:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxq._src.accelerate.jaxprs import CALLS, bind, open_jaxpr, read, scan_counts
 from jaxq._src.calibrate.marker import NO_MATRIX, marked_p
+from jaxq._src.runtime.jaxprs import CALLS, bind, open_jaxpr, read, scan_counts
 
 # These are done once for the same operands, so that layers with one input are seen to have it.
 _ARRANGING = ("reshape", "transpose", "convert_element_type", "slice", "squeeze")

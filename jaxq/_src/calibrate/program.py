@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Var
 
-from jaxq._src.accelerate.jaxprs import variables
 from jaxq._src.calibrate.marker import marked_p
 from jaxq._src.calibrate.segments import Compiled, Compiler, is_index
+from jaxq._src.runtime.jaxprs import variables
 
 # These leave every element as it is, and in its row-major place.
 _TRANSPARENT = (

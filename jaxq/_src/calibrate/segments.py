@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.accelerate.jaxprs import CALLS, bind, open_jaxpr, read, variables
+from jaxq._src.runtime.jaxprs import CALLS, bind, open_jaxpr, read, variables
 
 Arrays = list[jax.Array]
 # From the inputs, and the decisions to follow if any, to the outputs and the decisions made.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.accelerate.jaxprs import open_jaxpr
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.accelerate.running import accelerate
 from jaxq._src.calibrate.inline import Inliner
@@ -18,6 +17,7 @@ from jaxq._src.calibrate.program import Step, count_uses, cut_into_steps
 from jaxq._src.calibrate.run import Pair, Run
 from jaxq._src.calibrate.segments import Compiler
 from jaxq._src.ops.contraction import Folding
+from jaxq._src.runtime.jaxprs import open_jaxpr
 
 Batch = tuple[Any, ...]  # The function's arguments after the parameters.
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters.mlir import _lowerings
 from jax._src.sharding_impls import parse_flatten_op_sharding
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 
@@ -15,6 +17,11 @@ from jax.sharding import Mesh
 def device_count(context: mlir.LoweringRuleContext) -> int:
     """Of the program. Inside shard_map it is 1."""
     return getattr(context.module_context.axis_context, "num_devices", 1)
+
+
+def common_lowering(primitive: Primitive) -> Callable[..., Any]:
+    """JAX's own rule, for the platforms that have no other."""
+    return _lowerings[primitive].rule
 
 
 def is_exporting(context: mlir.LoweringRuleContext) -> bool:

@@ -12,10 +12,10 @@ from jaxq._src.accelerate.fusion.launch import Launch
 from jaxq._src.accelerate.fusion.norms import Norm, NormFinder
 from jaxq._src.accelerate.fusion.projections import Projection, as_projection
 from jaxq._src.accelerate.fusion.tracks import Tracker
-from jaxq._src.accelerate.jaxprs import variables
 from jaxq._src.accelerate.program import Step
 from jaxq._src.ops.fused.lowering import MOST_PARTS
 from jaxq._src.ops.fused.operands import NO_GATE
+from jaxq._src.runtime.jaxprs import variables
 
 
 def fuse(steps: list[Step], outputs: Sequence[Any], constants: Mapping[Var, Any]) -> list[Step]:

@@ -13,8 +13,8 @@ from jax.extend.core import Var
 
 from jaxq._src.accelerate.fusion.graph import ARITHMETIC, Graph, evaluate
 from jaxq._src.accelerate.fusion.tracks import Track
-from jaxq._src.accelerate.jaxprs import variables
 from jaxq._src.accelerate.program import Step
+from jaxq._src.runtime.jaxprs import variables
 
 _SIZES = np.array([1e-3, 0.1, 0.3, 0.6, 1, 1.4, 1.8, 2.2, 2.7, 3.3, 4, 5, 7, 12, 40, 1e3, 6e4])
 _POINTS = np.concatenate([_SIZES, -_SIZES])

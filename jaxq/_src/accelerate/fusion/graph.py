@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxq._src.accelerate.jaxprs import type_of, variables
 from jaxq._src.accelerate.program import Step
+from jaxq._src.runtime.jaxprs import type_of, variables
 
 # All are smooth, so that two expressions in them that agree at many points agree everywhere.
 ARITHMETIC: dict[str, Callable[..., Any]] = {

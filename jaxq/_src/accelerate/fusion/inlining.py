@@ -7,8 +7,9 @@ import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxq._src.accelerate.fusion.graph import ARITHMETIC, RELAYOUTS
-from jaxq._src.accelerate.jaxprs import MATMUL, open_jaxpr, per_jaxpr
 from jaxq._src.accelerate.steps.arranging import REARRANGEMENTS
+from jaxq._src.ops.matmul.primitive import MATMUL
+from jaxq._src.runtime.jaxprs import open_jaxpr, per_jaxpr
 
 _PATTERNS = {*ARITHMETIC, *RELAYOUTS, *REARRANGEMENTS, "reduce_sum", "dot_general", MATMUL}
 # A larger function, such as a whole layer, is fused within itself, once for all its calls.

@@ -82,7 +82,8 @@ class Launch(NamedTuple):
             AUTO,
             self.gate,
             self.results[0].var.aval.dtype if is_joined else None,
-            *((self.norm.epsilon, self.norm.gain_offset) if self.norm else ()),
+            *((self.norm.epsilon, self.norm.gain_offset) if self.norm else (0.0, 0.0)),
+            self.parts[0].projection.kind.activations,
         )
 
     def _run(self, x: Any, weights: Any, biases: Any, gain: Any, residual: Any) -> list[jax.Array]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxq._src.accelerate.fusion.graph import Graph, Term
 from jaxq._src.accelerate.fusion.projections import Projection
-from jaxq._src.accelerate.jaxprs import type_of
+from jaxq._src.runtime.jaxprs import type_of
 
 _POWERS = {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}
 _DEPTH = 4  # Of products within products. Flax's x * (rsqrt(...) * gain) has 3.

@@ -19,13 +19,13 @@ from jaxq._src.accelerate.digits import (
     whole,
 )
 from jaxq._src.accelerate.fusion.graph import epsilon
-from jaxq._src.accelerate.jaxprs import MATMUL
-from jaxq._src.accelerate.matrices import PackedMatrices
+from jaxq._src.accelerate.matrices import FusionKind, PackedMatrices
 from jaxq._src.accelerate.program import Step
 from jaxq._src.accelerate.steps.products import Product
 from jaxq._src.accelerate.views import View
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.activations import FLOAT
+from jaxq._src.ops.matmul.primitive import MATMUL
 from jaxq._src.ops.override import AUTO, forced_kernel
 
 
@@ -35,7 +35,7 @@ class Projection(NamedTuple):
     weights: Any  # The variable of a view, or a QArray of variables.
     bias: Any
     product: Product | None  # None for `jaxq.matmul`.
-    kind: Hashable  # Equal for the matrices that one launch can read.
+    kind: FusionKind
     result: View  # Of the product [tokens, N] with the whole matrix.
 
     @property
@@ -125,8 +125,8 @@ def _result_of(product: Product) -> View | None:
 def _of_matmul(step: Step) -> Projection | None:
     tree, options, out = step.eqn.params["tree"], step.eqn.params["options"], step.outputs[0].aval
     operands, qw = tree.unflatten(step.inputs), tree.unflatten(a.aval for a in step.inputs).qw
-    kind = PackedMatrices(qw, None).kind
-    is_plain = options.activations == FLOAT and options.kernel == AUTO and not options.transposed
+    kind = PackedMatrices(qw, None if options.activations == FLOAT else options.activations).kind
+    is_plain = options.kernel == AUTO and not options.transposed
     if not is_plain or kind is None or qw.ndim > 2:
         return None
     k, n = qw.shape

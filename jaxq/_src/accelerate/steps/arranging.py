@@ -11,9 +11,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxq._src.accelerate.digits import flat, merge, whole
 from jaxq._src.accelerate.held import Held
-from jaxq._src.accelerate.jaxprs import type_of
 from jaxq._src.accelerate.views import NeedsFloatError, Rows, View
 from jaxq._src.accelerate.walk import Outcome, Site
+from jaxq._src.runtime.jaxprs import type_of
 
 
 def _viewing(follow: Callable[[JaxprEqn, View], list[View]]) -> Callable[[Site], Outcome]:

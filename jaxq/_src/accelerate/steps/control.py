@@ -11,10 +11,10 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jaxq._src.accelerate.digits import Digits
-from jaxq._src.accelerate.jaxprs import scan_counts
 from jaxq._src.accelerate.program import Program
 from jaxq._src.accelerate.views import View
 from jaxq._src.accelerate.walk import Outcome, Site
+from jaxq._src.runtime.jaxprs import scan_counts
 
 
 def _call(site: Site) -> Outcome:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxq._src.accelerate.jaxprs import bind, type_of
 from jaxq._src.accelerate.notices import warn_of_floats
 from jaxq._src.accelerate.program import Kind
 from jaxq._src.accelerate.walk import Outcome, Site
+from jaxq._src.runtime.jaxprs import bind, type_of
 
 
 class _Custom:

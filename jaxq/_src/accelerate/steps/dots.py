@@ -10,9 +10,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxq._src.accelerate.digits import Digit, Digits, count
-from jaxq._src.accelerate.jaxprs import open_jaxpr, type_of
 from jaxq._src.accelerate.views import View
 from jaxq._src.accelerate.walk import Outcome, Site
+from jaxq._src.runtime.jaxprs import open_jaxpr, type_of
 
 Pairs = tuple[Sequence[int], Sequence[int]]  # Axes of the left operand, and of the right one.
 

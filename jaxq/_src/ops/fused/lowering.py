@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._src.formats.activations import FLOAT
 from jaxq._src.formats.layout import TILE_N
 from jaxq._src.ops.fused.operands import NO_GATE, Operands, Options, result_types
 from jaxq._src.ops.fused.unfused import normalized, unfused
@@ -17,7 +19,7 @@ from jaxq._src.ops.override import AUTO
 from jaxq._src.runtime import native
 
 MOST_PARTS = 3
-_MOST_TOKENS = 16
+_MOST_TOKENS, _MOST_CPU_TOKENS = 16, 2**30
 # Up to this many, Hopper's GEMM multiplies the parts together. With more, each fills the GPU.
 _MOST_TOKENS_TOGETHER = 256
 _LEAST_ARCHITECTURE = 80
@@ -37,17 +39,31 @@ def _obstacle(
     platform: str, devices: int, x_shape: tuple[int, ...], options: Options
 ) -> str | None:
     """Why the call is not one launch, or None if it is."""
-    if platform != "cuda" or native.obstacle(platform):
-        return "only jaxq's CUDA kernels fuse"
+    if native.obstacle(platform):
+        return "jaxq's kernels cannot run"
     reasons = {
-        "the GPU is older than Ampere": native.cuda_device()[0] < _LEAST_ARCHITECTURE,
         "XLA partitions the program": devices > 1,
         "a kernel is forced": options.kernel != AUTO,
-        "x is not bfloat16": options.x_dtype != jnp.bfloat16,
-        "K is not a multiple of 8": x_shape[-1] % 8,
         "a slice starts inside a tile": any(part.first % TILE_N for part in options.parts),
-        _TOO_MANY_TOKENS: not _has_at_most(_MOST_TOKENS, x_shape),
     }
+    if platform == "cpu":
+        dtypes = (
+            options.x_dtype,
+            options.out_dtype or jnp.float32,
+            *(p.dtype for p in options.parts),
+        )
+        reasons |= {
+            "its types are not of 16 or 32 bits": any(kernel_dtype(one) != one for one in dtypes),
+            "its size is symbolic or huge": not _has_at_most(_MOST_CPU_TOKENS, x_shape),
+        }
+    else:
+        reasons |= {
+            "the GPU is older than Ampere": native.cuda_device()[0] < _LEAST_ARCHITECTURE,
+            "x is quantized": options.activations is not None,
+            "x is not bfloat16": options.x_dtype != jnp.bfloat16,
+            "K is not a multiple of 8": bool(x_shape[-1] % 8),
+            _TOO_MANY_TOKENS: not _has_at_most(_MOST_TOKENS, x_shape),
+        }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
@@ -69,20 +85,20 @@ def lower_fused(
     if obstacle := _obstacle(platform, devices, operands.x.shape, options):
         together = _multiplies_together(obstacle, operands.x.shape, options)
         return unfused(operands, options, _multiply_together if together else None)
-    if operands.x.dtype != jnp.bfloat16:  # A float32 residual stream must not be rounded first.
+    if operands.x.dtype != options.x_dtype:  # A float32 residual stream must not be rounded first.
         operands = normalized(operands, options)
     is_whole = [part.channels for part in options.parts] == [operands.matrices[0].shape[-1]]
     if is_whole and operands.gain is None and operands.residual is None:
         return unfused(operands, options)  # matmul's own kernels take a bias.
-    return _call_handler(operands, options)
+    return _call_handler(platform, operands, options)
 
 
 def _multiply_together(operands: Operands, options: Options) -> Sequence[jax.Array]:
     products_only = dataclasses.replace(options, gate=NO_GATE, out_dtype=None)
-    return _call_handler(operands._replace(residual=None), products_only)
+    return _call_handler("cuda", operands._replace(residual=None), products_only)
 
 
-def _call_handler(operands: Operands, options: Options) -> Sequence[jax.Array]:
+def _call_handler(platform: str, operands: Operands, options: Options) -> Sequence[jax.Array]:
     x, matrices, biases, gain, residual = operands
     parts = options.parts
     if gain is not None and gain.dtype != jnp.bfloat16:
@@ -92,6 +108,9 @@ def _call_handler(operands: Operands, options: Options) -> Sequence[jax.Array]:
         for part, bias in zip(parts, biases, strict=True)
         for operand in (*matrices[part.matrix]._handler_operands(), _optional(bias))
     ]
+    own: dict[str, Any] = {"activations": options.activations or FLOAT}
+    if platform == "cuda":
+        own = {"workspace_bytes": 16 if gain is None else 2 * x.size + 64}
     return call(
         "fused_matmul",
         result_types(x, options),
@@ -99,7 +118,7 @@ def _call_handler(operands: Operands, options: Options) -> Sequence[jax.Array]:
         x,
         _optional(gain),
         _optional(residual),
-        workspace_bytes=16 if gain is None else 2 * x.size + 64,
+        **own,
         format=matrices[0].format,
         group_size=np.int64(matrices[0].group_size),
         first_channels=np.array([part.first for part in parts], np.int64),

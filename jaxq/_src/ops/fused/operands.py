@@ -39,6 +39,7 @@ class Options:
     # The norm is x * rsqrt(mean(x^2) + epsilon) * (gain + gain_offset).
     epsilon: float = 0.0
     gain_offset: float = 0.0
+    activations: str | None = None  # What x is quantized to, after any norm.
 
 
 def result_types(x: jax.Array, options: Options) -> list[jax.ShapeDtypeStruct]:

@@ -19,8 +19,8 @@ from jaxq._src.ops.fused.unfused import unfused
 from jaxq._src.runtime import compat
 from jaxq._src.runtime.meshes import count_shards, explicit_sharding, vary_with
 
-_PRIMITIVE = Primitive("jaxq_fused_matmul")
-_PRIMITIVE.multiple_results = True
+fused_primitive = Primitive("jaxq_fused_matmul")
+fused_primitive.multiple_results = True
 
 
 def fused_matmul(operands: Operands, options: Options) -> Sequence[jax.Array]:
@@ -29,7 +29,7 @@ def fused_matmul(operands: Operands, options: Options) -> Sequence[jax.Array]:
     if any(map(explicit_sharding, leaves)):
         return unfused(operands, options)
     leaves = jax.tree.leaves(_floats_varying_alike(operands))
-    results: list[jax.Array] = _PRIMITIVE.bind(*leaves, tree=tree, options=options)
+    results: list[jax.Array] = fused_primitive.bind(*leaves, tree=tree, options=options)
     return results
 
 
@@ -91,10 +91,11 @@ def _batch(leaves: Any, axes: Any, *, tree: Any, options: Options) -> Any:
     return results, [0] * len(results)
 
 
-_PRIMITIVE.def_impl(functools.partial(xla.apply_primitive, _PRIMITIVE))
-_PRIMITIVE.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_PRIMITIVE, functools.partial(_lower, "other"))
-mlir.register_lowering(_PRIMITIVE, functools.partial(_lower, "cuda"), platform="cuda")
-ad.primitive_jvps[_PRIMITIVE] = _jvp
-ad.primitive_transposes[_PRIMITIVE] = _transpose
-batching.primitive_batchers[_PRIMITIVE] = _batch
+fused_primitive.def_impl(functools.partial(xla.apply_primitive, fused_primitive))
+fused_primitive.def_abstract_eval(_abstract_eval)
+for _platform in ("cpu", "cuda", None):
+    _rule = functools.partial(_lower, _platform or "other")
+    mlir.register_lowering(fused_primitive, _rule, platform=_platform)
+ad.primitive_jvps[fused_primitive] = _jvp
+ad.primitive_transposes[fused_primitive] = _transpose
+batching.primitive_batchers[fused_primitive] = _batch

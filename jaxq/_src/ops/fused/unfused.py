@@ -48,15 +48,17 @@ def normalized(operands: Operands, options: Options) -> Operands:
 
 
 def _products(operands: Operands, options: Options) -> list[jax.Array]:
+    multiply = functools.partial(matmul, operands.x, activations=options.activations)
+
     @functools.cache
     def whole(matrix: int, dtype: jnp.dtype) -> jax.Array:
-        return matmul(operands.x, operands.matrices[matrix], out_dtype=dtype)
+        return multiply(operands.matrices[matrix], out_dtype=dtype)
 
     products = []
     for part, bias in zip(options.parts, operands.biases, strict=True):
         qw, stop = operands.matrices[part.matrix], part.first + part.channels
         if part.channels == qw.shape[-1]:
-            products.append(matmul(operands.x, qw, bias, out_dtype=part.dtype))
+            products.append(multiply(qw, bias, out_dtype=part.dtype))
             continue
         # A slice of packed weights is a copy, which pays only if it spares most of them.
         if 2 * sum(p.channels for p in options.parts if p.matrix == part.matrix) > qw.shape[-1]:
@@ -64,7 +66,7 @@ def _products(operands: Operands, options: Options) -> list[jax.Array]:
         else:
             start = part.first // TILE_N * TILE_N
             tiles = qw[:, start : ceil_div(stop, TILE_N) * TILE_N]
-            y = matmul(operands.x, tiles, out_dtype=part.dtype)
+            y = multiply(tiles, out_dtype=part.dtype)
             y = y[..., part.first - start : stop - start]
         if bias is not None:
             y = y.astype(jnp.float32) + lax.broadcast_to_rank(bias.astype(jnp.float32), y.ndim)

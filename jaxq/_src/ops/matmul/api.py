@@ -44,8 +44,8 @@ def matmul(
         activations: quantize a float `x` first, with a scale per token and group of the weights.
             int8 weights take "int8" or "int16"; int4 weights "int8", "int4" or "fp8"; fp8
             weights "fp8"; int2 and ternary weights "int8"; and sub1 weights none. The other
-            formats take "int8" or "fp8", and int3, int5 and int6 also "int16". For those, and in
-            groups of 16, the rounded `x` is multiplied as float32, which gains no speed.
+            formats take "int8" or "fp8", and int3, int5 and int6 also "int16". On a GPU, for
+            those and in groups of 16, the rounded `x` is multiplied as float32, which is slower.
         x_scale: what an integer `x` is multiplied by: a scalar, or one per token, as [...] or
             [..., 1].
         out_dtype: the result's float type; by default that of `x`, or float32 for an integer `x`.

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.activations import FLOAT
 from jaxq._src.ops.matmul.api import matmul, resolve_activations
-from jaxq._src.ops.matmul.plan import has_code_product, plan_matmul
+from jaxq._src.ops.matmul.plan import plan_matmul, rounds_in_jax
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.runtime import native
 
@@ -26,7 +26,7 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | 
     platform = platform_of(x, qw.codes)
     call = f"M={tokens}{'' if activations == FLOAT else f' in {activations}'} and {qw!r}"
     detour = ""
-    if activations != FLOAT and not has_code_product(qw):
+    if rounds_in_jax(platform, qw, activations, forced_kernel()):
         detour = (
             f"; no kernel multiplies these weights by {activations}, so plain JAX turns x into "
             "the float32 values of its codes, which is slower than float activations"

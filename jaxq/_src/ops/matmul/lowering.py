@@ -14,7 +14,7 @@ from jaxq._src.ops.handlers import call_with_weights, or_empty
 from jaxq._src.ops.matmul.code_dot import code_dot
 from jaxq._src.ops.matmul.operands import Operands, Options, result_shape, scale_tokens, spread
 from jaxq._src.ops.matmul.pieces import transposed_in_pieces
-from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, has_code_product, plan_matmul
+from jaxq._src.ops.matmul.plan import DEQUANTIZE, count_tokens, plan_matmul, rounds_in_jax
 from jaxq._src.quantize.fake import fake_quantize_activations
 from jaxq._src.runtime import native
 
@@ -23,7 +23,7 @@ def lower_matmul(platform: str, operands: Operands, options: Options) -> jax.Arr
     shape = result_shape(operands, options)
     if 0 in shape:
         return jnp.zeros(shape, options.out_dtype)
-    if options.activations != FLOAT and not has_code_product(operands.qw):
+    if rounds_in_jax(platform, operands.qw, options.activations, options.kernel):
         operands = operands._replace(x=_quantized_values(operands, options), x_scale=None)
         options = dataclasses.replace(options, activations=FLOAT)
     x, qw = operands.x, operands.qw

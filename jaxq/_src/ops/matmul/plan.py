@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
+from jaxq._src.formats.activations import FLOAT
 from jaxq._src.formats.layout import PER_CHANNEL
 from jaxq._src.runtime import native
 
@@ -14,6 +15,7 @@ DEQUANTIZE = "dequantize + dot"
 
 _CODE_PRODUCT_FORMATS = ("int8", "int4", "fp8", "int2", "ternary")
 _SMALLEST_CODE_PRODUCT_GROUP = 32  # An 8-bit mma sums this many inputs, which share their scales.
+_NOT_BYTES = ("fp8", "nf4", "sub1")  # Whose levels are not small integers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +30,15 @@ def count_tokens(x_shape: tuple[int, ...], qw: QArray) -> int:
     return math.prod(x_shape[qw.ndim - 2 : -1])
 
 
-def has_code_product(qw: QArray) -> bool:
-    """Whether kernels multiply its codes by those of activations: `takes` in cc/formats/formats.h.
+def rounds_in_jax(platform: str, qw: QArray, activations: str, kernel: str) -> bool:
+    """Whether x is first turned into the float32 values that its codes stand for."""
+    # The CPU's kernels take every pair.
+    in_kernel = platform == "cpu" and kernel != "dequantize" and not native.obstacle(platform)
+    return activations != FLOAT and not in_kernel and not _has_code_product(qw)
 
-    Other weights meet the float32 values that quantized activations stand for.
-    """
+
+def _has_code_product(qw: QArray) -> bool:
+    """As `takes` in cc/formats/formats.h."""
     groups_suit = qw.group_size == PER_CHANNEL or qw.group_size >= _SMALLEST_CODE_PRODUCT_GROUP
     return qw.format in _CODE_PRODUCT_FORMATS and groups_suit
 
@@ -53,12 +59,11 @@ def plan_matmul(
         return Plan(DEQUANTIZE, "it was asked for")
     # A symbolic size is planned as a large one, whose workspace serves any.
     m = tokens if isinstance(tokens, int) else 2**20
-    cpu = native.module("cpu")
     if platform == "cpu":
-        return Plan(*cpu.plan_cpu(m, activations, format=qw.format))
+        return _plan_for_cpu(m, x_dtype, qw, activations)
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
-    name, reason, workspace_per_token = cpu.plan_cuda(
+    name, reason, workspace_per_token = native.module("cpu").plan_cuda(
         format=qw.format,
         x_dtype=x_dtype.name,
         activations=activations,
@@ -76,3 +81,16 @@ def plan_matmul(
     # The handler rounds a matrix's tokens up to a multiple of 4.
     workspace_bytes = workspace_per_token and workspace_per_token * x_matrices * (tokens + 3)
     return Plan(DEQUANTIZE if name == "dequantize" else name, reason, workspace_bytes)
+
+
+def _plan_for_cpu(m: int, x_dtype: np.dtype, qw: QArray, activations: str) -> Plan:
+    def plan(fits_bytes: bool) -> Plan:
+        traits = x_dtype.name == "bfloat16", qw.zeros is not None, fits_bytes
+        return Plan(*native.module("cpu").plan_cpu(m, activations, qw.format, *traits))
+
+    usual = plan(fits_bytes=qw.format not in _NOT_BYTES)
+    # The handler looks at a matrix's own table, which may be traced here.
+    if qw.levels is None or (other := plan(fits_bytes=False)) == usual:
+        return usual
+    condition = f"if the table is int8 times a power of two, as IQ4's is, and else {other.kernel}"
+    return Plan(usual.kernel, f"{usual.reason} {condition}")

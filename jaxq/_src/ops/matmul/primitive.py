@@ -139,3 +139,4 @@ def dot_with_weights(x: jax.Array, shape: tuple[int, ...], transposed: bool) -> 
 matmul_op: Op[Operands, Options, jax.Array] = define_op(
     "matmul", _describe, _lower, batch=_batch, jvp=_jvp, transpose=_transpose, as_dot=_as_dot
 )
+MATMUL = matmul_op.primitive.name

@@ -37,7 +37,7 @@ def _describe(operands: RaggedOperands, options: RaggedOptions) -> Signature:
     return Signature(operands, RaggedOperands._make(names), (result,), "x", "qw.codes", max_shards)
 
 
-def _lower(operands: RaggedOperands, options: RaggedOptions, shard: Shard) -> jax.Array:
+def lower_shard(operands: RaggedOperands, options: RaggedOptions, shard: Shard) -> jax.Array:
     shape, out_dtype = result_shape(operands, options), options.out_dtype
     if 0 in shape:
         return jnp.zeros(shape, out_dtype)
@@ -88,5 +88,11 @@ def _as_dot(operands: RaggedOperands, options: RaggedOptions) -> Dot:
 
 
 ragged_dot_op: Op[RaggedOperands, RaggedOptions, jax.Array] = define_op(
-    "ragged_dot", _describe, _lower, batch=_batch, jvp=_jvp, transpose=_transpose, as_dot=_as_dot
+    "ragged_dot",
+    _describe,
+    lower_shard,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+    as_dot=_as_dot,
 )

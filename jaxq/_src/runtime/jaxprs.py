@@ -7,10 +7,6 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxq._src.ops.matmul.primitive import matmul_op
-
-MATMUL = matmul_op.primitive.name
-
 # Primitives that only call a jaxpr when nothing is differentiated, and the parameter that holds it.
 CALLS = {
     "jit": "jaxpr",
@@ -39,14 +35,17 @@ def per_jaxpr(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return remembering
 
 
-def calls_matmul(eqn: JaxprEqn) -> bool:
-    """Whether `jaxq.matmul` is anywhere inside it."""
-    return any(map(_has_matmul, jaxprs_in_params(eqn.params)))
+def searching_for(*names: str) -> Callable[[dict[str, Any]], bool]:
+    """Tells from an equation's parameters whether such a primitive is anywhere inside it."""
 
+    def is_inside(params: dict[str, Any]) -> bool:
+        return any(map(has_one, jaxprs_in_params(params)))
 
-@per_jaxpr
-def _has_matmul(jaxpr: Any) -> bool:
-    return any(eqn.primitive.name == MATMUL or calls_matmul(eqn) for eqn in jaxpr.eqns)
+    @per_jaxpr
+    def has_one(jaxpr: Any) -> bool:
+        return any(eqn.primitive.name in names or is_inside(eqn.params) for eqn in jaxpr.eqns)
+
+    return is_inside
 
 
 def read(values: dict[Var, Any], atoms: Sequence[Var | Literal]) -> list[Any]:
