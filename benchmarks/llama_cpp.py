@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +33,9 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def read_bandwidth() -> float:
-    """Bytes a second, with all threads reading 2 GB."""
-    parts = np.array_split(np.ones(2**29, np.uint32), THREADS)
-    with ThreadPoolExecutor(THREADS) as pool:
-        return 2**31 / min(seconds(lambda: list(pool.map(np.max, parts))) for _ in range(5))
+    """Bytes a second. BLAS reads several rows at once on each thread, which is the fastest way."""
+    matrix, vector = np.ones((2**13, 2**16), np.float32), np.ones(2**16, np.float32)
+    return matrix.nbytes / min(seconds(lambda: matrix @ vector) for _ in range(5))
 
 
 def time_jaxq(lm: jaxq.lm.LanguageModel, args: argparse.Namespace) -> Speeds:
@@ -70,6 +68,7 @@ def main() -> None:
         default=["float32:int8", "float32", "bfloat16"],
         help="jaxq's, each as dtype[:activations]",
     )
+    parser.add_argument("--cache", default="float16", help="jaxq's; llama.cpp's is float16")
     parser.add_argument("--prompt", type=int, default=512, help="its tokens")
     parser.add_argument("--tokens", type=int, default=128, help="to decode, from an empty cache")
     parser.add_argument("--rounds", type=int, default=3)
@@ -79,7 +78,8 @@ def main() -> None:
     models = {}
     for setting in args.settings:
         dtype, _, activations = setting.partition(":")
-        models[setting] = jaxq.lm.load(args.model, dtype=dtype, activations=activations or None)
+        options = {"dtype": dtype, "cache": args.cache, "activations": activations or None}
+        models[setting] = jaxq.lm.load(args.model, **options)
         time_jaxq(models[setting], args)  # Compiles it.
     rounds: dict[int | str, list[Speeds]] = collections.defaultdict(list)
     for _ in range(args.rounds):

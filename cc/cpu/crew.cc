@@ -17,6 +17,25 @@ constexpr double kWorkPerWorker = 1 << 18;
 // Longer than the gaps between a model's calls. XLA's own tasks may have to wait this long.
 constexpr std::chrono::microseconds kLinger{100};
 
+// Spins, and now and then lets other threads have the core. Doing that takes a microsecond.
+class Waiter {
+ public:
+  // Returns whether it has just given way.
+  bool wait() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+    if (++spins_ % 256) return false;
+    std::this_thread::yield();
+    return true;
+  }
+
+ private:
+  unsigned spins_ = 0;
+};
+
 class Job {
  public:
   Job(const Tasks& tasks, int workers, const Crew::Body& body)
@@ -69,7 +88,7 @@ class alignas(kCacheLine) Notice {
   // Returns when no helper can touch the job any more.
   void take_down() {
     seats_ = 0;
-    while (visitors_ > 0) std::this_thread::yield();
+    for (Waiter waiter; visitors_ > 0;) waiter.wait();
     job_ = nullptr;
   }
 
@@ -88,20 +107,22 @@ Notice* find_open_notice() {
   return open == std::end(notices) ? nullptr : open;
 }
 
+// Null if none is posted for a while.
+Notice* linger() {
+  const auto deadline = std::chrono::steady_clock::now() + kLinger;
+  for (Waiter waiter;;) {
+    if (Notice* notice = find_open_notice()) return notice;
+    if (waiter.wait() && std::chrono::steady_clock::now() > deadline) return nullptr;
+  }
+}
+
 void help() {
-  using Clock = std::chrono::steady_clock;
-  for (auto deadline = Clock::now() + kLinger;;) {
-    if (Notice* notice = find_open_notice()) {
-      notice->join();
-      deadline = Clock::now() + kLinger;
-    } else if (Clock::now() < deadline) {
-      std::this_thread::yield();
-    } else {
-      --helpers;
-      // A call that was posted just now has counted on this helper.
-      if (!find_open_notice()) return;
-      ++helpers;
-    }
+  while (true) {
+    while (Notice* notice = linger()) notice->join();
+    --helpers;
+    // A call that was posted just now has counted on this helper.
+    if (!find_open_notice()) return;
+    ++helpers;
   }
 }
 

@@ -33,6 +33,13 @@ Block block_at(int64_t matrix, int32_t n, int64_t task, int64_t most) {
   return {matrix, first, int32_t(std::min<int64_t>(most * kChannelStep, n - first))};
 }
 
+// The epilogue would wait for them.
+void prefetch_scales(const Operands& operands) {
+  for (int channel = 0; channel < operands.block.channels; channel += kCacheLine / sizeof(float)) {
+    __builtin_prefetch(operands.weights.channel_scales + operands.channel_index(channel));
+  }
+}
+
 class MatmulJob {
  public:
   MatmulJob(const FusedMatmul& call, const Crew& crew)
@@ -135,9 +142,10 @@ class MatmulJob {
     const int factors = call_.gate == Gate::kNone ? 1 : 2;
     const size_t sum_bytes = size_t(kernel.sum_bytes) * band.tokens.pitch * kChannelStep *
                              ceil_div(block.channels, kChannelStep);
-    char* own = Memory::of_this_thread().reserve(kernel.own_bytes + factors * sum_bytes);
+    char* own = thread_scratch(kernel.own_bytes + factors * sum_bytes);
     Sums sums[2];
     for (int i = 0; i < factors; ++i) {
+      prefetch_scales({call_.parts[part + i].weights, block});
       const Scratch scratch{own + kernel.own_bytes + i * sum_bytes, own};
       sums[i] = kernel.multiply({call_.parts[part + i].weights, block}, band.tokens, scratch);
     }
@@ -159,7 +167,7 @@ class MatmulJob {
   double weights_ = 0;      // In one matrix of each part.
   int64_t band_tasks_ = 0;  // A gate's two parts share theirs.
   std::vector<Prepared> wave_;
-  Memory memory_;
+  SharedMemory memory_;
 };
 
 }  // namespace

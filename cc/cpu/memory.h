@@ -20,12 +20,6 @@ class Memory {
     return bytes_.get();
   }
 
-  // A thread keeps this from call to call, so it stays in that thread's caches. Ask for little.
-  static Memory& of_this_thread() {
-    thread_local Memory memory;
-    return memory;
-  }
-
  private:
   static constexpr std::align_val_t kAlignment{kCacheLine};
 
@@ -35,6 +29,25 @@ class Memory {
 
   std::unique_ptr<char, Free> bytes_;
   size_t size_ = 0;
+};
+
+// A kernel's own. A thread keeps it from call to call, so that it stays in that thread's caches.
+inline char* thread_scratch(size_t bytes) {
+  thread_local Memory memory;
+  return memory.reserve(bytes);
+}
+
+// What a call's threads share. A little is kept for the next call, and more is freed with this.
+class SharedMemory {
+ public:
+  char* reserve(size_t bytes) {
+    constexpr size_t kKeptBytes = 1 << 20;
+    thread_local Memory kept;
+    return (bytes <= kKeptBytes ? kept : own_).reserve(bytes);
+  }
+
+ private:
+  Memory own_;
 };
 
 }  // namespace jaxq::cpu

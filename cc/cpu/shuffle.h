@@ -15,11 +15,16 @@ JAXQ_INLINE Vector shuffle(Vector a, Vector b) {
 #endif
 }
 
-// Cuts a and b into blocks of kSize lanes, and interleaves their even blocks or their odd blocks.
-template <int kSize, int kOdd, size_t... kLane>
+// The even lanes of a and b in turn, or their odd lanes.
+template <int kOdd, size_t... kLane>
 JAXQ_INLINE WordPairs interleave(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
-  constexpr int kFromB = kLanes / 2 - kSize;
-  return shuffle<(kLane + kOdd * kSize + (kLane & kSize ? kFromB : 0))...>(a, b);
+  return shuffle<(kLane / 2 * 2 + kOdd + kLane % 2 * (kLanes / 2))...>(a, b);
+}
+
+// The even blocks of 16 bytes of a and then of b, or their odd blocks.
+template <int kOdd, size_t... kLane>
+JAXQ_INLINE WordPairs every_other_block(WordPairs a, WordPairs b, std::index_sequence<kLane...>) {
+  return shuffle<(kLane / 2 * 4 + 2 * kOdd + kLane % 2)...>(a, b);
 }
 
 // The first of every pair, and then the second of every pair.
@@ -37,8 +42,12 @@ JAXQ_INLINE void transpose(WordPairs (&rows)[kLanes / 2]) {
     for (int row = 0; row < kLanes / 2; ++row) {
       if (row & kSize) continue;
       const WordPairs a = rows[row], b = rows[row + kSize];
-      rows[row] = interleave<kSize, 0>(a, b, kEachPair);
-      rows[row + kSize] = interleave<kSize, 1>(a, b, kEachPair);
+      if constexpr (kSize == 1) {
+        rows[row] = interleave<0>(a, b, kEachPair), rows[row + 1] = interleave<1>(a, b, kEachPair);
+      } else {
+        rows[row] = every_other_block<0>(a, b, kEachPair);
+        rows[row + kSize] = every_other_block<1>(a, b, kEachPair);
+      }
     }
     transpose<2 * kSize>(rows);
   }

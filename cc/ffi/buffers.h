@@ -3,13 +3,11 @@
 
 #include <stdexcept>
 #include <string>
-#include <vector>
 
+#include "ffi/shape.h"
 #include "ffi/validate.h"
 
 namespace jaxq {
-
-using Shape = std::vector<int64_t>;
 
 // Leaves room for kernels to round K and N up in 32 bits.
 constexpr int64_t kMaxExtent = int64_t{1} << 30;
@@ -23,7 +21,7 @@ inline Shape shape_of(const ffi::AnyBuffer& buffer) {
 }
 
 inline Shape append(Shape shape, std::initializer_list<int64_t> axes) {
-  shape.insert(shape.end(), axes);
+  shape.append(axes.begin(), axes.end());
   return shape;
 }
 

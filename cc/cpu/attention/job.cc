@@ -88,7 +88,7 @@ class AttentionJob {
       }
       work_ += work_of(head);
     }
-    Memory memory;
+    SharedMemory memory;
     auto* records = reinterpret_cast<Record*>(memory.reserve(sizeof(Record) * count));
     run_tasks([&](const Task& task) {
       kernels_.attend_to_part(*task.head, task.span, records + task.first_record, scratch());
@@ -118,7 +118,7 @@ class AttentionJob {
     tasks_.clear(), work_ = 0;
   }
 
-  void* scratch() const { return Memory::of_this_thread().reserve(kernels_.scratch_bytes); }
+  void* scratch() const { return thread_scratch(kernels_.scratch_bytes); }
 
   const CachedAttention& problem_;
   const Crew& crew_;

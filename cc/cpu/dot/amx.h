@@ -80,7 +80,7 @@ class AmxKernel {
     for_each_group(panel, x, tokens, [&](const Place& at, const Dots& dots) JAXQ_INLINED {
       JAXQ_KEEP_LOOP
       for (int i = 0; i < kTokenStep; ++i) {
-        panel.add_exactly(sums + at.sum(i), dots[i], x[at.token + i], at.vector);
+        add_exactly(sums + at.sum(i), dots[i], x[at.token + i], panel.zeros(at.vector));
       }
     });
   }
@@ -113,7 +113,7 @@ class AmxKernel {
       const Row* rows = opaque(x + at.token);
       JAXQ_UNROLL
       for (int i = 0; i < kTokenStep; ++i) {
-        panel.template add_scaled<kZeros>(totals[i], dots[i], rows[i], at.group, scales, zeros);
+        add_scaled<kZeros>(totals[i], dots[i], rows[i], at.group, scales, zeros);
       }
       if (at.group < last_group) return;
       float* own = opaque(sums + at.sum(0));

@@ -18,11 +18,17 @@ template <class ItsCode, class ItsDots = Ints>
 struct InstructionOn {
   using Code = ItsCode;
   using Dots = ItsDots;
+  static constexpr int kStepK = 4 / sizeof(Code);  // The inputs in a lane.
   static constexpr bool kUnsigned = false;
   static constexpr bool kSumsInShorts = false;  // If so, `widen` must come before they overflow.
   static constexpr bool kTakesTwoTokens = false;
   static constexpr int kPassTokens = kRegisters == 32 ? 6 : 2;  // Their sums fit the registers.
 };
+
+// How many sums of two products int16 holds. Weights are below twice their offset, and x reaches -128.
+JAXQ_INLINE constexpr int steps_in_shorts(int offset) {
+  return min(32, 32768 / (2 * (2 * offset) * 128));
+}
 
 // GCC copies an intrinsic's sums from register to register, and then spills them.
 #define JAXQ_IN_PLACE(instruction, sums, a, b)                           \
@@ -87,9 +93,6 @@ struct ByteDot : InstructionOn<int8_t> {
   static constexpr const char* kName = "pmaddubsw";
   static constexpr bool kUnsigned = true, kSumsInShorts = true;
 
-  // How many can be added up: weights are below twice their offset, and inputs reach -128.
-  JAXQ_INLINE static int safe_steps(int offset) { return min(32, 32768 / (2 * 2 * offset * 128)); }
-
   JAXQ_INLINE static void add(Ints& shorts, Words w, Words x) {
 #if defined(__AVX512F__)
     JAXQ_IN_PLACE("vpaddw", shorts, in_place, _mm512_maddubs_epi16(__m512i(w), __m512i(x)));
@@ -103,24 +106,8 @@ struct ByteDot : InstructionOn<int8_t> {
   }
 };
 
-#elif defined(__ARM_FEATURE_MATMUL_INT8)
-
-// Two tokens times two channels, over eight inputs.
-struct ByteDot : InstructionOn<int8_t> {
-  static constexpr const char* kName = "smmla";
-  static constexpr bool kTakesTwoTokens = true;
-
-  JAXQ_INLINE static void add(Ints& dots, Words w, Words x) {
-    dots = vmmlaq_s32(dots, int8x16_t(x), int8x16_t(w));
-  }
-
-  // For a token that is left over.
-  JAXQ_INLINE static void add_lone(Ints& dots, Words w, Words x) {
-    dots = vdotq_s32(dots, int8x16_t(w), int8x16_t(x));
-  }
-};
-
 #elif defined(__ARM_FEATURE_DOTPROD)
+
 
 struct ByteDot : InstructionOn<int8_t> {
   static constexpr const char* kName = "sdot";
@@ -131,6 +118,32 @@ struct ByteDot : InstructionOn<int8_t> {
 };
 
 #endif
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+
+struct MatrixDot : ByteDot {
+  static constexpr const char* kName = "smmla";
+  static constexpr bool kTakesTwoTokens = true;
+
+  // Two tokens times two channels, over eight inputs.
+  JAXQ_INLINE static void add_two(Ints& dots, Words w, Words x) {
+    dots = vmmlaq_s32(dots, int8x16_t(x), int8x16_t(w));
+  }
+};
+
+#endif
+
+// Instruction::add, with the inputs of one step in every lane.
+template <class Instruction>
+JAXQ_INLINE void add_step(Ints& dots, Words w, const void* x) {
+#if defined(__AVX512VNNI__)
+  if constexpr (std::is_same_v<Instruction, ByteDot>) {
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(w), "m"(*static_cast<const char(*)[4]>(x)));
+    return;
+  }
+#endif
+  Instruction::add(dots, w, load<uint32_t>(x) + Words{});
+}
 
 #if defined(__AVX512BF16__)
 

@@ -1,6 +1,8 @@
 // The matmul kernels that multiply codes as they are. Compiled once per instruction set.
 #include "cpu/kernels.h"
 
+#include "cpu/dot/lone.h"
+
 #if defined(JAXQ_ISA_amx)
 #include "cpu/dot/amx.h"
 #else
@@ -17,6 +19,11 @@ float sum_block(const Operands& operands, const Tokens& tokens, Sum* sums, size_
   const Kernel kernel(operands.weights);
   float unit = 1;
   visit_quads(operands, [&](const auto& unpacker) {
+    unit = unpacker.unit();
+    if constexpr (Kernel::kTokenStep == 1 && Kernel::Panel::kIsInteger) {
+      using Lone = LoneToken<typename Kernel::Instruction, std::decay_t<decltype(unpacker)>>;
+      if (tokens.count == 1) return Lone::accumulate(unpacker, operands, tokens, sums);
+    }
     for (int k = 0; k < operands.weights.k; k += kDepth) {
       const auto* x = tokens.rows_at<typename Kernel::Row>(k);
       for_each_region(operands, k, kDotChannels, [&](const Region& region) {
@@ -24,7 +31,6 @@ float sum_block(const Operands& operands, const Tokens& tokens, Sum* sums, size_
                           sums + region.corner.channel * tokens.pitch);
       });
     }
-    unit = unpacker.unit();
   });
   return unit;
 }
@@ -72,12 +78,14 @@ void install_dots(Kernels& kernels) {
   kernels.amx_bfloat16 = kEntry<AmxKernel<Bfloat16Tiles>>;
 #elif defined(JAXQ_ISA_avx512_bf16)
   kernels.bfloat16 = kEntry<VectorKernel<Bfloat16Dot>>;
+#elif defined(JAXQ_ISA_i8mm)
+  kernels.bytes = kEntry<VectorKernel<MatrixDot>>;
 #else
 #if !defined(JAXQ_ISA_baseline)
   kernels.bytes = kEntry<VectorKernel<ByteDot>>;
   kernels.bytes_saturate = ByteDot::kSumsInShorts;
 #endif
-#if !defined(JAXQ_ISA_dotprod) && !defined(JAXQ_ISA_i8mm)
+#if !defined(JAXQ_ISA_dotprod)
   kernels.shorts = kEntry<VectorKernel<ShortDot>>;
 #endif
 #endif

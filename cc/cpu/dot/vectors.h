@@ -35,7 +35,7 @@ class VectorKernel {
     for (int token = 0; token < kTokens; ++token) {
       JAXQ_UNROLL
       for (int v = 0; v < kDotVectors; ++v, sums += kLanes) {
-        panel.add_exactly(sums, dots[token][v], x[token], v);
+        add_exactly(sums, dots[token][v], x[token], panel.zeros(v));
       }
     }
   }
@@ -74,7 +74,7 @@ class VectorKernel {
       const Floats zeros = kZeros ? panel.groups.zeros(group)[v] : Floats{};
       JAXQ_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        panel.template add_scaled<kZeros>(totals[token * kDotVectors + v], dots[token][v], x[token],
+        add_scaled<kZeros>(totals[token * kDotVectors + v], dots[token][v], x[token],
                                           group, scales, zeros);
       }
     }
@@ -92,7 +92,7 @@ class VectorKernel {
       if constexpr (Instruction::kUnsigned) dots[token][v] += x[token].starts[group];
     });
     if constexpr (Instruction::kSumsInShorts) {
-      const int most = Instruction::safe_steps(panel.offset) & ~1;
+      const int most = steps_in_shorts(panel.offset) & ~1;
       for (int step = begin; step < end; step += most) {
         Dots<kTokens> shorts = {};
         add_steps(panel, x, step, min(step + most, end), shorts);
@@ -139,13 +139,13 @@ class VectorKernel {
         for (int token = 0; token < kPaired; token += 2) {
           const WordPairs inputs{load<uint64_t>(x[token].codes + 4 * step),
                                  load<uint64_t>(x[token + 1].codes + 4 * step)};
-          Instruction::add(dots[token][v], by_channel.halves[0], Words(inputs));
-          Instruction::add(dots[token + 1][v], by_channel.halves[1], Words(inputs));
+          Instruction::add_two(dots[token][v], by_channel.halves[0], Words(inputs));
+          Instruction::add_two(dots[token + 1][v], by_channel.halves[1], Words(inputs));
         }
         if constexpr (kPaired < kTokens) {
           const auto* codes = x[kPaired].codes + 4 * step;
-          Instruction::add_lone(dots[kPaired][v], first, load<uint32_t>(codes) + Words{});
-          Instruction::add_lone(dots[kPaired][v], second, load<uint32_t>(codes + 4) + Words{});
+          Instruction::add(dots[kPaired][v], first, load<uint32_t>(codes) + Words{});
+          Instruction::add(dots[kPaired][v], second, load<uint32_t>(codes + 4) + Words{});
         }
       }
     }

@@ -18,6 +18,17 @@ JAXQ_INLINE constexpr size_t input_in_quads(size_t place) {
   return place / 4 * 2 + place % 4 / 2 + place % 2 * 8;
 }
 
+// (bits & mask) ^ flip. GCC would copy a constant each time, to have a register to overwrite.
+JAXQ_INLINE Words mask_and_flip(Words bits, uint32_t mask, uint32_t flip) {
+#if defined(__AVX512F__)
+  if (~mask) {
+    asm("vpternlogd $0x6a, %2, %1, %0" : "+v"(bits) : "v"(Words{} + mask), "v"(Words{} + flip));
+    return bits;
+  }
+#endif
+  return (bits & mask) ^ flip;
+}
+
 template <class ItsDecoder>
 class Quads {
  public:
@@ -56,7 +67,7 @@ class Quads {
         for_each_word(Tag<Decoder>{}, tile, v * kLanes,
                       [&](int chunk, int t, Words words) JAXQ_INLINED {
                         JAXQ_UNROLL
-                        for (int i = 0; i < kWordQuads; ++i) {
+                        for (int i = kWordQuads - 1; i >= 0; --i) {  // The first needs no shift.
                           keep(v, chunk * kWordQuads + i, t, quad(words, i, table));
                         }
                       });
@@ -73,7 +84,7 @@ class Quads {
     // Here a pair shares a byte, so its second code moves up by two bytes.
     if constexpr (Decoder::kHasTable) fields = blend(0xffff, fields, fields << 12);
     if constexpr (kLooksUp) return Words(look_up_bytes(table, ByteLanes(fields & kCodes)));
-    return (fields & kCodes) ^ (kOffset * kEachByte);  // The offset is the sign bit.
+    return mask_and_flip(fields, kCodes, kOffset * kEachByte);  // The offset is the sign bit.
   }
 
   template <class Keep>

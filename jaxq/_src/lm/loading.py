@@ -32,11 +32,14 @@ from jaxq._src.lm.sources.weights import (
     join_experts,
     read_weights,
     stored_activations,
+    with_int8_head,
 )
 from jaxq._src.ops.cached.cache import format_name
 from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 _DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32)]
+# For a tied head with int8 inputs, whose outliers need scales of their own.
+_INT8_TABLE = {"format": "int8", "group_size": 32, "activations": "int8"}
 _SAMPLE_IDS = jax.ShapeDtypeStruct((1, 1), jnp.int32)
 
 
@@ -55,7 +58,8 @@ class Recipe:
     def policy(self) -> Policy | None:
         if self.format is not None:
             scheme = Scheme.create(self.format, self.group_size, self.symmetric, self.activations)
-            return Policy(scheme, self.rules, self.embeddings)
+            is_all_int8 = self.activations == self.embeddings == "int8"
+            return Policy(scheme, self.rules, _INT8_TABLE if is_all_int8 else self.embeddings)
         self.refuse(["rules", "calibration", "activations"], "format is None")
         return None
 
@@ -94,6 +98,7 @@ def load(
             caches' heads, except that one named "data" splits the rows of a batch.
         group_size: as in `jaxq.pack`, and so are `symmetric`, `embeddings` and `verbose`.
         activations: as in `jaxq.matmul`. They also apply to a quantized checkpoint's layers.
+            "int8" includes a head that has groups, and gives int8 embeddings groups of 32.
         rules: as in `jaxq.pack`, over names such as "model.layers.0.mlp.down_proj.weight".
         calibration: sample text, a list of texts, or batches of token ids [batch, tokens]. With
             this, the float model must fit in the host's memory.
@@ -137,6 +142,8 @@ def load_checkpoint(
     weights: Iterable[tuple[Slot, Any]] = read_weights(checkpoint, schemes, activations, dtype)
     if recipe.calibration is not None:
         weights = _calibrated(checkpoint, schemes, recipe.calibration, dtype)
+    if recipe.activations == "int8" and checkpoint.is_quantized:
+        weights = with_int8_head(checkpoint.config, weights)
     cure = "choose a smaller model or format, or a mesh of more devices"
     with needing_memory(nbytes / weight_shards(mesh), device, "the weights", cure):
         joined = join_experts(checkpoint.config, weights)

@@ -63,7 +63,8 @@ class _Batch:
         waiting = collections.deque(enumerate(replies))
         bursts: collections.deque[_Burst] = collections.deque()
         # An accelerator has its next burst before the host reads the last, so it never idles.
-        depth = 1 if self._runner.pace.burst == 1 else 2
+        import os
+        depth = int(os.environ.get("D", 1)) if self._runner.device.platform == "cpu" else 2
         while waiting or any(map(_is_open, self._replies)):
             for row in range(len(self._replies)):
                 while waiting and not _is_open(self._replies[row]):
@@ -124,7 +125,7 @@ class _Batch:
 
 
 def _deliver(burst: _Burst) -> None:
-    for step in np.atleast_2d(np.asarray(burst.tokens)).tolist():
+    for step in np.asarray(burst.tokens).tolist():
         for reply, token in zip(burst.replies, step, strict=True):
             if reply is not None and not reply.is_done:
                 reply.add(token)

@@ -1,8 +1,8 @@
 """The compiled programs. Models with equal settings share them, and so do a model's layers.
 
 A program for one layer compiles in a fraction of the time that one for the whole model takes.
-Only on an accelerator, where dispatching each layer would take longer than running it, are the
-steps of decoding compiled whole.
+Only the steps of decoding are compiled whole, since dispatching each layer would take longer than
+running it.
 """
 
 import dataclasses
@@ -38,6 +38,15 @@ class Arrays(NamedTuple):
     tables: list[Rotary]  # For each of the Config's ropes.
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["leaves"], meta_fields=["tree"])
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """Arrays that are flattened once. Doing that at each call takes milliseconds."""
+
+    leaves: list[jax.Array]
+    tree: Any
+
+
 @jax.jit(static_argnums=0)
 def embed(setup: Setup, outer: Weights, ids: jax.Array) -> jax.Array:
     """[rows, tokens], or [rows] for one token each -> [rows, tokens, width]."""
@@ -50,10 +59,17 @@ def run_layers(
 ) -> tuple[jax.Array, list[KVCache]]:
     """Consumes `caches`."""
     updated = []
-    for layer, w, cache in zip(setup.config.layers, arrays.layers, caches, strict=True):
-        x, new = _run_layer(setup, layer, w, x, cache, lengths, arrays.tables[layer.rope])
+    for index, cache in enumerate(caches):
+        x, new = run_layer(setup, arrays, index, x, cache, lengths)
         updated.append(new)
     return x, updated
+
+
+def run_layer(
+    setup: Setup, arrays: Arrays, index: int, x: jax.Array, cache: KVCache, lengths: Any
+) -> tuple[jax.Array, KVCache]:
+    layer, w = setup.config.layers[index], arrays.layers[index]
+    return _run_layer(setup, layer, w, x, cache, lengths, arrays.tables[layer.rope])
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnames="cache")
@@ -91,30 +107,28 @@ def choose(setup: Setup, outer: Weights, x: jax.Array, sampler: Sampler, rows: R
     return chosen
 
 
-def step(
-    setup: Setup, arrays: Arrays, sampler: Sampler, active: Any, rows: Rows, caches: list[KVCache]
-) -> tuple[Rows, list[KVCache], jax.Array]:
-    """One more token for each row. Where `active` is 0, the row's cache is not read."""
-    x, caches = run_layers(setup, arrays, embed(setup, arrays.outer, rows.tokens), caches, active)
-    rows = choose(setup, arrays.outer, x, sampler, rows)
-    return rows, caches, rows.tokens
-
-
 @jax.jit(static_argnums=(0, 1), donate_argnames="caches")
 def steps(
     count: int,
     setup: Setup,
-    arrays: Arrays,
+    flat: Flat,
     sampler: Sampler,
     active: jax.Array,
     rows: Rows,
     caches: list[KVCache],
 ) -> tuple[Rows, list[KVCache], jax.Array]:
-    """`step`, that many times. The count is fixed, so the device never waits for a condition."""
+    """`count` more tokens for each row. Where `active` is 0, the row's cache is not read.
+
+    The count is fixed, so the device never waits for a condition.
+    """
+    arrays: Arrays = flat.tree.unflatten(flat.leaves)
 
     def one(state: Any, _: None) -> Any:
-        rows, caches, tokens = step(setup, arrays, sampler, active, *state)
-        return (rows, caches), tokens
+        rows, caches = state
+        x = embed(setup, arrays.outer, rows.tokens)
+        x, caches = run_layers(setup, arrays, x, caches, active)
+        rows = choose(setup, arrays.outer, x, sampler, rows)
+        return (rows, caches), rows.tokens
 
     (rows, caches), tokens = jax.lax.scan(one, (rows, caches), length=count)
     return _whole(setup, rows), _as_made(setup, caches), _whole(setup, tokens)

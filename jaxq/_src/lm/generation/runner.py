@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxq._src.lm.generation import programs
-from jaxq._src.lm.generation.programs import Arrays, Setup
+from jaxq._src.lm.generation.programs import Arrays, Flat, Setup
 from jaxq._src.lm.generation.sampling import Rows, Sampler
 from jaxq._src.lm.model.config import Config
 from jaxq._src.lm.model.layout import Params, by_role
@@ -23,15 +23,22 @@ from jaxq._src.runtime.meshes import count_shards, mesh_axes
 # A row's capacity is a power of two. It is at least what these allow, so that few are compiled.
 _LEAST_CAPACITY, _LEAST_ROW_BYTES = 1024, 2**28
 _MOST_LOGITS_CHUNK = 512
+_CPU_BURST_BYTES = 2**30
 
 
 class Pace(NamedTuple):
     chunks: tuple[int, ...]  # The sizes in which a prompt is read, from the smallest.
-    burst: int  # Steps of decoding in one program. With 1, each layer is its own.
+    burst: int  # Steps of decoding in one program.
     rows: int  # The most in a batch, by default. Up to 16, a row's bits depend on no other.
+    repeats: int = 2  # This many chunks of one size cost less than one of the next.
 
 
-CPU_PACE, ACCELERATOR_PACE = Pace((64,), 1, 8), Pace((128, 1024), 8, 16)
+ACCELERATOR_PACE = Pace((128, 1024), 8, 16)
+
+
+def cpu_pace(weight_bytes: int) -> Pace:
+    """A burst spreads the cost of a dispatch, and is still over in a twentieth of a second."""
+    return Pace((64, 256), min(max(_CPU_BURST_BYTES // weight_bytes, 1), 8), 8, repeats=3)
 
 
 class Runner:
@@ -40,10 +47,12 @@ class Runner:
     ) -> None:
         self.setup, self.cache_format = Setup(config, mesh), cache_format
         self.device = first_device(mesh)
-        self.pace = CPU_PACE if self.device.platform == "cpu" else ACCELERATOR_PACE
         self._outer, self._layers = by_role(config, params)
         self._weight_bytes = sum(map(_local_bytes, jax.tree.leaves(params)))
+        on_cpu = self.device.platform == "cpu"
+        self.pace = cpu_pace(self._weight_bytes) if on_cpu else ACCELERATOR_PACE
         self._tables: dict[int, list[Rotary]] = {}
+        self._flat: dict[int, Flat] = {}
         self._warm: set[int] = set()  # The capacities for which every chunk has been compiled.
 
     def capacity_for(self, tokens: int) -> int:
@@ -80,14 +89,11 @@ class Runner:
     ) -> tuple[Rows, list[KVCache]]:
         """Appends `tokens` to caches of one row, and chooses the token after them."""
         if (capacity := caches[0].capacity) not in self._warm:
-            for size in self.pace.chunks if len(self.pace.chunks) > 1 else ():
-                x, caches = self._read_chunk(np.zeros((1, 0), np.int32), size, caches)
-                programs.take_token(x, np.int32(0))
+            caches = self._compile_chunks(caches)
             self._warm.add(capacity)
         ids, chunks = np.array([tokens], np.int32), self.pace.chunks
         while ids.size:
-            # Two of a smaller size cost less than one of the next.
-            size = next((size for size in chunks if 2 * size >= ids.size), chunks[-1])
+            size = next((n for n in chunks if self.pace.repeats * n >= ids.size), chunks[-1])
             chunk, ids = ids[:, :size], ids[:, size:]
             x, caches = self._read_chunk(chunk, size, caches)
         last = programs.take_token(x, np.int32(chunk.size - 1))
@@ -96,12 +102,11 @@ class Runner:
     def decode(
         self, sampler: Sampler, active: np.ndarray, rows: Rows, caches: list[KVCache]
     ) -> tuple[Rows, list[KVCache], jax.Array]:
-        """A burst of steps. The tokens are [burst, rows], or [rows] for a burst of 1."""
-        burst = self.pace.burst
-        run = programs.step if burst == 1 else functools.partial(programs.steps, burst)
-        return run(
-            self.setup, self._arrays(caches[0].capacity), sampler, self.put(active), rows, caches
-        )
+        """A burst of steps. The tokens are [burst, rows]."""
+        if (capacity := caches[0].capacity) not in self._flat:
+            self._flat[capacity] = Flat(*jax.tree.flatten(self._arrays(capacity)))
+        state = sampler, self.put(active), rows, caches
+        return programs.steps(self.pace.burst, self.setup, self._flat[capacity], *state)
 
     def logits(self, ids: np.ndarray) -> list[jax.Array]:
         """In chunks along the tokens, of which the last is padded."""
@@ -118,6 +123,19 @@ class Runner:
 
     def put(self, tree: Any) -> Any:
         return replicated(tree, self.setup.mesh)
+
+    def _compile_chunks(self, caches: list[KVCache]) -> list[KVCache]:
+        """Runs chunks of nothing but padding, through one layer of each kind."""
+        arrays, layers = self._arrays(caches[0].capacity), self.setup.config.layers
+        kinds = {(layers[i], jax.tree.structure(w)): i for i, w in enumerate(self._layers)}
+        caches = list(caches)
+        for size in self.pace.chunks:
+            ids, lengths = self.put((np.zeros((1, size), np.int32), np.zeros(1, np.int32)))
+            x = programs.embed(self.setup, self._outer, ids)
+            for i in sorted(kinds.values()):
+                x, caches[i] = programs.run_layer(self.setup, arrays, i, x, caches[i], lengths)
+            programs.take_token(x, np.int32(0))
+        return caches
 
     def _read_chunk(
         self, ids: np.ndarray, size: int, caches: list[KVCache]

@@ -79,9 +79,7 @@ def sample(sampler: Sampler, rows: Rows, logits: jax.Array) -> Rows:
     if (penalty := sampler.repetition_penalty) is not None:
         penalized = jnp.where(logits > 0, logits / penalty, logits * penalty)
         logits = jnp.where(rows.seen, penalized, logits)
-    best = logits.argmax(axis=1).astype(jnp.int32)  # NaN counts as the largest.
-    peak = jnp.take_along_axis(logits, best[:, None], axis=1)
-    tokens = best
+    tokens, peak = jax.lax.platform_dependent(logits, cpu=_best_in_two_passes, default=_best)
     if sampler.temperature is not None:
         key = jax.random.wrap_key_data(sampler.seed, impl="threefry2x32")
 
@@ -96,6 +94,18 @@ def sample(sampler: Sampler, rows: Rows, logits: jax.Array) -> Rows:
         seen |= tokens[:, None] == jnp.arange(logits.shape[1])[None]
     tokens = jnp.where(jnp.isfinite(peak[:, 0]), tokens, NOT_FINITE)
     return Rows(tokens, rows.prompts, rows.steps + 1, seen)
+
+
+def _best(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's likeliest token, and its logit as [rows, 1]. NaN counts as the largest."""
+    best = logits.argmax(axis=1).astype(jnp.int32)
+    return best, jnp.take_along_axis(logits, best[:, None], axis=1)
+
+
+def _best_in_two_passes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """On a CPU, XLA's argmax takes one element at a time."""
+    peak, count = logits.max(axis=1, keepdims=True), logits.shape[1]
+    return jnp.where(logits == peak, jnp.arange(count, dtype=jnp.int32)[None], count).min(1), peak
 
 
 def _likely(sampler: Sampler, logits: jax.Array) -> jax.Array:

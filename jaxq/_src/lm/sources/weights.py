@@ -20,7 +20,7 @@ from jaxq._src.array.joining import concatenate, stack
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats import get_format
 from jaxq._src.formats.activations import check_activations
-from jaxq._src.formats.layout import TILE_N, TileFormat
+from jaxq._src.formats.layout import PER_CHANNEL, TILE_N, TileFormat
 from jaxq._src.io.errors import printable
 from jaxq._src.lm.model.config import Config
 from jaxq._src.lm.model.layout import Kind, Slot
@@ -57,6 +57,19 @@ def stored_activations(checkpoint: Checkpoint, asked: str | None) -> Mapping[str
         for slot, parts in checkpoint.tensors
         if slot.kind == Kind.MATRIX and slot.role != "head" and parts[0].entry.format
     }
+
+
+def with_int8_head(
+    config: Config, weights: Iterable[tuple[Slot, Any]]
+) -> Iterator[tuple[Slot, Any]]:
+    """Only a head with groups takes int8 inputs: one scale would not do for a token's outliers."""
+    role = "embedding" if config.has_tied_head else "head"
+    for slot, weight in weights:
+        if slot.role == role and isinstance(weight, PackedKernel):
+            qw = weight.matrix
+            if qw.group_size != PER_CHANNEL and "int8" in qw.codec.activations:
+                weight = dataclasses.replace(weight, activations="int8")
+        yield slot, weight
 
 
 def estimate_bytes(checkpoint: Checkpoint, schemes: Mapping[str, Scheme], dtype: np.dtype) -> float:
