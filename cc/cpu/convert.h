@@ -131,6 +131,23 @@ JAXQ_INLINE void store_floats(void* to, DType dtype, Floats values) {
   store(to, dtype == DType::kBF16 ? to_bf16(values) : to_f16(values));
 }
 
+// Calls visitor(std::integral_constant<DType, dtype>), so that a loop need not ask each time.
+template <class Visitor>
+JAXQ_INLINE void visit_dtype(DType dtype, Visitor visitor) {
+  switch (dtype) {
+    case DType::kBF16:
+      return visitor(std::integral_constant<DType, DType::kBF16>{});
+    case DType::kF16:
+      return visitor(std::integral_constant<DType, DType::kF16>{});
+    case DType::kF32:
+      return visitor(std::integral_constant<DType, DType::kF32>{});
+    case DType::kS8:
+      return visitor(std::integral_constant<DType, DType::kS8>{});
+    case DType::kS16:
+      return visitor(std::integral_constant<DType, DType::kS16>{});
+  }
+}
+
 // Reads from array[index] on. Lanes from `count` on are zero, and their memory is not touched.
 JAXQ_INLINE Floats load_up_to(const void* array, DType dtype, int64_t index, int count) {
   if (count <= 0) return Floats{};

@@ -44,8 +44,10 @@ class Job {
   // Each turn takes a fair share of what is left. Long runs read memory well, and the short ones at
   // the end make up for a thread that is late.
   void work() noexcept {
+    const auto least = std::min<int64_t>(tasks_.least_at_once, ceil_div(tasks_.count, workers_));
     for (int64_t begin = next_; begin < tasks_.count;) {
-      const int64_t share = ceil_div(tasks_.count - begin, workers_);
+      const int64_t left = tasks_.count - begin;
+      const int64_t share = std::min(left, std::max(least, ceil_div(left, workers_)));
       const int64_t end = begin + std::min<int64_t>(share, tasks_.most_at_once);
       if (!next_.compare_exchange_weak(begin, end)) continue;
       try {

@@ -11,8 +11,9 @@ namespace jaxq::cpu {
 
 struct Tasks {
   int64_t count;
-  double work;           // Of them all, in multiply-adds or the time that those take.
-  int most_at_once = 1;  // How many neighbours a thread may take together.
+  double work;  // Of them all, in multiply-adds or the time that those take.
+  // How many neighbours a thread may take together, and should if that leaves the others enough.
+  int most_at_once = 1, least_at_once = 1;
 };
 
 class Crew {

@@ -54,6 +54,8 @@ bool amx_runs() { return false; }
 
 }  // namespace
 
+bool is_intel() { return __builtin_cpu_is("intel"); }
+
 bool has_avx2() {
   const bool f16c = lists(1, 0, kEcx, 29);
   return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -100,6 +102,10 @@ bool has_i8mm() { return has_dotprod() && is_set("hw.optional.arm.FEAT_I8MM"); }
 bool has_dotprod() { return false; }
 bool has_i8mm() { return false; }
 
+#endif
+
+#if !defined(__x86_64__)
+bool is_intel() { return false; }
 #endif
 
 }  // namespace jaxq::cpu

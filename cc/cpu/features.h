@@ -7,6 +7,7 @@ namespace jaxq::cpu {
 inline bool has_baseline() { return true; }
 
 // x86-64
+bool is_intel();
 bool has_avx2();
 bool has_avx_vnni();
 bool has_avx512();

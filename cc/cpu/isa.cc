@@ -48,6 +48,8 @@ Isa choose_isa() {
   Isa best{};
   for (const Level& level : kLevels) {
     if (rank(level.name) > cap || !level.is_available()) continue;
+    // Intel's vdpbf16ps takes longer than the two multiply-adds that it replaces.
+    if (level.name == std::string_view("avx512_bf16") && is_intel() && *cap != level.name) continue;
     best.name = level.name;
     level.install(best.kernels);
   }

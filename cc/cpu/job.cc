@@ -20,7 +20,11 @@ constexpr int kDecodeCost = 4, kStoreCost = 8;  // Of a weight.
 constexpr int kPrepareCost = 32;                // Of an input.
 
 // A task is kChannelStep channels of a band, and a block is some neighbouring tasks.
-constexpr int kBlockTasks = kMaxBlockChannels / kChannelStep;
+// With many tokens, the sums of this many still fit the L2 cache.
+constexpr int kBlockTasks = 8;
+
+// Up to this many tokens wait for memory rather than for arithmetic, and so want wide blocks.
+constexpr int kFewTokens = 4;
 
 // Bands are prepared until they fill this, and then multiplied. So x is never copied whole.
 constexpr size_t kWaveBytes = 8 << 20;
@@ -31,13 +35,6 @@ size_t whole_lines(size_t bytes) { return ceil_div(bytes, kCacheLine) * kCacheLi
 Block block_at(int64_t matrix, int32_t n, int64_t task, int64_t most) {
   const auto first = int32_t(task * kChannelStep);
   return {matrix, first, int32_t(std::min<int64_t>(most * kChannelStep, n - first))};
-}
-
-// The epilogue would wait for them.
-void prefetch_scales(const Operands& operands) {
-  for (int channel = 0; channel < operands.block.channels; channel += kCacheLine / sizeof(float)) {
-    __builtin_prefetch(operands.weights.channel_scales + operands.channel_index(channel));
-  }
 }
 
 class MatmulJob {
@@ -122,8 +119,12 @@ class MatmulJob {
 
   void multiply() const {
     const double work = weights_ * (wave_rows() + kDecodeCost * wave_.size());
-    const int at_once = call_.gate == Gate::kNone ? kBlockTasks : kBlockTasks / 2;
-    const Tasks tasks{int64_t(wave_.size()) * band_tasks_, work, at_once};
+    Tasks tasks{int64_t(wave_.size()) * band_tasks_, work};
+    if (std::all_of(wave_.begin(), wave_.end(), [](auto& b) { return b.tokens.count <= kFewTokens; })) {
+      tasks.most_at_once = kMaxBlockChannels / kChannelStep, tasks.least_at_once = kBlockTasks;
+    } else {
+      tasks.most_at_once = call_.gate == Gate::kNone ? kBlockTasks : kBlockTasks / 2;
+    }
     crew_.run(tasks, [this](int64_t begin, int64_t end) {
       while (begin < end) {
         const Prepared& band = wave_[begin / band_tasks_];
@@ -145,7 +146,6 @@ class MatmulJob {
     char* own = thread_scratch(kernel.own_bytes + factors * sum_bytes);
     Sums sums[2];
     for (int i = 0; i < factors; ++i) {
-      prefetch_scales({call_.parts[part + i].weights, block});
       const Scratch scratch{own + kernel.own_bytes + i * sum_bytes, own};
       sums[i] = kernel.multiply({call_.parts[part + i].weights, block}, band.tokens, scratch);
     }

@@ -13,8 +13,8 @@ namespace jaxq::cpu {
 
 constexpr int kCacheLine = 64;  // In bytes.
 
-// A block's sums, and its tokens' inputs to a panel, still fit the L2 cache.
-constexpr int kMaxBlockChannels = 512, kMaxBandTokens = 256;
+// A band's inputs to a panel fit the L2 cache.
+constexpr int kMaxBlockChannels = 2048, kMaxBandTokens = 256;
 
 // Every kernel's region of channels divides this.
 constexpr int kChannelStep = 4 * kTileN;

@@ -27,6 +27,20 @@ struct Piece {
   float scales[kMaxGroups];
 };
 
+// kDepth elements from array[index] on, of which `count` exist. The others are zeros.
+JAXQ_NOINLINE inline void load_piece(const void* array, DType dtype, int64_t index, int count,
+                                     float* __restrict values) {
+  if (count < kDepth) {
+    for (int i = 0; i < kDepth; i += kLanes) store(values + i, load_up_to(array, dtype, index + i, count - i));
+    return;
+  }
+  visit_dtype(dtype, [&](auto type) JAXQ_INLINED {
+    for (int i = 0; i < kDepth; i += kLanes) {
+      store(values + i, load_up_to(array, type(), index + i, kLanes));
+    }
+  });
+}
+
 class Token {
  public:
   JAXQ_NOINLINE Token(const FusedMatmul& call, int64_t row)
@@ -36,7 +50,13 @@ class Token {
     if (norm_.gain) inverse_rms_ = 1 / __builtin_sqrtf(mean_square() + norm_.epsilon);
 
     Ints peaks{};
-    for (int i = 0; i < matmul_.weights.k; i += kLanes) peaks = max(peaks, magnitude_bits(at(i)));
+    for (int begin = 0; begin < matmul_.weights.k; begin += kDepth) {
+      Piece piece;
+      read_normed(begin, piece.values);
+      for (int i = 0; i < kDepth; i += kLanes) {
+        peaks = max(peaks, magnitude_bits(load<Floats>(piece.values + i)));
+      }
+    }
     const float peak = largest_magnitude(peaks);
     // Sums are taken before the channel's scale, and can be 2^62 times the largest input while the
     // result is far smaller. So a huge token is divided, which costs only what is below 2^-62.
@@ -61,31 +81,40 @@ class Token {
 
   // The inputs from `begin` on. Past K come zeros. Those to be quantized are not yet rounded.
   JAXQ_NOINLINE void read(int begin, Piece& __restrict piece) const {
-    for (int i = 0; i < kDepth; i += kLanes) store(piece.values + i, at(begin + i) * multiplier_);
+    read_normed(begin, piece.values);
+    if (multiplier_ != 1) {
+      for (float& value : piece.values) value *= multiplier_;
+    }
     for (float& scale : piece.scales) scale = 1;
     if (quantizes() && matmul_.weights.group_scales) scale_groups(piece);
   }
 
  private:
-  JAXQ_INLINE Floats stored_at(int input) const {
-    return load_up_to(matmul_.x, matmul_.x_dtype, first_ + input, matmul_.weights.k - input);
+  JAXQ_INLINE void read_stored(int begin, float* values) const {
+    load_piece(matmul_.x, matmul_.x_dtype, first_ + begin, matmul_.weights.k - begin, values);
   }
 
   // The norm's result is rounded to the type of x, as that of a separate norm is.
-  JAXQ_INLINE Floats at(int input) const {
-    const int count = matmul_.weights.k - input;
-    if (!norm_.gain || count <= 0) return stored_at(input);
-    const Floats gain = load_up_to(norm_.gain, norm_.gain_dtype, input, count) + norm_.gain_offset;
-    return round_to(matmul_.x_dtype, stored_at(input) * inverse_rms_ * gain);
+  JAXQ_NOINLINE void read_normed(int begin, float* __restrict values) const {
+    read_stored(begin, values);
+    if (!norm_.gain) return;
+    alignas(kCacheLine) float gains[kDepth];
+    load_piece(norm_.gain, norm_.gain_dtype, begin, matmul_.weights.k - begin, gains);
+    for (int i = 0; i < kDepth; ++i) values[i] = values[i] * inverse_rms_ * (gains[i] + norm_.gain_offset);
+    if (matmul_.x_dtype == DType::kF32) return;
+    for (int i = 0; i < kDepth; i += kLanes) {
+      store(values + i, round_to(matmul_.x_dtype, load<Floats>(values + i)));
+    }
   }
 
   JAXQ_INLINE float mean_square() const {
     Floats total{};
     for (int begin = 0; begin < matmul_.weights.k; begin += kDepth) {
+      Piece piece;
+      read_stored(begin, piece.values);
       Floats squares{};
-      for (int i = begin; i < min(begin + kDepth, matmul_.weights.k); i += kLanes) {
-        const Floats values = stored_at(i);
-        squares = multiply_add(values, values, squares);
+      for (int i = 0; i < kDepth; i += kLanes) {
+        squares = multiply_add(load<Floats>(piece.values + i), load<Floats>(piece.values + i), squares);
       }
       total += squares;
     }

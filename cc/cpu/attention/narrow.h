@@ -10,6 +10,7 @@ class NarrowAttention {
   // It lives in the scratch memory.
   static void attend_to_part(const Head& head, Span keys, Record* records, void* scratch) {
     auto& self = *static_cast<NarrowAttention*>(scratch);
+    Cached::keys(head).prefetch({keys.begin, min(keys.begin + kRoundKeys, keys.end)});
     for (int row = 0; row < head.rows(); ++row) {
       read_query(head, row, self.queries_[row], 1);
       std::memset(records[row].sums, 0, sizeof(float) * head.problem->head_dim);

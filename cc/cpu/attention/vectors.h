@@ -122,14 +122,18 @@ class Cached {
     if (dtype == DType::kF32 && positions.size() == count) {
       return reinterpret_cast<const float*>(from);
     }
-    for (int key = 0; key < positions.size(); ++key) {
-      const float scale = scales_ ? scales_[first + key] : 1;
-      for (int i = key * dim; i < (key + 1) * dim; i += kLanes) {
-        const Floats stored = p_.format == CacheFormat::kFp8
-                                  ? from_e4m3(load<UnsignedBytes>(from + i))
-                                  : load_up_to(from, dtype, i, kLanes);
-        store(room + i, stored * scale);
+    auto convert = [&](auto load_at) JAXQ_INLINED {
+      for (int key = 0, i = 0; key < positions.size(); ++key) {
+        const float scale = scales_ ? scales_[first + key] : 1;
+        for (const int end = i + dim; i < end; i += kLanes) store(room + i, load_at(i) * scale);
       }
+    };
+    if (p_.format == CacheFormat::kFp8) {
+      convert([=](int i) { return from_e4m3(load<UnsignedBytes>(from + i)); });
+    } else {
+      visit_dtype(dtype, [&](auto type) {
+        convert([=](int i) { return load_floats(from + i * size_of(type()), type()); });
+      });
     }
     std::memset(room + positions.size() * dim, 0, sizeof(float) * (count - positions.size()) * dim);
     return room;
@@ -138,7 +142,7 @@ class Cached {
   JAXQ_INLINE void prefetch(Span positions) const {
     const int64_t bytes = p_.head_dim * size_of(stored_dtype(p_.format));
     const char* from = vectors_ + (first_slot_ + positions.begin) * bytes;
-    for (int i = 0; i < positions.size() * bytes; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
+    for (int i = 0; i < positions.size() * bytes; i += kCacheLine) __builtin_prefetch(from + i);
   }
 
  private:

@@ -24,7 +24,7 @@ class LoneToken {
                                        const Tokens& tokens, Sum* sums) {
     const Weights& w = operands.weights;
     const int tiles = ceil_div(operands.block.channels, kTileN);
-    const int tiles_ahead = min(tiles, kChannelStep / kTileN);
+    const int tiles_ahead = min(tiles, 2);
     for (int k = 0; k < w.k; k += kDepth) {
       const Row& x = *tokens.rows_at<Row>(k);
       Column column(operands, k, 0), upcoming(operands, k, tiles_ahead * kTileN);

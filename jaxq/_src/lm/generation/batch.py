@@ -63,8 +63,7 @@ class _Batch:
         waiting = collections.deque(enumerate(replies))
         bursts: collections.deque[_Burst] = collections.deque()
         # An accelerator has its next burst before the host reads the last, so it never idles.
-        import os
-        depth = int(os.environ.get("D", 1)) if self._runner.device.platform == "cpu" else 2
+        depth = 1 if self._runner.device.platform == "cpu" else 2
         while waiting or any(map(_is_open, self._replies)):
             for row in range(len(self._replies)):
                 while waiting and not _is_open(self._replies[row]):

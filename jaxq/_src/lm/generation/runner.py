@@ -23,7 +23,7 @@ from jaxq._src.runtime.meshes import count_shards, mesh_axes
 # A row's capacity is a power of two. It is at least what these allow, so that few are compiled.
 _LEAST_CAPACITY, _LEAST_ROW_BYTES = 1024, 2**28
 _MOST_LOGITS_CHUNK = 512
-_CPU_BURST_BYTES = 2**30
+_CPU_BURST_BYTES = 3 * 2**29
 
 
 class Pace(NamedTuple):
@@ -37,8 +37,8 @@ ACCELERATOR_PACE = Pace((128, 1024), 8, 16)
 
 
 def cpu_pace(weight_bytes: int) -> Pace:
-    """A burst spreads the cost of a dispatch, and is still over in a twentieth of a second."""
-    return Pace((64, 256), min(max(_CPU_BURST_BYTES // weight_bytes, 1), 8), 8, repeats=3)
+    """A burst spreads the cost of a dispatch, and is still over in a tenth of a second."""
+    return Pace((64, 256), min(max(_CPU_BURST_BYTES // weight_bytes, 1), 16), 8, repeats=3)
 
 
 class Runner:
