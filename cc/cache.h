@@ -29,7 +29,7 @@ struct CachedAttention {
   float* value_scales;
   int32_t* lengths;    // [batch]
   uint32_t* counters;  // [batch, kv_heads, kCacheCounters]. Zeros, before and after.
-  float* workspace;  // For a GPU, as are the counters and group_inverse.
+  float* workspace;    // For a GPU, as are the counters and group_inverse.
 
   int batch, tokens, kv_heads, group_heads, head_dim, capacity, rotary_pairs;
   int window;              // At most the capacity.

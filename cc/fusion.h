@@ -22,7 +22,8 @@ struct Norm {
 // two parts and one result: gate(first) * second. A lone result may have a residual added to it.
 //
 // The parts share x, their activations, format and group size. Only a lone one without any of these
-// steps may have a stack. A part may be a range of a matrix's channels: its n then counts those, and its n_tiles the whole matrix's.
+// steps may have a stack. A part may be a range of a matrix's channels: its n then counts those,
+// and its n_tiles the whole matrix's.
 struct FusedMatmul {
   int count;
   Gate gate;

@@ -5,7 +5,6 @@
 namespace jaxq::cpu {
 
 std::vector<Band> cut_into_bands(const Matmul& matmul, int max_tokens) {
-  constexpr int kStep = 16;  // Whole tiles, for AMX.
   std::vector<Band> bands;
   int64_t row = 0;
   for (int64_t matrix = 0; matrix < matmul.weights.stack; ++matrix) {
@@ -13,8 +12,7 @@ std::vector<Band> cut_into_bands(const Matmul& matmul, int max_tokens) {
                              ? std::clamp<int64_t>(matmul.group_sizes[matrix], 0, matmul.m - row)
                              : matmul.m;
     for (int64_t left = size; left > 0;) {
-      const int64_t even_share = ceil_div(left, ceil_div(left, max_tokens));
-      const auto tokens = int32_t(std::min(left, ceil_div(even_share, kStep) * kStep));
+      const auto tokens = int32_t(ceil_div(left, ceil_div(left, max_tokens)));
       bands.push_back({matrix, size, row, tokens});
       row += tokens, left -= tokens;
     }

@@ -16,7 +16,7 @@ struct Band {
   int32_t tokens;
 };
 
-// A band has 1 to `max_tokens` rows, which is a multiple of 16. They follow each other from row 0
+// A band has 1 to `max_tokens` rows. They follow each other from row 0
 // on, and leave out only those after a ragged call's last group.
 std::vector<Band> cut_into_bands(const Matmul& matmul, int max_tokens);
 

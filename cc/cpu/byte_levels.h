@@ -10,7 +10,7 @@ namespace jaxq::cpu {
 
 // What makes a level unsigned, as x86's products of bytes need. No level is above it in size.
 template <class Decoder>
-constexpr int kByteOffset = Decoder::kHasTable                  ? 128
+constexpr int kByteOffset = Decoder::kHasTable                 ? 128
                             : std::is_same_v<Decoder, E2m1>    ? 12
                             : std::is_same_v<Decoder, Ternary> ? 1
                                                                : 1 << (Decoder::kCodeBits - 1);

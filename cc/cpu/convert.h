@@ -109,7 +109,8 @@ JAXQ_INLINE auto narrow(Ints values) {
     return load<Bytes>(&bytes);
   }
 #else
-  return __builtin_convertvector(values, std::conditional_t<sizeof(Lane) == 2, SignedShorts, Bytes>);
+  return __builtin_convertvector(values,
+                                 std::conditional_t<sizeof(Lane) == 2, SignedShorts, Bytes>);
 #endif
 }
 

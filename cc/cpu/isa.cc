@@ -14,17 +14,16 @@ namespace jaxq::cpu {
 using Install = void(Kernels&);
 
 #define JAXQ_DECLARE(isa) \
-  namespace isa {                       \
-  Install install;                      \
+  namespace isa {         \
+  Install install;        \
   }
 JAXQ_BUILT_ISAS(JAXQ_DECLARE)
 
 namespace {
 
 // On every platform, so that a setting can be shared. Each architecture's go from worst to best.
-constexpr std::string_view kNames[] = {"baseline",    "dotprod",     "i8mm",
-                                       "avx2",        "avx_vnni",    "avx512",
-                                       "avx512_vnni", "avx512_bf16", "amx"};
+constexpr std::string_view kNames[] = {"baseline", "dotprod",     "i8mm",        "avx2", "avx_vnni",
+                                       "avx512",   "avx512_vnni", "avx512_bf16", "amx"};
 
 struct Level {
   const char* name;
@@ -43,7 +42,8 @@ Isa choose_isa() {
   if (cap == std::end(kNames)) {
     std::string names;
     for (std::string_view name : kNames) (names += names.empty() ? "" : ", ") += name;
-    throw std::invalid_argument("JAXQ_CPU_ISA must be one of " + names + "; got '" + variable + "'");
+    throw std::invalid_argument("JAXQ_CPU_ISA must be one of " + names + "; got '" + variable +
+                                "'");
   }
   Isa best{};
   for (const Level& level : kLevels) {

@@ -120,7 +120,8 @@ class MatmulJob {
   void multiply() const {
     const double work = weights_ * (wave_rows() + kDecodeCost * wave_.size());
     Tasks tasks{int64_t(wave_.size()) * band_tasks_, work};
-    if (std::all_of(wave_.begin(), wave_.end(), [](auto& b) { return b.tokens.count <= kFewTokens; })) {
+    if (std::all_of(wave_.begin(), wave_.end(),
+                    [](auto& b) { return b.tokens.count <= kFewTokens; })) {
       tasks.most_at_once = kMaxBlockChannels / kChannelStep, tasks.least_at_once = kBlockTasks;
     } else {
       tasks.most_at_once = call_.gate == Gate::kNone ? kBlockTasks : kBlockTasks / 2;

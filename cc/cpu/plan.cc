@@ -6,7 +6,7 @@
 namespace jaxq::cpu {
 namespace {
 
-// AMX multiplies 16 tokens at once, however few of them are real.
+// AMX multiplies 13 tokens at once, however few of them are real.
 constexpr int kLeastAmxTokens = 7;
 
 // All of these give the same bits.

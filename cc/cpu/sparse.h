@@ -60,7 +60,8 @@ class SparseKernel {
   static constexpr int kTokens = kCount * sizeof(Lanes) / sizeof(float);
   static_assert(kTokens <= kSparseTokens, "the tokens must fit SparseScratch");
 
-  JAXQ_NOINLINE static void run(const Operands& operands, const SparsePass& pass, const Scratch& scratch) {
+  JAXQ_NOINLINE static void run(const Operands& operands, const SparsePass& pass,
+                                const Scratch& scratch) {
     const Weights& w = operands.weights;
     const Block& block = operands.block;
     float* x = static_cast<SparseScratch*>(scratch.own)->x;
@@ -144,7 +145,8 @@ class SparseKernel {
   }
 };
 
-inline Sums multiply_sparse(const Operands& operands, const Tokens& tokens, const Scratch& scratch) {
+inline Sums multiply_sparse(const Operands& operands, const Tokens& tokens,
+                            const Scratch& scratch) {
   constexpr int kMaxVectors = min(4, kSparseTokens / kLanes);  // Their chains fit the registers.
   for (int first = 0; first < tokens.count; first += kMaxVectors * kLanes) {
     const SparsePass pass{tokens, first, min(kMaxVectors * kLanes, tokens.count - first)};

@@ -31,7 +31,8 @@ struct Piece {
 JAXQ_NOINLINE inline void load_piece(const void* array, DType dtype, int64_t index, int count,
                                      float* __restrict values) {
   if (count < kDepth) {
-    for (int i = 0; i < kDepth; i += kLanes) store(values + i, load_up_to(array, dtype, index + i, count - i));
+    for (int i = 0; i < kDepth; i += kLanes)
+      store(values + i, load_up_to(array, dtype, index + i, count - i));
     return;
   }
   visit_dtype(dtype, [&](auto type) JAXQ_INLINED {
@@ -100,7 +101,8 @@ class Token {
     if (!norm_.gain) return;
     alignas(kCacheLine) float gains[kDepth];
     load_piece(norm_.gain, norm_.gain_dtype, begin, matmul_.weights.k - begin, gains);
-    for (int i = 0; i < kDepth; ++i) values[i] = values[i] * inverse_rms_ * (gains[i] + norm_.gain_offset);
+    for (int i = 0; i < kDepth; ++i)
+      values[i] = values[i] * inverse_rms_ * (gains[i] + norm_.gain_offset);
     if (matmul_.x_dtype == DType::kF32) return;
     for (int i = 0; i < kDepth; i += kLanes) {
       store(values + i, round_to(matmul_.x_dtype, load<Floats>(values + i)));
@@ -114,7 +116,8 @@ class Token {
       read_stored(begin, piece.values);
       Floats squares{};
       for (int i = 0; i < kDepth; i += kLanes) {
-        squares = multiply_add(load<Floats>(piece.values + i), load<Floats>(piece.values + i), squares);
+        squares =
+            multiply_add(load<Floats>(piece.values + i), load<Floats>(piece.values + i), squares);
       }
       total += squares;
     }

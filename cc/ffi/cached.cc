@@ -114,9 +114,9 @@ CachedCall<cuda::cached::Problem> for_gpu(const Call& call, const cuda::Device& 
   cuda::cached::Problem p{common};
   require(p.format != CacheFormat::kF32, "on a GPU the cache must not be float32");
   const double rows = double(p.tokens) * p.group_heads;
-  require(rows <= kMaxRows && rows * p.kv_heads * p.group_heads <= kMaxExtent &&
-              p.kv_heads <= kMaxGrid,
-          "there are too many tokens or heads");
+  require(
+      rows <= kMaxRows && rows * p.kv_heads * p.group_heads <= kMaxExtent && p.kv_heads <= kMaxGrid,
+      "there are too many tokens or heads");
   p.group_inverse = (1u << 31) / p.group_heads + 1;
   p.plan = cuda::cached::plan_cached_attention(p.tokens, p.kv_heads, p.group_heads, p.head_dim,
                                                p.capacity, p.window);

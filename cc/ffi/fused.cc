@@ -46,7 +46,8 @@ FusedMatmul fused_matmul_of(const Call& call) {
   fused.gate = Gate(gate - kGateNames);
   const bool gated = fused.gate != Gate::kNone;
   require(!gated || (count == 2 && channels[0] == channels[1]), "a gate needs two parts of a size");
-  require(call.results.size() == call.on_gpu + (gated ? 1 : count), "the results do not suit the parts");
+  require(call.results.size() == call.on_gpu + (gated ? 1 : count),
+          "the results do not suit the parts");
 
   const ffi::AnyBuffer x = operand(call, count * kPartOperands);
   Shape rows = shape_of(x);

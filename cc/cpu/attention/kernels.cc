@@ -7,9 +7,9 @@
 namespace jaxq::cpu::JAXQ_ISA {
 
 void install_attention(Kernels& kernels) {
-  static constexpr AttentionKernels kOwn = {
-      append_tokens, NarrowAttention::attend_to_part, NarrowAttention::merge,
-      WideAttention::attend_tile, max(sizeof(NarrowAttention), sizeof(WideAttention))};
+  static constexpr AttentionKernels kOwn = {append_tokens, NarrowAttention::attend_to_part,
+                                            NarrowAttention::merge, WideAttention::attend_tile,
+                                            max(sizeof(NarrowAttention), sizeof(WideAttention))};
   kernels.attention = &kOwn;
 }
 

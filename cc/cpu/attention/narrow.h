@@ -76,7 +76,8 @@ class NarrowAttention {
         const Floats logits = fold_each(products, [](Floats a, Floats b) { return a + b; });
         const Ints behind = head.position(row) - positions;
         const Ints is_seen = (behind >= 0) & (behind < p.window) & (positions < round.end);
-        store(weights_[row] + first - round.begin, is_seen ? capped(p, logits) : broadcast(kUnseen));
+        store(weights_[row] + first - round.begin,
+              is_seen ? capped(p, logits) : broadcast(kUnseen));
       }
     }
   }

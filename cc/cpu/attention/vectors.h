@@ -33,9 +33,8 @@ class NewVector {
   JAXQ_INLINE NewVector& rotate(int position) {
     const int pairs = p_.rotary_pairs;
     for (int i = 0; i < pairs; i += kLanes) {
-      auto read = [&](const float* array, int64_t first) JAXQ_INLINED {
-        return load_up_to(array, DType::kF32, first + i, pairs - i);
-      };
+      auto read = [&](const float* array, int64_t first)
+                      JAXQ_INLINED { return load_up_to(array, DType::kF32, first + i, pairs - i); };
       const Floats cos = read(p_.cos, int64_t{position} * pairs), first = read(dims, 0);
       const Floats sin = read(p_.sin, int64_t{position} * pairs), second = read(dims, pairs);
       store_up_to(dims, DType::kF32, i, pairs - i, first * cos - second * sin);

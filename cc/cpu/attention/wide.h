@@ -25,7 +25,8 @@ class WideAttention {
     const CachedAttention& p = *head.problem;
     start(head, rows);
     const Span keys = head.keys_of(rows);
-    const Span seen_by_all{head.position(rows.end - 1) - p.window + 1, head.position(rows.begin) + 1};
+    const Span seen_by_all{head.position(rows.end - 1) - p.window + 1,
+                           head.position(rows.begin) + 1};
     for (int first = keys.begin; first < keys.end; first += kRoundKeys) {
       const Span round{first, min(first + kRoundKeys, keys.end)};
       find_logits(Cached::keys(head).read(round, round.size(), room_), round.size(), p.head_dim);
@@ -59,7 +60,8 @@ class WideAttention {
   JAXQ_NOINLINE void find_logits(const float* keys, int count, int dim) {
     for_each_pass<kAtOnce>(count, [&](int first, auto size) JAXQ_INLINED {
       Floats logits[size()][kVectors] = {};
-      for (int i = 0; i < dim; ++i) add_outer_product(keys + first * dim + i, dim, queries_[i], logits);
+      for (int i = 0; i < dim; ++i)
+        add_outer_product(keys + first * dim + i, dim, queries_[i], logits);
       copy(logits, weights_ + first);
     });
   }
@@ -78,7 +80,8 @@ class WideAttention {
     for (int v = 0; v < kVectors; ++v) {
       Floats peak = peaks_[v], total{};
       for (int key = 0; key < count; ++key) peak = max(peak, weights_[key][v]);
-      for (int key = 0; key < count; ++key) total += weights_[key][v] = exp(weights_[key][v] - peak);
+      for (int key = 0; key < count; ++key)
+        total += weights_[key][v] = exp(weights_[key][v] - peak);
       decays_[v] = exp(peaks_[v] - peak);
       totals_[v] = totals_[v] * decays_[v] + total, peaks_[v] = peak;
     }

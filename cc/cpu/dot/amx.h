@@ -1,4 +1,4 @@
-// Multiplies a panel of codes on AMX, 16 tokens by 16 channels at a time.
+// Multiplies a panel of codes on AMX, 13 tokens by two vectors of channels at a time.
 //
 // Each group's sums must leave their tile to be scaled. So the work is a pipeline: while one group
 // is multiplied, the one before it is stored, and the vector units scale an earlier one.
@@ -50,7 +50,7 @@ class AmxKernel {
   using Instruction = ItsInstruction;
   using Panel = CodePanel<Instruction>;
   using Row = typename Panel::Row;
-  static constexpr int kTokenStep = 16;
+  static constexpr int kTokenStep = 13;  // A tile could take 16, but the totals must fit registers.
 
   // A product takes a group, or as much of one as fits a tile.
   explicit AmxKernel(const Weights& w) : tile_k_(min(group_depth(w), 16 * Panel::kStepK)) {
@@ -77,86 +77,99 @@ class AmxKernel {
   }
 
   JAXQ_NOINLINE void accumulate(const Panel& panel, const Row* x, int tokens, double* sums) const {
-    for_each_group(panel, x, tokens, [&](const Place& at, const Dots& dots) JAXQ_INLINED {
-      JAXQ_KEEP_LOOP
-      for (int i = 0; i < kTokenStep; ++i) {
-        add_exactly(sums + at.sum(i), dots[i], x[at.token + i], panel.zeros(at.vector));
-      }
-    });
+    for_each_group(panel, x, tokens, sums,
+                   [&](const auto& at, int side, const Dots& dots) JAXQ_INLINED {
+                     JAXQ_KEEP_LOOP
+                     for (int i = 0; i < kTokenStep; ++i) {
+                       add_exactly(at.sums + i * kDotChannels + side * kLanes, dots[i], at.x[i],
+                                   panel.zeros(at.vector + side));
+                     }
+                   });
   }
 
  private:
-  // Four tiles of dots take turns, and two each of inputs and of weights.
-  static constexpr int kStages = 4, kFirstX = 4, kFirstW = 6;
+  // Two pairs of tiles take turns at the dots, and two tiles at the inputs. A pair has the weights.
+  static constexpr int kFirstX = 4, kFirstW = 6;
   using Dots = typename Instruction::Dots[kTokenStep];
 
-  // The groups come first, so that the totals of a tile stay in registers.
+  // The groups come first, so that their totals stay in registers.
+  template <class Sum>
   struct Place {
-    int token = 0, vector = 0, group = 0;
-
-    JAXQ_INLINE int sum(int row) const { return (token + row) * kDotChannels + vector * kLanes; }
+    const Row* x;
+    Sum* sums;
+    int vector = 0, group = 0;
 
     JAXQ_INLINE void advance(int groups) {
-      if (++group < groups) return;
-      group = 0;
-      if (++vector == kDotVectors) vector = 0, token += kTokenStep;
+      if (__builtin_expect(++group < groups, 1)) return;
+      group = 0, vector += 2, sums += 2 * kLanes;
+      if (vector < kDotVectors) return;
+      vector = 0, x += kTokenStep, sums += (kTokenStep - 1) * kDotChannels;
     }
   };
 
   template <bool kZeros>
   JAXQ_NOINLINE void multiply(const Panel& panel, const Row* x, int tokens, float* sums) const {
     const int last_group = (panel.depth - 1) / panel.group_depth;
-    Floats totals[kTokenStep] = {};
-    for_each_group(panel, x, tokens, [&](const Place& at, const Dots& dots) JAXQ_INLINED {
-      const Floats scales = panel.groups.scales(at.group)[at.vector];
-      const Floats zeros = kZeros ? panel.groups.zeros(at.group)[at.vector] : Floats{};
-      const Row* rows = opaque(x + at.token);
-      JAXQ_UNROLL
-      for (int i = 0; i < kTokenStep; ++i) {
-        add_scaled<kZeros>(totals[i], dots[i], rows[i], at.group, scales, zeros);
-      }
-      if (at.group < last_group) return;
-      float* own = opaque(sums + at.sum(0));
-      JAXQ_UNROLL
-      for (int i = 0; i < kTokenStep; ++i, own += kDotChannels) {
-        store(own, load<Floats>(own) + totals[i]);
-        totals[i] = Floats{};
-      }
-    });
+    Floats totals[2][kTokenStep] = {};
+    for_each_group(
+        panel, x, tokens, sums, [&](const auto& at, auto side, const Dots& dots) JAXQ_INLINED {
+          const auto scaler = panel.template scaler<kZeros>(at.group, at.vector + side);
+          const Row* rows = opaque(at.x);
+          JAXQ_UNROLL
+          for (int i = 0; i < kTokenStep; ++i) {
+            // Beside AMX, one port converts and multiplies, but two add integers.
+            scaler.add(totals[side][i], Panel::kIsInteger ? dots[i] + kDotBiasBits : dots[i],
+                       rows[i], at.group);
+          }
+          if (__builtin_expect(at.group < last_group, 1)) return;
+          float* own = opaque(at.sums + side * kLanes);
+          JAXQ_UNROLL
+          for (int i = 0; i < kTokenStep; ++i, own += kDotChannels) {
+            store(own, load<Floats>(own) + totals[side][i]);
+            totals[side][i] = Floats{};
+          }
+        });
   }
 
-  // Calls use(place, dots) for each group of each tile of the result.
-  template <class Use>
-  JAXQ_INLINE void for_each_group(const Panel& panel, const Row* x, int tokens, Use use) const {
+  // Calls use(place, side, dots) for each group, and each of the two vectors that a place has.
+  template <class Sum, class Use>
+  JAXQ_INLINE void for_each_group(const Panel& panel, const Row* x, int tokens, Sum* sums,
+                                  Use use) const {
     const int groups = ceil_div(panel.depth, panel.group_depth);
-    const unsigned count = ceil_div(tokens, kTokenStep) * kDotVectors * groups;
-    alignas(kCacheLine) Dots stored[kStages];
-    Place multiplied, used;
+    const unsigned count = ceil_div(tokens, kTokenStep) * (kDotVectors / 2) * groups;
+    alignas(kCacheLine) Dots stored[2][2];
+    Place<Sum> multiplied{x, sums}, used = multiplied;
     asm volatile("" : : "r"(&panel), "r"(x) : "memory");  // The tiles' loads read them.
-    auto take_turn = [&](unsigned turn, auto stage) JAXQ_INLINED {
-      constexpr int kNow = stage(), kBefore = (kNow + kStages - 1) % kStages;
-      if (turn < count) multiply_group<kNow>(panel, x, multiplied), multiplied.advance(groups);
-      if (turn - 1 < count) store_tile<kBefore>(stored[kBefore]);
-      if (turn - 3 < count) use(used, stored[(kNow + 1) % kStages]), used.advance(groups);
+    auto take_turn = [&](unsigned turn, auto parity) JAXQ_INLINED {
+      constexpr int kNow = parity(), kBefore = 1 - kNow;
+      if (turn < count) multiply_group<kNow>(panel, multiplied), multiplied.advance(groups);
+      if (turn - 1 < count) store_tile<2 * kBefore>(stored[kBefore][0]);
+      if (turn - 2 < count) use(used, std::integral_constant<int, 0>{}, stored[kNow][0]);
+      if (turn - 1 < count) store_tile<2 * kBefore + 1>(stored[kBefore][1]);
+      if (turn - 2 < count) {
+        use(used, std::integral_constant<int, 1>{}, stored[kNow][1]);
+        used.advance(groups);
+      }
     };
-    for (unsigned turn = 0; turn < count + 3; turn += kStages) {
+    for (unsigned turn = 0; turn < count + 2; turn += 2) {
       take_turn(turn, std::integral_constant<int, 0>{});
       take_turn(turn + 1, std::integral_constant<int, 1>{});
-      take_turn(turn + 2, std::integral_constant<int, 2>{});
-      take_turn(turn + 3, std::integral_constant<int, 3>{});
     }
   }
 
-  template <int kDots>
-  JAXQ_INLINE void multiply_group(const Panel& panel, const Row* x, const Place& at) const {
-    constexpr int kX = kFirstX + kDots % 2, kW = kFirstW + kDots % 2;
-    clear_tile<kDots>();
+  template <int kParity, class Sum>
+  JAXQ_INLINE void multiply_group(const Panel& panel, const Place<Sum>& at) const {
+    constexpr int kDots = 2 * kParity, kX = kFirstX + kParity;
+    clear_tile<kDots>(), clear_tile<kDots + 1>();
     unsigned k = at.group * panel.group_depth;
     const unsigned end = min<unsigned>(k + panel.group_depth, panel.depth);
     do {
-      load_tile<kX>(x[at.token].codes + k, sizeof(Row));
-      load_tile<kW>(&panel.steps[k / Panel::kStepK][at.vector], sizeof panel.steps[0]);
-      Instruction::template add<kDots, kX, kW>();
+      const Words* weights = &panel.steps[k / Panel::kStepK][at.vector];
+      load_tile<kX>(at.x->codes + k, sizeof(Row));
+      load_tile<kFirstW>(weights, sizeof panel.steps[0]);
+      Instruction::template add<kDots, kX, kFirstW>();
+      load_tile<kFirstW + 1>(weights + 1, sizeof panel.steps[0]);
+      Instruction::template add<kDots + 1, kX, kFirstW + 1>();
     } while ((k += tile_k_) < end);
   }
 

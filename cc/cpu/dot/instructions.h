@@ -1,4 +1,5 @@
-// The instructions that sum several products in each lane. A kernel is a template over one of these.
+// The instructions that sum several products in each lane. A kernel is a template over one of
+// these.
 //
 //   Code             a weight or an input: four bytes, or two of 16 bits, fill a lane
 //   Dots             a vector of sums
@@ -25,17 +26,18 @@ struct InstructionOn {
   static constexpr int kPassTokens = kRegisters == 32 ? 6 : 2;  // Their sums fit the registers.
 };
 
-// How many sums of two products int16 holds. Weights are below twice their offset, and x reaches -128.
+// How many sums of two products int16 holds. Weights are below twice their offset, and x reaches
+// -128.
 JAXQ_INLINE constexpr int steps_in_shorts(int offset) {
   return min(32, 32768 / (2 * (2 * offset) * 128));
 }
 
 // GCC copies an intrinsic's sums from register to register, and then spills them.
-#define JAXQ_IN_PLACE(instruction, sums, a, b)                           \
-  do {                                                                   \
-    auto in_place = sums;                                                \
+#define JAXQ_IN_PLACE(instruction, sums, a, b)                        \
+  do {                                                                \
+    auto in_place = sums;                                             \
     asm(instruction " %2, %1, %0" : "+v"(in_place) : "v"(a), "v"(b)); \
-    sums = in_place;                                                     \
+    sums = in_place;                                                  \
   } while (false)
 
 #if defined(__AVX512VNNI__)
@@ -108,7 +110,6 @@ struct ByteDot : InstructionOn<int8_t> {
 
 #elif defined(__ARM_FEATURE_DOTPROD)
 
-
 struct ByteDot : InstructionOn<int8_t> {
   static constexpr const char* kName = "sdot";
 
@@ -138,7 +139,9 @@ template <class Instruction>
 JAXQ_INLINE void add_step(Ints& dots, Words w, const void* x) {
 #if defined(__AVX512VNNI__)
   if constexpr (std::is_same_v<Instruction, ByteDot>) {
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(dots) : "v"(w), "m"(*static_cast<const char(*)[4]>(x)));
+    asm("vpdpbusd %2%{1to16%}, %1, %0"
+        : "+v"(dots)
+        : "v"(w), "m"(*static_cast<const char (*)[4]>(x)));
     return;
   }
 #endif

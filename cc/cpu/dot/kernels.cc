@@ -49,11 +49,13 @@ void round_in_place(void* sums, size_t count) {
 
 template <class Kernel>
 Sums multiply_block(const Operands& operands, const Tokens& tokens, const Scratch& scratch) {
-  const size_t count = ceil_div(operands.block.channels, kDotChannels) * kDotChannels * tokens.pitch;
+  const size_t count =
+      ceil_div(operands.block.channels, kDotChannels) * kDotChannels * tokens.pitch;
   auto* sums = static_cast<float*>(scratch.sums);
   if constexpr (Kernel::Panel::kIsInteger) {
     if (!operands.weights.group_scales) {
-      const float unit = sum_block<Kernel>(operands, tokens, static_cast<double*>(scratch.sums), count);
+      const float unit =
+          sum_block<Kernel>(operands, tokens, static_cast<double*>(scratch.sums), count);
       round_in_place(scratch.sums, count);
       return {sums, kDotChannels, unit};
     }

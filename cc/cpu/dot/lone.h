@@ -30,14 +30,16 @@ class LoneToken {
       Column column(operands, k, 0), upcoming(operands, k, tiles_ahead * kTileN);
       for (int tile = 0; tile < tiles; ++tile, column.step_across(), upcoming.step_across()) {
         // After the block's last channels come its first, further down if K goes on.
-        if (tile + tiles_ahead == tiles) upcoming = {operands, k + kDepth < w.k ? k + kDepth : k, 0};
+        if (tile + tiles_ahead == tiles)
+          upcoming = {operands, k + kDepth < w.k ? k + kDepth : k, 0};
         add_column(unpacker, column, upcoming, x, sums + tile * kTileN);
       }
     }
   }
 
  private:
-  // A tile and those below it, for kDepth inputs. Memory is read fastest from several places at once.
+  // A tile and those below it, for kDepth inputs. Memory is read fastest from several places at
+  // once.
   struct Column {
     JAXQ_INLINE Column(const Operands& operands, int k, int channel)
         : weights(&operands.weights),
@@ -135,30 +137,33 @@ class LoneToken {
       for (int v = 0; v < kTileVectors; ++v) {
         const int64_t at = index + v * kLanes;
         const Floats scale = load_any_scales(scales + at * Decoder::kScaleBytes, w.scale_type);
-        const Ints dot = Instruction::kUnsigned ? dots[v] + x.starts[group] : dots[v];
+        const Ints dot = dots[v] + x.starts[group];
         if (__builtin_expect(!zeros, 1)) {
-          add_scaled<false>(totals[v], dot, x, group, scale, Floats{});
+          GroupScaler<Instruction, false>(scale, Floats{}).add(totals[v], dot, x, group);
         } else {
           __builtin_prefetch(zeros + at + ahead);
-          add_scaled<true>(totals[v], dot, x, group, scale, from_f16(load<Shorts>(zeros + at)));
+          const Floats zero = from_f16(load<Shorts>(zeros + at));
+          GroupScaler<Instruction, true>(scale, zero).add(totals[v], dot, x, group);
         }
       }
       ++group, index = min(index + pitch, last);  // The padding past K takes the last group's.
     };
 
     Dots open = {};  // Of a group that spans tiles.
-    for_each_tile(unpacker, column, upcoming, x, [&](auto& stretches, int k, bool is_last) JAXQ_INLINED {
-      for_each_part(stretches, group_k, [&](const Dots& dots, bool is_whole) JAXQ_INLINED {
-        if (!is_whole) return end_group(dots);
-        add_dots(open, dots);
-        if (k & (group_k - 1) && !is_last) return;
-        end_group(open);
-        JAXQ_UNROLL
-        for (Ints& dot : open) dot = Ints{};
-      });
-    });
+    for_each_tile(
+        unpacker, column, upcoming, x, [&](auto& stretches, int k, bool is_last) JAXQ_INLINED {
+          for_each_part(stretches, group_k, [&](const Dots& dots, bool is_whole) JAXQ_INLINED {
+            if (!is_whole) return end_group(dots);
+            add_dots(open, dots);
+            if (k & (group_k - 1) && !is_last) return;
+            end_group(open);
+            JAXQ_UNROLL
+            for (Ints& dot : open) dot = Ints{};
+          });
+        });
     JAXQ_UNROLL
-    for (int v = 0; v < kTileVectors; ++v, sums += kLanes) store(sums, load<Floats>(sums) + totals[v]);
+    for (int v = 0; v < kTileVectors; ++v, sums += kLanes)
+      store(sums, load<Floats>(sums) + totals[v]);
   }
 
   JAXQ_INLINE static void add_column(const Unpacker& unpacker, const Column& column,

@@ -75,6 +75,11 @@ struct CodePanel {
     }
   }
 
+  template <bool kZeros>
+  JAXQ_INLINE GroupScaler<Instruction, kZeros> scaler(int group, int vector) const {
+    return {groups.scales(group)[vector], kZeros ? groups.zeros(group)[vector] : Floats{}};
+  }
+
   // Of weights that have no groups, or null.
   JAXQ_INLINE const Floats* zeros(int vector) const {
     return has_zeros ? groups.zeros(0) + vector : nullptr;

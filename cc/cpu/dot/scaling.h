@@ -24,18 +24,37 @@ JAXQ_INLINE TwoDoubles to_doubles(Vector values) {
   return load<TwoDoubles>(&wide);
 }
 
-// total += a group's dots with a token, times their scales
-template <bool kZeros, class Dots, class Row>
-JAXQ_INLINE void add_scaled(Floats& total, Dots dots, const Row& x, int group, Floats scales,
-                            Floats zeros) {
-  if constexpr (std::is_same_v<Dots, Ints>) {
-    Floats exact = __builtin_convertvector(dots, Floats);
-    if (kZeros) exact = multiply_add(-zeros, broadcast(x.code_sums[group]), exact);
-    total = multiply_add(exact * scales, broadcast(x.scales[group]), total);
-  } else {
-    total = multiply_add(dots, scales, total);
+// Scales the dots of one group, for a vector of channels.
+template <class Instruction, bool kZeros>
+class GroupScaler {
+  using Code = typename Instruction::Code;
+
+ public:
+  JAXQ_INLINE GroupScaler(Floats scales, Floats zeros) : scales_(scales), zeros_(zeros) {}
+
+  // total += dots * both scales. Dots of bytes have started from CodeRow::starts.
+  JAXQ_INLINE void add(Floats& total, typename Instruction::Dots dots,
+                       const CodeRow<Instruction>& x, int group) const {
+    if constexpr (std::is_integral_v<Code>) {
+      total = multiply_add(scaled(dots, x, group), broadcast(x.scales[group]), total);
+    } else {
+      total = multiply_add(dots, scales_, total);
+    }
   }
-}
+
+ private:
+  JAXQ_INLINE Floats scaled(Ints dots, const CodeRow<Instruction>& x, int group) const {
+    // A scale has at most 11 bits, so its product with the bias is exact, and all ways agree.
+    if (sizeof(Code) == 1 && !kZeros)
+      return multiply_add(Floats(dots), scales_, scales_ * -kDotBias);
+    Floats exact =
+        sizeof(Code) == 1 ? Floats(dots) - kDotBias : __builtin_convertvector(dots, Floats);
+    if (kZeros) exact = multiply_add(-zeros_, broadcast(x.code_sums[group]), exact);
+    return exact * scales_;
+  }
+
+  const Floats scales_, zeros_;
+};
 
 // sums[kLanes] += a token's dots with weights that have no groups. `zeros` may be null.
 template <class Row>

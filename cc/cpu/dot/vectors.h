@@ -24,6 +24,8 @@ class VectorKernel {
   }
 
  private:
+  static constexpr bool kStartsEarly = Panel::kStepK == 4 && !Instruction::kTakesTwoTokens;
+
   template <int kTokens>
   using Dots = typename Instruction::Dots[kTokens][kDotVectors];
 
@@ -70,12 +72,10 @@ class VectorKernel {
                                     const Dots<kTokens>& dots, Floats* totals) {
     JAXQ_UNROLL
     for (int v = 0; v < kDotVectors; ++v) {
-      const Floats scales = panel.groups.scales(group)[v];
-      const Floats zeros = kZeros ? panel.groups.zeros(group)[v] : Floats{};
+      const auto scaler = panel.template scaler<kZeros>(group, v);
       JAXQ_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        add_scaled<kZeros>(totals[token * kDotVectors + v], dots[token][v], x[token],
-                                          group, scales, zeros);
+        scaler.add(totals[token * kDotVectors + v], dots[token][v], x[token], group);
       }
     }
   }
@@ -89,7 +89,7 @@ class VectorKernel {
     const int end = ceil_div(last, kStretchK) * (kStretchK / Panel::kStepK);
     each_dot<kTokens>([&](int token, int v) JAXQ_INLINED {
       dots[token][v] = typename Instruction::Dots{};
-      if constexpr (Instruction::kUnsigned) dots[token][v] += x[token].starts[group];
+      if constexpr (kStartsEarly) dots[token][v] += x[token].starts[group];
     });
     if constexpr (Instruction::kSumsInShorts) {
       const int most = steps_in_shorts(panel.offset) & ~1;
@@ -102,6 +102,8 @@ class VectorKernel {
       }
     } else if constexpr (Instruction::kTakesTwoTokens) {
       add_steps_by_twos(panel, x, begin, end, dots);
+      each_dot<kTokens>([&](int token, int v)
+                            JAXQ_INLINED { dots[token][v] += x[token].starts[group]; });
     } else {
       add_steps(panel, x, begin, end, dots);
     }
@@ -125,7 +127,8 @@ class VectorKernel {
     } while (w != panel.steps[0] + end * kDotVectors);
   }
 
-  // Two steps of two channels fill a vector. Its sums are [token][channel], and are sorted at the end.
+  // Two steps of two channels fill a vector. Its sums are [token][channel], and are sorted at the
+  // end.
   template <int kTokens>
   JAXQ_INLINE static void add_steps_by_twos(const Panel& panel, const Row* x, int begin, int end,
                                             Dots<kTokens>& dots) {
@@ -150,7 +153,8 @@ class VectorKernel {
       }
     }
     each_dot<kPaired / 2>([&](int pair, int v) JAXQ_INLINED {
-      const Zipped<WordPairs> sorted{WordPairs(dots[2 * pair][v]), WordPairs(dots[2 * pair + 1][v])};
+      const Zipped<WordPairs> sorted{WordPairs(dots[2 * pair][v]),
+                                     WordPairs(dots[2 * pair + 1][v])};
       dots[2 * pair][v] = Ints(sorted.halves[0]), dots[2 * pair + 1][v] = Ints(sorted.halves[1]);
     });
   }

@@ -1,4 +1,5 @@
-// Which unpacker of floats serves which decoder. This folder is all that the CPU kernels know of packings.
+// Which unpacker of floats serves which decoder. This folder is all that the CPU kernels know of
+// packings.
 #pragma once
 
 #include "cpu/operands.h"

@@ -43,7 +43,8 @@ class Quads {
         levels = to_byte_levels(table);
       } else {
         for (int i = 0; i < kTableLevels; ++i) {
-          levels.values[i] = int8_t(Decoder::value(Decoder::field(uint32_t(i), 0, 0)) / levels.unit);
+          levels.values[i] =
+              int8_t(Decoder::value(Decoder::field(uint32_t(i), 0, 0)) / levels.unit);
         }
       }
       for (size_t i = 0; i < sizeof table_; ++i) table_[i] = levels.values[i % 16] + kOffset;
@@ -96,7 +97,8 @@ class Quads {
     for (int v = 0; v < kTileVectors; ++v) {
       JAXQ_UNROLL
       for (int run = 0; run < Digits::kRuns; ++run) {
-        const Words quads = Digits::digits(tiles[v], run, 0) | Digits::digits(tiles[v], run, 1) << 8;
+        const Words quads = Digits::digits(tiles[v], run, 0) | Digits::digits(tiles[v], run, 1)
+                                                                   << 8;
         keep(v, run / kStretchQuads, run % kStretchQuads, quads);
       }
     }
