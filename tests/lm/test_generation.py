@@ -188,7 +188,9 @@ def test_on_cuda_a_layer_of_a_step_is_five_launches(monkeypatch):
     arrays = programs.Arrays(*by_role(config, packed), [config.ropes[0].tables(8)])
     caches = [jaxq.KVCache.empty(1, 8, 2, 64)]
     rows = new_rows(sampler, 48, [()], 0)
-    traced = programs.steps.trace(8, setup, programs.Flat(*jax.tree.flatten(arrays)), sampler, np.int32([1]), rows, caches)
+    traced = programs.steps.trace(
+        8, setup, programs.Flat(*jax.tree.flatten(arrays)), sampler, np.int32([1]), rows, caches
+    )
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     calls = collections.Counter(re.findall(r"custom_call @jaxq_(\w+)_v", text))
     assert calls == {"fused_matmul": 5, "cached_attention": 1}  # One more is the head.

@@ -39,7 +39,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--group-size", type=int, choices=GROUP_SIZES, help="default: the format's")
     group.add_argument("--asymmetric", action="store_true", help="give each group a zero point")
-    group.add_argument("--activations", choices=["int8", "int16", "int4", "fp8"])
+    group.add_argument(
+        "--activations",
+        choices=["int8", "int16", "int4", "fp8"],
+        help="quantize them too; on a CPU, int8 is the fastest setting",
+    )
     group.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],

@@ -49,7 +49,7 @@ def _is_over_codes(context: Any, params: dict[str, Any]) -> bool:
         any(jnp.issubdtype(stack.dtype, jnp.unsignedinteger) for stack in stacks)
         and _is_plain(params)
         and compat.device_count(context) == 1
-        and all(aval.sharding.mesh.empty for aval in context.avals_in)
+        and all(stack.sharding.mesh.empty for stack in stacks)
     )
 
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels of `cached_attention`, over more shapes than a CPU has time for."""
+"""The CUDA kernels of `cached_attention`."""
 
 import itertools
 

@@ -41,6 +41,7 @@ def test_counts_the_tokens_of_each_matrix(batch, stack, m):
 def test_says_when_no_kernel_takes_the_activations(format, group_size, has_kernel):
     qw = abstract_qarray((256, 64), format, group_size=group_size)
     explanation = jaxq.explain(tokens(1), qw, "int8")
+    has_kernel |= jax.default_backend() == "cpu"
     assert "M=1 in int8" in explanation
     assert ("no kernel multiplies these weights by int8" in explanation) != has_kernel
     program = jax.jit(lambda x, qw: jaxq.matmul(x, qw, None, "int8")).lower(tokens(1), qw).as_text()

@@ -65,11 +65,9 @@ def with_int8_head(
     """Only a head with groups takes int8 inputs: one scale would not do for a token's outliers."""
     role = "embedding" if config.has_tied_head else "head"
     for slot, weight in weights:
-        if slot.role == role and isinstance(weight, PackedKernel):
-            qw = weight.matrix
-            if qw.group_size != PER_CHANNEL and "int8" in qw.codec.activations:
-                weight = dataclasses.replace(weight, activations="int8")
-        yield slot, weight
+        qw = weight.matrix if slot.role == role and isinstance(weight, PackedKernel) else None
+        suits = qw is not None and qw.group_size != PER_CHANNEL and "int8" in qw.codec.activations
+        yield slot, dataclasses.replace(weight, activations="int8") if suits else weight
 
 
 def estimate_bytes(checkpoint: Checkpoint, schemes: Mapping[str, Scheme], dtype: np.dtype) -> float:
