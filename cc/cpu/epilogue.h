@@ -46,12 +46,20 @@ class Product {
 template <class Result>
 JAXQ_INLINE void write_results(const FusedMatmul& call, const Matmul matmul, const Block block,
                                const Tokens tokens, Result result) {
+  constexpr int kRowsAhead = 2;
   const void* residual = call.residual;
   const DType residual_dtype = call.residual_dtype;
   for (int token = 0; token < tokens.count; ++token) {
     const int64_t first = (tokens.first_row + token) * matmul.weights.n + block.first_channel;
     for (int channel = 0; channel < block.channels; channel += kLanes) {
       const int count = block.channels - channel;
+      // A block's rows are short and far apart, so the processor does not see them coming.
+      const int64_t ahead = first + channel + kRowsAhead * int64_t{matmul.weights.n};
+      if (token + kRowsAhead < tokens.count) {
+        __builtin_prefetch(static_cast<char*>(matmul.out) + ahead * size_of(matmul.out_dtype), 1);
+        if (residual)
+          __builtin_prefetch(static_cast<const char*>(residual) + ahead * size_of(residual_dtype));
+      }
       Floats values = result(token, channel);
       if (residual) values += load_up_to(residual, residual_dtype, first + channel, count);
       store_up_to(matmul.out, matmul.out_dtype, first + channel, count, values);

@@ -124,7 +124,7 @@ class _Batch:
 
 
 def _deliver(burst: _Burst) -> None:
-    for step in np.asarray(burst.tokens).tolist():
+    for step in np.atleast_2d(np.asarray(burst.tokens)).tolist():
         for reply, token in zip(burst.replies, step, strict=True):
             if reply is not None and not reply.is_done:
                 reply.add(token)

@@ -1,8 +1,8 @@
 """The compiled programs. Models with equal settings share them, and so do a model's layers.
 
 A program for one layer compiles in a fraction of the time that one for the whole model takes.
-Only the steps of decoding are compiled whole, since dispatching each layer would take longer than
-running it.
+Only the steps of decoding are compiled whole, where dispatching each layer would take much of the
+time.
 """
 
 import dataclasses
@@ -107,6 +107,15 @@ def choose(setup: Setup, outer: Weights, x: jax.Array, sampler: Sampler, rows: R
     return chosen
 
 
+def step(
+    setup: Setup, arrays: Arrays, sampler: Sampler, active: Any, rows: Rows, caches: list[KVCache]
+) -> tuple[Rows, list[KVCache], jax.Array]:
+    """One more token for each row. Where `active` is 0, the row's cache is not read."""
+    x, caches = run_layers(setup, arrays, embed(setup, arrays.outer, rows.tokens), caches, active)
+    rows = choose(setup, arrays.outer, x, sampler, rows)
+    return rows, caches, rows.tokens
+
+
 @jax.jit(static_argnums=(0, 1), donate_argnames="caches")
 def steps(
     count: int,
@@ -117,18 +126,12 @@ def steps(
     rows: Rows,
     caches: list[KVCache],
 ) -> tuple[Rows, list[KVCache], jax.Array]:
-    """`count` more tokens for each row. Where `active` is 0, the row's cache is not read.
-
-    The count is fixed, so the device never waits for a condition.
-    """
+    """`step`, that many times. The count is fixed, so the device never waits for a condition."""
     arrays: Arrays = flat.tree.unflatten(flat.leaves)
 
     def one(state: Any, _: None) -> Any:
-        rows, caches = state
-        x = embed(setup, arrays.outer, rows.tokens)
-        x, caches = run_layers(setup, arrays, x, caches, active)
-        rows = choose(setup, arrays.outer, x, sampler, rows)
-        return (rows, caches), rows.tokens
+        rows, caches, tokens = step(setup, arrays, sampler, active, *state)
+        return (rows, caches), tokens
 
     (rows, caches), tokens = jax.lax.scan(one, (rows, caches), length=count)
     return _whole(setup, rows), _as_made(setup, caches), _whole(setup, tokens)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,14 +32,19 @@ class Pace(NamedTuple):
     burst: int  # Steps of decoding in one program.
     rows: int  # The most in a batch, by default. Up to 16, a row's bits depend on no other.
     repeats: int = 2  # This many chunks of one size cost less than one of the next.
+    by_layer: bool = False  # Whether a burst, which is then of 1, has a program for each layer.
 
 
 ACCELERATOR_PACE = Pace((128, 1024), 8, 16)
 
 
-def cpu_pace(weight_bytes: int) -> Pace:
+def cpu_pace(params: Params) -> Pace:
     """A burst spreads the cost of a dispatch, and is still over in a tenth of a second."""
-    return Pace((64, 256), min(max(_CPU_BURST_BYTES // weight_bytes, 1), 16), 8, repeats=3)
+    nbytes = _bytes_of(params)
+    # XLA is slow to compile all of a model's float matmuls, and would widen their weights at once.
+    is_float = 2 * _bytes_of([w for w in params.values() if isinstance(w, jax.Array)]) > nbytes
+    burst = 1 if is_float else min(max(_CPU_BURST_BYTES // nbytes, 1), 16)
+    return Pace((64, 256), burst, 8, repeats=3, by_layer=is_float)
 
 
 class Runner:
@@ -48,9 +54,8 @@ class Runner:
         self.setup, self.cache_format = Setup(config, mesh), cache_format
         self.device = first_device(mesh)
         self._outer, self._layers = by_role(config, params)
-        self._weight_bytes = sum(map(_local_bytes, jax.tree.leaves(params)))
-        on_cpu = self.device.platform == "cpu"
-        self.pace = cpu_pace(self._weight_bytes) if on_cpu else ACCELERATOR_PACE
+        self._weight_bytes = _bytes_of(params)
+        self.pace = cpu_pace(params) if self.device.platform == "cpu" else ACCELERATOR_PACE
         self._tables: dict[int, list[Rotary]] = {}
         self._flat: dict[int, Flat] = {}
         self._warm: set[int] = set()  # The capacities for which every chunk has been compiled.
@@ -102,10 +107,12 @@ class Runner:
     def decode(
         self, sampler: Sampler, active: np.ndarray, rows: Rows, caches: list[KVCache]
     ) -> tuple[Rows, list[KVCache], jax.Array]:
-        """A burst of steps. The tokens are [burst, rows]."""
-        if (capacity := caches[0].capacity) not in self._flat:
+        """A burst of steps. The tokens are [burst, rows], or [rows] if it goes by layer."""
+        capacity, state = caches[0].capacity, (sampler, self.put(active), rows, caches)
+        if self.pace.by_layer:
+            return programs.step(self.setup, self._arrays(capacity), *state)
+        if capacity not in self._flat:
             self._flat[capacity] = Flat(*jax.tree.flatten(self._arrays(capacity)))
-        state = sampler, self.put(active), rows, caches
         return programs.steps(self.pace.burst, self.setup, self._flat[capacity], *state)
 
     def logits(self, ids: np.ndarray) -> list[jax.Array]:
@@ -174,5 +181,7 @@ def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _local_bytes(array: jax.Array) -> int:
-    return int(np.prod(array.sharding.shard_shape(array.shape))) * array.dtype.itemsize
+def _bytes_of(tree: Any) -> int:
+    """On each device."""
+    leaves = jax.tree.leaves(tree)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
