@@ -255,3 +255,14 @@ def test_sharded_weights_are_not_gathered(rng):
         y, collectives = run(jaxq.accelerate(decoder), jaxq.shard(packed, specs), x)
     assert_close(y, expected)
     assert ("all-gather", "u32") not in collectives
+
+
+def test_quantized_activations_are_fused_with_their_like(rng):
+    def fn(p, x):
+        return x @ p["a"], x @ p["o"], x @ p["b"]
+
+    x, rules = normal(rng, (3, D)), {"o": {"activations": None}}
+    packed, _ = packed_and_float(rng, fn, SHAPES, x, activations="int8", rules=rules)
+    assert fusions(fn, packed, x) == ["2 matmuls"]
+    for y, name in zip(jax.jit(jaxq.accelerate(fn))(packed, x), "aob", strict=True):
+        assert_close(y, jaxq.matmul(x, packed[name].matrix, activations=packed[name].activations))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxq._src.lm.generation.sampling import make_sampler, new_rows, sample
+from jaxq._src.lm.generation.sampling import NOT_FINITE, make_sampler, new_rows, sample
 
 LOGITS = np.float32([1.0, -0.5, 2.0, 0.0, 1.6, -2.0, 0.4, -np.inf])
 SEEN, DRAWS = [1, 2], 20000
@@ -40,3 +40,11 @@ def test_draws(options):
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=4 * (0.25 / DRAWS) ** 0.5)
     np.testing.assert_array_equal(after.seen, rows.seen | np.eye(8, dtype=bool)[after.tokens])
+
+
+def test_greedy_takes_the_first_of_equals_and_notices_nan(rng):
+    logits = rng.standard_normal((4, 50000), np.float32)
+    logits[0, [777, 40000]], logits[1, 30001], logits[2, 9], logits[3] = 9, np.nan, np.inf, -np.inf
+    sampler = make_sampler(0, None, 1, 0, 1, 0)
+    after = jax.jit(sample)(sampler, new_rows(sampler, 50000, [()] * 4, 0), logits)
+    assert after.tokens.tolist() == [777, NOT_FINITE, NOT_FINITE, NOT_FINITE]

@@ -186,3 +186,16 @@ def test_scales_of_activations_and_caches_are_passed_over(tmp_path):
     settings = {"quant_method": "fp8", "activation_scheme": "static"}
     copy_model(tmp_path, tensors=tensors | prefixed(name, parts), quantization_config=settings)
     assert formats(jaxq.lm.load(tmp_path)) == {"0.self_attn.k_proj.weight": "fp8"}
+
+
+@pytest.mark.parametrize(("group_size", "expected"), [(32, "int8"), (-1, None)])
+def test_int8_activations_include_a_head_that_has_groups(tmp_path, group_size, expected):
+    def of_head(model):
+        return model.params["model.embed_tokens.weight"].scheme
+
+    table = {"format": "int8", "group_size": group_size}
+    jaxq.lm.load(MODELS / "gemma3_text", embeddings=table).save(tmp_path)
+    assert of_head(jaxq.lm.load(tmp_path)).activations is None
+    assert of_head(jaxq.lm.load(tmp_path, activations="int8")).activations == expected
+    from_floats = jaxq.lm.load(MODELS / "gemma3_text", activations="int8")
+    assert str(of_head(from_floats)) == "int8/32, int8 activations"

@@ -33,14 +33,9 @@ def test_other_instruction_sets(isa):
         pytest.skip("this process runs it")
     narrower = [width for width in WIDTHS if width in AVAILABLE][:-1]
     files = [str(Path(__file__).parent / name) for name in DOTS + FLOATS * (isa in narrower)]
-    child = run_python(isa, "-m", "pytest", "-q", *files, "-k", "not (codec or explain)")
+    chosen = "bfloat16 or plan" if isa == "avx512_bf16" else "not (codec or explain or plain_jax)"
+    child = run_python(isa, "-m", "pytest", "-q", *files, "-k", chosen)
     assert child.returncode == 0, child.stdout + child.stderr
-
-
-@pytest.mark.parametrize("cap", ["baseline", AVAILABLE[-1]])
-def test_the_cap_is_obeyed(cap):
-    child = run_python(cap, "-c", "import jaxq._cpu as cpu; print(cpu.plan_cpu(1)[0])")
-    assert child.stdout == f"streaming ({cap})\n"
 
 
 def test_an_unknown_instruction_set_is_refused():

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax import lax
 
 import jaxq
+import jaxq.nnx
 from accelerated import packed_and_float
 from cpu_cases import on_cpu  # noqa: F401
 from oracle import Scheme, assert_same_bits, normal, random_weights
@@ -93,6 +95,19 @@ def test_accelerated_layers(rng):
     packed, floats = packed_and_float(rng, model, shapes, x)
     y = assert_in_place(jaxq.accelerate(model), packed, x, WIDTH * WIDTH / 2)
     np.testing.assert_allclose(y, model(floats, x), rtol=1e-3, atol=1e-4 * np.abs(y).max())
+
+
+def test_a_scanned_flax_model(rng):
+    layers = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
+    graph, state = nnx.split(jaxq.nnx.quantize_model(layers, "int4"))
+    through = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+    x = normal(rng, (2, WIDTH))
+    y = assert_in_place(
+        lambda x, state: through(x, nnx.merge(graph, state)), x, state, WIDTH**2 / 2
+    )
+    assert_same_bits(y, one_by_one(lambda x, one: (nnx.merge(graph, one)(x), None), x, state))
 
 
 def test_effects_and_branches_still_work(rng):

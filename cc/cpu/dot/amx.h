@@ -77,100 +77,121 @@ class AmxKernel {
   }
 
   JAXQ_NOINLINE void accumulate(const Panel& panel, const Row* x, int tokens, double* sums) const {
-    for_each_group(panel, x, tokens, sums,
-                   [&](const auto& at, int side, const Dots& dots) JAXQ_INLINED {
-                     JAXQ_KEEP_LOOP
-                     for (int i = 0; i < kTokenStep; ++i) {
-                       add_exactly(at.sums + i * kDotChannels + side * kLanes, dots[i], at.x[i],
-                                   panel.zeros(at.vector + side));
-                     }
-                   });
+    Stored stored;
+    Pipeline pipeline(panel, x, tokens, tile_k_, stored);
+    for (int token = 0; token < tokens; token += kTokenStep) {
+      for (int vector = 0; vector < kDotVectors; vector += 2) {
+        pipeline.next([&](int side, const Dots& dots) JAXQ_INLINED {
+          JAXQ_KEEP_LOOP
+          for (int i = 0; i < kTokenStep; ++i) {
+            double* own = sums + (token + i) * kDotChannels + (vector + side) * kLanes;
+            add_exactly(own, dots[i], x[token + i].groups[0], panel.zeros(vector + side));
+          }
+        });
+      }
+    }
   }
 
  private:
   // Two pairs of tiles take turns at the dots, and two tiles at the inputs. A pair has the weights.
   static constexpr int kFirstX = 4, kFirstW = 6;
   using Dots = typename Instruction::Dots[kTokenStep];
+  using Stored = Dots[2][2];  // [pair of tiles][side]
 
-  // The groups come first, so that their totals stay in registers.
-  template <class Sum>
-  struct Place {
-    const Row* x;
-    Sum* sums;
-    int vector = 0, group = 0;
-
-    JAXQ_INLINE void advance(int groups) {
-      if (__builtin_expect(++group < groups, 1)) return;
-      group = 0, vector += 2, sums += 2 * kLanes;
-      if (vector < kDotVectors) return;
-      vector = 0, x += kTokenStep, sums += (kTokenStep - 1) * kDotChannels;
+  // Gives the dots group by group, for each pair of vectors, for each kTokenStep tokens.
+  class Pipeline {
+   public:
+    JAXQ_INLINE Pipeline(const Panel& panel, const Row* x, int tokens, int tile_k, Stored& stored)
+        : panel_(panel),
+          x_(x),
+          last_x_(x + (tokens - 1) / kTokenStep * kTokenStep),
+          weights_(panel.steps[0]),
+          tile_k_(tile_k),
+          depth_(panel.depth),
+          group_mask_(panel.group_depth - 1),
+          stored_(stored) {
+      asm volatile("" : : "r"(&panel), "r"(x) : "memory");  // The tiles' loads read them.
+      multiply<0>(), multiply<1>();
+      store_tile<0>(stored_[0][0]), store_tile<1>(stored_[0][1]);
     }
+
+    // Calls use(side, dots) for each of the two vectors.
+    template <class Use>
+    JAXQ_INLINE void next(Use use) {
+      (is_odd_ = !is_odd_) ? take_turn<0>(use) : take_turn<1>(use);
+    }
+
+   private:
+    template <int kNow, class Use>
+    JAXQ_INLINE void take_turn(Use use) {
+      constexpr int kNext = 1 - kNow;
+      multiply<kNow>();
+      store_tile<2 * kNext>(stored_[kNext][0]);
+      use(std::integral_constant<int, 0>{}, stored_[kNow][0]);
+      store_tile<2 * kNext + 1>(stored_[kNext][1]);
+      use(std::integral_constant<int, 1>{}, stored_[kNow][1]);
+    }
+
+    // Two groups ahead. Past the end it takes the last tokens again.
+    template <int kParity>
+    JAXQ_INLINE void multiply() {
+      constexpr int kDots = 2 * kParity, kX = kFirstX + kParity;
+      clear_tile<kDots>(), clear_tile<kDots + 1>();
+      do {
+        const Words* weights = weights_ + k_ * kDotVectors / Panel::kStepK;
+        load_tile<kX>(x_->codes + k_, sizeof(Row));
+        load_tile<kFirstW>(weights, sizeof panel_.steps[0]);
+        Instruction::template add<kDots, kX, kFirstW>();
+        load_tile<kFirstW + 1>(weights + 1, sizeof panel_.steps[0]);
+        Instruction::template add<kDots + 1, kX, kFirstW + 1>();
+        if (__builtin_expect((k_ += tile_k_) >= depth_, 0)) return step_across();
+      } while (k_ & group_mask_);
+    }
+
+    JAXQ_INLINE void step_across() {
+      k_ = 0, weights_ += 2;
+      if (weights_ < panel_.steps[0] + kDotVectors) return;
+      weights_ = panel_.steps[0], x_ = min(x_ + kTokenStep, last_x_);
+    }
+
+    const Panel& panel_;
+    const Row *x_, *last_x_;
+    const Words* weights_;
+    size_t k_ = 0;
+    const size_t tile_k_, depth_, group_mask_;
+    Stored& stored_;  // Apart, so that the other members can stay in registers.
+    bool is_odd_ = false;
   };
 
   template <bool kZeros>
   JAXQ_NOINLINE void multiply(const Panel& panel, const Row* x, int tokens, float* sums) const {
-    const int last_group = (panel.depth - 1) / panel.group_depth;
-    Floats totals[2][kTokenStep] = {};
-    for_each_group(
-        panel, x, tokens, sums, [&](const auto& at, auto side, const Dots& dots) JAXQ_INLINED {
-          const auto scaler = panel.template scaler<kZeros>(at.group, at.vector + side);
-          const Row* rows = opaque(at.x);
-          JAXQ_UNROLL
-          for (int i = 0; i < kTokenStep; ++i) {
-            // Beside AMX, one port converts and multiplies, but two add integers.
-            scaler.add(totals[side][i], Panel::kIsInteger ? dots[i] + kDotBiasBits : dots[i],
-                       rows[i], at.group);
-          }
-          if (__builtin_expect(at.group < last_group, 1)) return;
-          float* own = opaque(at.sums + side * kLanes);
-          JAXQ_UNROLL
-          for (int i = 0; i < kTokenStep; ++i, own += kDotChannels) {
-            store(own, load<Floats>(own) + totals[side][i]);
-            totals[side][i] = Floats{};
-          }
-        });
-  }
-
-  // Calls use(place, side, dots) for each group, and each of the two vectors that a place has.
-  template <class Sum, class Use>
-  JAXQ_INLINE void for_each_group(const Panel& panel, const Row* x, int tokens, Sum* sums,
-                                  Use use) const {
     const int groups = ceil_div(panel.depth, panel.group_depth);
-    const unsigned count = ceil_div(tokens, kTokenStep) * (kDotVectors / 2) * groups;
-    alignas(kCacheLine) Dots stored[2][2];
-    Place<Sum> multiplied{x, sums}, used = multiplied;
-    asm volatile("" : : "r"(&panel), "r"(x) : "memory");  // The tiles' loads read them.
-    auto take_turn = [&](unsigned turn, auto parity) JAXQ_INLINED {
-      constexpr int kNow = parity(), kBefore = 1 - kNow;
-      if (turn < count) multiply_group<kNow>(panel, multiplied), multiplied.advance(groups);
-      if (turn - 1 < count) store_tile<2 * kBefore>(stored[kBefore][0]);
-      if (turn - 2 < count) use(used, std::integral_constant<int, 0>{}, stored[kNow][0]);
-      if (turn - 1 < count) store_tile<2 * kBefore + 1>(stored[kBefore][1]);
-      if (turn - 2 < count) {
-        use(used, std::integral_constant<int, 1>{}, stored[kNow][1]);
-        used.advance(groups);
+    Stored stored;
+    Pipeline pipeline(panel, x, tokens, tile_k_, stored);
+    for (int token = 0; token < tokens; token += kTokenStep) {
+      for (int vector = 0; vector < kDotVectors; vector += 2) {
+        Floats totals[2][kTokenStep] = {};
+        JAXQ_KEEP_LOOP
+        for (int group = 0; group < groups; ++group) {
+          pipeline.next([&](auto side, const Dots& dots) JAXQ_INLINED {
+            const auto* first = reinterpret_cast<const char*>(opaque(x[token].groups + group));
+            const auto scaler = panel.template scaler<kZeros>(group, vector + side);
+            JAXQ_UNROLL
+            for (int i = 0; i < kTokenStep; ++i) {
+              // While AMX runs, only one port converts or multiplies, but two can add the bias.
+              scaler.add(totals[side][i], Panel::kIsInteger ? dots[i] + kDotBiasBits : dots[i],
+                         *reinterpret_cast<const TokenGroup*>(first + i * sizeof(Row)));
+            }
+          });
+        }
+        float* corner = opaque(sums + token * kDotChannels + vector * kLanes);
+        JAXQ_UNROLL
+        for (int i = 0; i < 2 * kTokenStep; ++i) {
+          float* own = corner + i / 2 * kDotChannels + i % 2 * kLanes;
+          store(own, load<Floats>(own) + totals[i % 2][i / 2]);
+        }
       }
-    };
-    for (unsigned turn = 0; turn < count + 2; turn += 2) {
-      take_turn(turn, std::integral_constant<int, 0>{});
-      take_turn(turn + 1, std::integral_constant<int, 1>{});
     }
-  }
-
-  template <int kParity, class Sum>
-  JAXQ_INLINE void multiply_group(const Panel& panel, const Place<Sum>& at) const {
-    constexpr int kDots = 2 * kParity, kX = kFirstX + kParity;
-    clear_tile<kDots>(), clear_tile<kDots + 1>();
-    unsigned k = at.group * panel.group_depth;
-    const unsigned end = min<unsigned>(k + panel.group_depth, panel.depth);
-    do {
-      const Words* weights = &panel.steps[k / Panel::kStepK][at.vector];
-      load_tile<kX>(at.x->codes + k, sizeof(Row));
-      load_tile<kFirstW>(weights, sizeof panel.steps[0]);
-      Instruction::template add<kDots, kX, kFirstW>();
-      load_tile<kFirstW + 1>(weights + 1, sizeof panel.steps[0]);
-      Instruction::template add<kDots + 1, kX, kFirstW + 1>();
-    } while ((k += tile_k_) < end);
   }
 
   const int tile_k_;

@@ -1,9 +1,8 @@
-// The instructions that sum several products in each lane. A kernel is a template over one of
-// these.
+// The instructions that sum several products in each lane. A kernel is a template over one.
 //
 //   Code             a weight or an input: four bytes, or two of 16 bits, fill a lane
 //   Dots             a vector of sums
-//   kUnsigned        whether weights keep their offset, which a token's sums then start without
+//   kUnsigned        whether weights keep their offset, which TokenGroup::start makes up for
 //   add(dots, w, x)  dots += the products in each lane
 #pragma once
 
@@ -26,12 +25,12 @@ struct InstructionOn {
   static constexpr int kPassTokens = kRegisters == 32 ? 6 : 2;  // Their sums fit the registers.
 };
 
-// How many sums of two products int16 holds. Weights are below twice their offset, and x reaches
-// -128.
+// How many pairs of products int16 holds: weights are below twice their offset, and |x| <= 128.
 JAXQ_INLINE constexpr int steps_in_shorts(int offset) {
   return min(32, 32768 / (2 * (2 * offset) * 128));
 }
 
+// sums = instruction(a, b), where `a` may name the old sums as in_place.
 // GCC copies an intrinsic's sums from register to register, and then spills them.
 #define JAXQ_IN_PLACE(instruction, sums, a, b)                        \
   do {                                                                \

@@ -73,7 +73,7 @@ constexpr MatmulKernel kEntry{Kernel::Instruction::kName,
 
 }  // namespace
 
-// JAXQ_ISA_<name> tells them apart, since a user's flags may enable more than a level needs.
+// Each instruction set adds only what it does better than those below it.
 void install_dots(Kernels& kernels) {
 #if defined(JAXQ_ISA_amx)
   kernels.amx_bytes = kEntry<AmxKernel<ByteTiles>>;

@@ -24,22 +24,22 @@ class LoneToken {
                                        const Tokens& tokens, Sum* sums) {
     const Weights& w = operands.weights;
     const int tiles = ceil_div(operands.block.channels, kTileN);
-    const int tiles_ahead = min(tiles, 2);
+    const int tiles_ahead = min(tiles, 2);  // How far across it prefetches.
     for (int k = 0; k < w.k; k += kDepth) {
       const Row& x = *tokens.rows_at<Row>(k);
+      const int k_below = k + kDepth < w.k ? k + kDepth : k;
       Column column(operands, k, 0), upcoming(operands, k, tiles_ahead * kTileN);
       for (int tile = 0; tile < tiles; ++tile, column.step_across(), upcoming.step_across()) {
         // After the block's last channels come its first, further down if K goes on.
-        if (tile + tiles_ahead == tiles)
-          upcoming = {operands, k + kDepth < w.k ? k + kDepth : k, 0};
+        if (tile + tiles_ahead == tiles) upcoming = {operands, k_below, 0};
         add_column(unpacker, column, upcoming, x, sums + tile * kTileN);
       }
     }
   }
 
  private:
-  // A tile and those below it, for kDepth inputs. Memory is read fastest from several places at
-  // once.
+  // A tile and those below it, for kDepth inputs. Reading them in turn keeps several of the
+  // processor's prefetchers busy, which is a third faster than one run through memory.
   struct Column {
     JAXQ_INLINE Column(const Operands& operands, int k, int channel)
         : weights(&operands.weights),
@@ -119,6 +119,7 @@ class LoneToken {
                                     : load_scales<ScaleType::kE4m3>(from);
   }
 
+  // For weights in groups.
   JAXQ_INLINE static void add_column(const Unpacker& unpacker, const Column& column,
                                      const Column& upcoming, const Row& x, float* sums) {
     const Weights& w = *column.weights;
@@ -129,7 +130,8 @@ class LoneToken {
     const auto* scales = static_cast<const char*>(w.group_scales);
     const uint16_t* zeros = Decoder::kHasZeros ? w.zeros : nullptr;
 
-    int64_t index = column.first_group, group = 0;
+    int64_t index = column.first_group;
+    const TokenGroup* group = x.groups;
     Floats totals[kTileVectors] = {};
     auto end_group = [&](const Dots& dots) JAXQ_INLINED {
       __builtin_prefetch(scales + (index + ahead) * Decoder::kScaleBytes);
@@ -137,13 +139,13 @@ class LoneToken {
       for (int v = 0; v < kTileVectors; ++v) {
         const int64_t at = index + v * kLanes;
         const Floats scale = load_any_scales(scales + at * Decoder::kScaleBytes, w.scale_type);
-        const Ints dot = dots[v] + x.starts[group];
+        const Ints dot = dots[v] + group->start;
         if (__builtin_expect(!zeros, 1)) {
-          GroupScaler<Instruction, false>(scale, Floats{}).add(totals[v], dot, x, group);
+          GroupScaler<Instruction, false>(scale, Floats{}).add(totals[v], dot, *group);
         } else {
           __builtin_prefetch(zeros + at + ahead);
           const Floats zero = from_f16(load<Shorts>(zeros + at));
-          GroupScaler<Instruction, true>(scale, zero).add(totals[v], dot, x, group);
+          GroupScaler<Instruction, true>(scale, zero).add(totals[v], dot, *group);
         }
       }
       ++group, index = min(index + pitch, last);  // The padding past K takes the last group's.
@@ -162,10 +164,12 @@ class LoneToken {
           });
         });
     JAXQ_UNROLL
-    for (int v = 0; v < kTileVectors; ++v, sums += kLanes)
+    for (int v = 0; v < kTileVectors; ++v, sums += kLanes) {
       store(sums, load<Floats>(sums) + totals[v]);
+    }
   }
 
+  // For weights without.
   JAXQ_INLINE static void add_column(const Unpacker& unpacker, const Column& column,
                                      const Column& upcoming, const Row& x, double* sums) {
     Dots whole = {};
@@ -178,7 +182,8 @@ class LoneToken {
     for (int v = 0; v < kTileVectors; ++v) {
       Floats zeros;
       if (stored) zeros = from_f16(load<Shorts>(stored + column.first_group + v * kLanes));
-      add_exactly(sums + v * kLanes, whole[v] + x.starts[0], x, stored ? &zeros : nullptr);
+      add_exactly(sums + v * kLanes, whole[v] + x.groups[0].start, x.groups[0],
+                  stored ? &zeros : nullptr);
     }
   }
 

@@ -32,24 +32,23 @@ class GroupScaler {
  public:
   JAXQ_INLINE GroupScaler(Floats scales, Floats zeros) : scales_(scales), zeros_(zeros) {}
 
-  // total += dots * both scales. Dots of bytes have started from CodeRow::starts.
-  JAXQ_INLINE void add(Floats& total, typename Instruction::Dots dots,
-                       const CodeRow<Instruction>& x, int group) const {
+  // total += dots * both scales. Dots of bytes have started from TokenGroup::start.
+  JAXQ_INLINE void add(Floats& total, typename Instruction::Dots dots, const TokenGroup& x) const {
     if constexpr (std::is_integral_v<Code>) {
-      total = multiply_add(scaled(dots, x, group), broadcast(x.scales[group]), total);
+      total = multiply_add(scaled(dots, x), broadcast(x.scale), total);
     } else {
       total = multiply_add(dots, scales_, total);
     }
   }
 
  private:
-  JAXQ_INLINE Floats scaled(Ints dots, const CodeRow<Instruction>& x, int group) const {
+  JAXQ_INLINE Floats scaled(Ints dots, const TokenGroup& x) const {
     // A scale has at most 11 bits, so its product with the bias is exact, and all ways agree.
     if (sizeof(Code) == 1 && !kZeros)
       return multiply_add(Floats(dots), scales_, scales_ * -kDotBias);
     Floats exact =
         sizeof(Code) == 1 ? Floats(dots) - kDotBias : __builtin_convertvector(dots, Floats);
-    if (kZeros) exact = multiply_add(-zeros_, broadcast(x.code_sums[group]), exact);
+    if (kZeros) exact = multiply_add(-zeros_, broadcast(x.code_sum), exact);
     return exact * scales_;
   }
 
@@ -57,12 +56,11 @@ class GroupScaler {
 };
 
 // sums[kLanes] += a token's dots with weights that have no groups. `zeros` may be null.
-template <class Row>
-JAXQ_INLINE void add_exactly(double* sums, Ints dots, const Row& x, const Floats* zeros) {
+JAXQ_INLINE void add_exactly(double* sums, Ints dots, const TokenGroup& x, const Floats* zeros) {
   TwoDoubles exact = to_doubles(dots);
   if (zeros) {
-    exact.low -= to_doubles(*zeros).low * double{x.code_sums[0]};
-    exact.high -= to_doubles(*zeros).high * double{x.code_sums[0]};
+    exact.low -= to_doubles(*zeros).low * double{x.code_sum};
+    exact.high -= to_doubles(*zeros).high * double{x.code_sum};
   }
   store(sums, load<Doubles>(sums) + exact.low);
   store(sums + kLanes / 2, load<Doubles>(sums + kLanes / 2) + exact.high);

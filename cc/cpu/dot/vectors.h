@@ -37,7 +37,7 @@ class VectorKernel {
     for (int token = 0; token < kTokens; ++token) {
       JAXQ_UNROLL
       for (int v = 0; v < kDotVectors; ++v, sums += kLanes) {
-        add_exactly(sums, dots[token][v], x[token], panel.zeros(v));
+        add_exactly(sums, dots[token][v], x[token].groups[0], panel.zeros(v));
       }
     }
   }
@@ -75,7 +75,7 @@ class VectorKernel {
       const auto scaler = panel.template scaler<kZeros>(group, v);
       JAXQ_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        scaler.add(totals[token * kDotVectors + v], dots[token][v], x[token], group);
+        scaler.add(totals[token * kDotVectors + v], dots[token][v], x[token].groups[group]);
       }
     }
   }
@@ -89,7 +89,7 @@ class VectorKernel {
     const int end = ceil_div(last, kStretchK) * (kStretchK / Panel::kStepK);
     each_dot<kTokens>([&](int token, int v) JAXQ_INLINED {
       dots[token][v] = typename Instruction::Dots{};
-      if constexpr (kStartsEarly) dots[token][v] += x[token].starts[group];
+      if constexpr (kStartsEarly) dots[token][v] += x[token].groups[group].start;
     });
     if constexpr (Instruction::kSumsInShorts) {
       const int most = steps_in_shorts(panel.offset) & ~1;
@@ -103,7 +103,7 @@ class VectorKernel {
     } else if constexpr (Instruction::kTakesTwoTokens) {
       add_steps_by_twos(panel, x, begin, end, dots);
       each_dot<kTokens>([&](int token, int v)
-                            JAXQ_INLINED { dots[token][v] += x[token].starts[group]; });
+                            JAXQ_INLINED { dots[token][v] += x[token].groups[group].start; });
     } else {
       add_steps(panel, x, begin, end, dots);
     }

@@ -5,6 +5,7 @@ they came from. So on a CPU, one over packed weights is lowered as a scan over t
 handlers get the whole stack. All other scans are left to JAX.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,9 +27,9 @@ from jaxq._src.runtime.jaxprs import CALLS, bind, open_jaxpr, read, scan_counts,
 
 # Each takes a primitive's operands and options.
 _LOWERINGS: dict[str, Callable[[Any, Any], Any]] = {
-    MATMUL: lambda *call: lower_matmul("cpu", *call),
-    ragged_dot_op.primitive.name: lambda *call: lower_shard(*call, Shard("cpu", {}, ())),
-    fused_primitive.name: lambda *call: lower_fused("cpu", 1, *call),
+    MATMUL: functools.partial(lower_matmul, "cpu"),
+    ragged_dot_op.primitive.name: functools.partial(lower_shard, shard=Shard("cpu", {}, ())),
+    fused_primitive.name: functools.partial(lower_fused, "cpu", 1),
 }
 _KEEP_THE_BYTES = ("reshape", "squeeze", "name", "stop_gradient")
 

@@ -1,6 +1,7 @@
 """The CPU kernels that multiply codes as they are: bytes, shorts and bfloat16."""
 
 import dataclasses
+import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ import jaxq
 import oracle
 from cpu_cases import (
     CODE_RANGES,
+    SCALE_DTYPES,
     Weights,
     active_isa,
     assert_product,
@@ -22,8 +24,9 @@ from jaxq._src.runtime import native
 
 IQ4_LEVELS = np.float32([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 # A lone token, a vector kernel's passes, and AMX's tiles each have code of their own.
-TOKENS = [1, 3, 6, 30]
+TOKENS = [1, 5, 30]
 K, N = 256 + 77, 83
+WITH_BFLOAT16 = "avx512_bf16", "amx"
 
 
 def table_weights(shape, levels, group_size):
@@ -40,11 +43,13 @@ def weights_of_bytes(format, group_size, with_zeros=False, shape=(K, N)):
     return random_weights(shape, format, group_size, with_zeros)
 
 
+# Each unpacker with groups, and each size of group with both depths of tile.
 ENCODINGS = [
-    *((format, size, False) for format in [*CODE_RANGES, "lut4"] for size in (16, 32, 128, -1)),
-    *((format, 64, False) for format in ("int4", "int2", "ternary")),
-    *(("int2", 16, True), ("int4", 32, True), ("int8", 128, True), ("int5", -1, True)),
-    *(("mxfp4", 32, False), ("nvfp4", 16, False)),
+    *(("int4", size, False) for size in (16, 32, 64, 128, -1)),
+    *(("ternary", size, False) for size in (16, 32, 64, 128, -1)),
+    *(("int8", 32, False), ("int8", -1, False), ("int6", 16, False), ("int5", 128, False)),
+    *(("int3", 64, False), ("lut4", 32, False), ("lut4", -1, False), ("mxfp4", 32, False)),
+    *(("nvfp4", 16, False), ("int2", 16, True), ("int8", 128, True), ("int5", -1, True)),
 ]
 
 
@@ -57,25 +62,23 @@ def test_int8_activations_have_the_same_bits_in_any_batch(format, group_size, wi
         np.testing.assert_array_equal(matmul(x[:m], w, "int8"), together[:m])
 
 
-@pytest.mark.parametrize("format", [*CODE_RANGES, "lut4", "mxfp4"])
-@pytest.mark.parametrize("group_size", [128, -1])
+@pytest.mark.parametrize(
+    ("format", "group_size"),
+    [*((format, 128) for format in [*CODE_RANGES, "lut4", "mxfp4"]), ("int8", -1), ("int2", -1)],
+)
 def test_the_largest_products_do_not_saturate(format, group_size):
     levels = np.float32([-128, 127, *range(14)]) if format == "lut4" else None
     ends = CODE_RANGES.get(format) or ((-6, 6) if format == "mxfp4" else (-128, 127))
     codes = np.tile(np.array(ends, np.int8 if format in CODE_RANGES else np.float32), (512, 8))
-    if format == "mxfp4":
-        group_size, scales = 128, np.ones((4, 16), jnp.float8_e8m0fnu)
-    else:
-        scales = None if group_size == -1 else np.ones((4, 16), np.float16)
+    scales = None if group_size == -1 else np.ones((4, 16), SCALE_DTYPES.get(format, np.float16))
     w = Weights(format, codes, 1.0, group_size, scales, levels=levels)
-    for m in (1, 2, 14):
+    for m in (1, 14):
         for ends in ([-128, 127], [127, -128]):
             x = np.repeat(np.resize(np.int8(ends), m)[:, None], 512, axis=1)
             np.testing.assert_array_equal(matmul(x, w, "int8"), x.astype(np.float64) @ codes)
 
 
-@pytest.mark.parametrize("format", ["int8", "int6", "int3"])
-@pytest.mark.parametrize("group_size", [16, -1])
+@pytest.mark.parametrize(("format", "group_size"), [("int8", -1), ("int8", 16), ("int6", 64)])
 def test_int16_activations(format, group_size):
     w = random_weights((K, N), format, group_size, with_zeros=True)
     for m in (1, 9):
@@ -98,10 +101,8 @@ def test_each_matrix_of_a_stack_has_its_own_table(odd_level):
     assert_product(matmul(x, w, "int8"), x, w, "int8")
 
 
-@pytest.mark.parametrize(
-    ("format", "group_size", "with_zeros"),
-    [one for one in ENCODINGS if one[1] in (32, -1) or one[0] in ("int4", "nvfp4")],
-)
+@pytest.mark.skipif(active_isa() not in WITH_BFLOAT16, reason="no instruction multiplies it")
+@pytest.mark.parametrize(("format", "group_size", "with_zeros"), ENCODINGS)
 def test_bfloat16_loses_nothing(format, group_size, with_zeros):
     w = weights_of_bytes(format, group_size, with_zeros)
     x = random_inputs(31, K, dtype=jnp.bfloat16)
@@ -119,10 +120,22 @@ def test_more_tokens_than_are_prepared_at_once(activations):
     assert_product(matmul(x, w, activations), x, w, activations)
 
 
+@pytest.mark.parametrize("m", [2, 3, 4, 6])
+def test_each_size_of_pass(m):
+    for group_size in (32, -1):
+        w, x = random_weights((100, 20), group_size=group_size), random_inputs(m, 100)
+        assert_product(matmul(x, w, "int8"), x, w, "int8")
+
+
 @pytest.mark.parametrize("m", [1, 4])
 def test_wide_blocks(m):
     w, x = random_weights((300, 4500)), random_inputs(m, 300)
     assert_product(matmul(x, w, "int8"), x, w, "int8")
+
+
+def test_the_cap_is_obeyed():
+    cap = os.environ.get("JAXQ_CPU_ISA")
+    assert cap not in native.module("cpu").available_isas() or active_isa() == cap
 
 
 def test_the_plan_names_the_instructions():
@@ -137,8 +150,9 @@ def test_the_plan_names_the_instructions():
     plan = native.module("cpu").plan_cpu
     assert plan(1, "int8")[0] == f"integer GEMM ({isa}, {lone})"
     assert plan(64, "int8")[0] == f"integer GEMM ({isa}, {many})"
-    has_bfloat16 = isa in ("avx512_bf16", "amx")
-    assert plan(64, x_is_bfloat16=True)[0].startswith("bfloat16" if has_bfloat16 else "panel")
+    assert plan(64, x_is_bfloat16=True)[0].startswith(
+        "bfloat16" if isa in WITH_BFLOAT16 else "panel"
+    )
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)

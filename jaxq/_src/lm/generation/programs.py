@@ -69,7 +69,8 @@ def run_layer(
     setup: Setup, arrays: Arrays, index: int, x: jax.Array, cache: KVCache, lengths: Any
 ) -> tuple[jax.Array, KVCache]:
     layer, w = setup.config.layers[index], arrays.layers[index]
-    return _run_layer(setup, layer, w, x, cache, lengths, arrays.tables[layer.rope])
+    x, cache = _run_layer(setup, layer, w, x, cache, lengths, arrays.tables[layer.rope])
+    return x, cache
 
 
 @jax.jit(static_argnums=(0, 1), donate_argnames="cache")

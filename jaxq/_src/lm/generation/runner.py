@@ -109,11 +109,13 @@ class Runner:
     ) -> tuple[Rows, list[KVCache], jax.Array]:
         """A burst of steps. The tokens are [burst, rows], or [rows] if it goes by layer."""
         capacity, state = caches[0].capacity, (sampler, self.put(active), rows, caches)
-        if self.pace.by_layer:
-            return programs.step(self.setup, self._arrays(capacity), *state)
         if capacity not in self._flat:
             self._flat[capacity] = Flat(*jax.tree.flatten(self._arrays(capacity)))
-        return programs.steps(self.pace.burst, self.setup, self._flat[capacity], *state)
+        run = functools.partial(programs.steps, self.pace.burst, self.setup, self._flat[capacity])
+        if self.pace.by_layer:
+            run = functools.partial(programs.step, self.setup, self._arrays(capacity))
+        rows, caches, tokens = run(*state)
+        return rows, caches, tokens
 
     def logits(self, ids: np.ndarray) -> list[jax.Array]:
         """In chunks along the tokens, of which the last is padded."""
