@@ -22,7 +22,8 @@ CASES = (
     *("int8", "int6", "int5", "int4", "int3", "int2", "ternary", "sub1"),
     *("fp8", "mxfp4", "nvfp4", "nf4", "lut4"),
     *("int6/16", "int4/32z", "int2/16z"),  # What GGUF's Q6_K, Q4_K and Q2_K become.
-    *("int8:int8", "int4:int8", "ternary:int8"),
+    *("int8:int8", "int4:int8", "ternary:int8", "mxfp4:int8"),
+    *("int6/16:int8", "int4/32:int8", "int4/32z:int8"),
 )
 QUANTIZED_CHANNELS = 128  # Copies of these fill a matrix, which takes far less time.
 SHARE_OF_ZEROS = 0.885  # What sub1's dictionary is made for.
