@@ -37,6 +37,16 @@ struct CachedAttention {
   float scale, softcap;
   DType dtype, sinks_dtype;
   CacheFormat format;
+
+  // How a GPU divides the work: see cuda/cached/problem.h.
+  struct Plan {
+    int tile_rows;  // kWarpRows or kLargeTileRows.
+    int tiles;
+    int least_part;      // Fewer keys than this are not worth the merging.
+    int log_parts;       // That the keys are cut into, if none is then too small.
+    int max_parts;       // For a cache of this capacity.
+    int64_t head_bytes;  // Of the workspace, which holds records [row][part].
+  } plan;
 };
 
 }  // namespace jaxq

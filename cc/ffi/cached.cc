@@ -1,5 +1,6 @@
 #include "ffi/cached.h"
 
+#include "cuda/cached/problem.h"
 #include "ffi/buffers.h"
 
 namespace jaxq {
@@ -31,7 +32,7 @@ T* aligned(const T* data) {
   return const_cast<T*>(data);
 }
 
-void parse_cache(const Call& call, CachedCall<CachedAttention>& parsed) {
+void parse_cache(const Call& call, CachedCall& parsed) {
   CachedAttention& p = parsed.problem;
   auto updated = [&](size_t operand_index, size_t result_index, const char* name,
                      ffi::DataType dtype, const Shape& shape) {
@@ -79,7 +80,7 @@ void parse_options(const Call& call, CachedAttention& p) {
   p.softcap = attribute<float>(call, "softcap");
 }
 
-CachedCall<CachedAttention> cached_attention_of(const Call& call) {
+CachedCall cached_attention_of(const Call& call) {
   const Shape q = shape_of(operand(call, 0)), cache = shape_of(operand(call, 3));
   require(q.size() == 4 && cache.size() == 4, "q and the cache must have four axes");
   require(cache[1] > 0 && q[2] > 0 && q[2] % cache[1] == 0,
@@ -90,7 +91,7 @@ CachedCall<CachedAttention> cached_attention_of(const Call& call) {
   require(q[0] * rows * cache[1] <= kMaxExtent && cache[2] <= kMaxExtent,
           "there are too many tokens or heads");
 
-  CachedCall<CachedAttention> parsed{};
+  CachedCall parsed{};
   CachedAttention& p = parsed.problem;
   p.batch = q[0], p.tokens = q[1], p.head_dim = q[3];
   p.kv_heads = cache[1], p.group_heads = q[2] / cache[1], p.capacity = cache[2];
@@ -108,10 +109,10 @@ CachedCall<CachedAttention> cached_attention_of(const Call& call) {
   return parsed;
 }
 
-CachedCall<cuda::cached::Problem> for_gpu(const Call& call, const cuda::Device& device) {
+CachedCall for_gpu(const Call& call, const cuda::Device& device) {
   require(device.architecture >= 80, "attention over a cache needs sm_80 or later");
-  auto [common, copies] = cached_attention_of(call);
-  cuda::cached::Problem p{common};
+  CachedCall parsed = cached_attention_of(call);
+  CachedAttention& p = parsed.problem;
   require(p.format != CacheFormat::kF32, "on a GPU the cache must not be float32");
   const double rows = double(p.tokens) * p.group_heads;
   require(
@@ -124,17 +125,16 @@ CachedCall<cuda::cached::Problem> for_gpu(const Call& call, const cuda::Device& 
   p.workspace = aligned(static_cast<float*>(workspace.untyped_data()));
   require(workspace.size_bytes() >= p.plan.head_bytes * p.batch * p.kv_heads,
           "the workspace is too small");
-  return {p, std::move(copies)};
+  return parsed;
 }
 
 }  // namespace
 
-ffi::ErrorOr<CachedCall<CachedAttention>> parse_cached_attention(const Call& call) {
+ffi::ErrorOr<CachedCall> parse_cached_attention(const Call& call) {
   return guarded([&] { return cached_attention_of(call); });
 }
 
-ffi::ErrorOr<CachedCall<cuda::cached::Problem>> parse_cached_attention(const Call& call,
-                                                                       const cuda::Device& device) {
+ffi::ErrorOr<CachedCall> parse_cached_attention(const Call& call, const cuda::Device& device) {
   return guarded([&] { return for_gpu(call, device); });
 }
 

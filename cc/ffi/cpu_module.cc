@@ -25,7 +25,7 @@ namespace {
 
 using cpu::run;
 
-void run(const CachedCall<CachedAttention>& call, const cpu::Crew& crew) {
+void run(const CachedCall& call, const cpu::Crew& crew) {
   for (const auto& [target, source, bytes] : call.copies) std::memcpy(target, source, bytes);
   run(call.problem, crew);
 }
@@ -65,7 +65,7 @@ JAXQ_HANDLER(kMatmul, Matmul, parse_matmul);
 JAXQ_HANDLER(kRaggedDot, Matmul, parse_ragged_dot);
 JAXQ_HANDLER(kFusedMatmul, FusedMatmul, parse_fused_matmul);
 JAXQ_HANDLER(kDequantize, Dequantize, parse_dequantize);
-JAXQ_HANDLER(kCachedAttention, CachedCall<CachedAttention>, parse_cached_attention);
+JAXQ_HANDLER(kCachedAttention, CachedCall, parse_cached_attention);
 
 }  // namespace
 }  // namespace jaxq

@@ -18,14 +18,8 @@ constexpr int kMaxDecodeTokens = 16;  // More than this are appended by a launch
 constexpr int kCounters = kCacheCounters;
 constexpr int kRecordHeader = 4;  // The floats that follow a row's sums: its peak and its total.
 
-struct Plan {
-  int tile_rows;  // kWarpRows or kLargeTileRows.
-  int tiles;
-  int least_part;      // Fewer keys than this are not worth the merging.
-  int log_parts;       // That the keys are cut into, if none is then too small.
-  int max_parts;       // For a cache of this capacity.
-  int64_t head_bytes;  // Of the workspace, which holds records [row][part].
-};
+using Problem = CachedAttention;
+using Plan = CachedAttention::Plan;
 
 // It does not depend on the batch or the GPU, so neither does the order of a row's sums.
 inline Plan plan_cached_attention(int tokens, int kv_heads, int group_heads, int head_dim,
@@ -73,10 +67,6 @@ struct Layout {
   }
 
   int bytes(int rows, int depth) const { return rings() + teams() * depth * slot_bytes(rows); }
-};
-
-struct Problem : CachedAttention {
-  Plan plan;
 };
 
 }  // namespace jaxq::cuda::cached
