@@ -1,5 +1,4 @@
-// Which unpacker of floats serves which decoder. This folder is all that the CPU kernels know of
-// packings.
+// Which unpacker of floats serves which decoder.
 #pragma once
 
 #include "cpu/operands.h"

@@ -68,7 +68,7 @@ class Quads {
         for_each_word(Tag<Decoder>{}, tile, v * kLanes,
                       [&](int chunk, int t, Words words) JAXQ_INLINED {
                         JAXQ_UNROLL
-                        for (int i = kWordQuads - 1; i >= 0; --i) {  // The first needs no shift.
+                        for (int i = kWordQuads - 1; i >= 0; --i) {  // The last overwrites `words`.
                           keep(v, chunk * kWordQuads + i, t, quad(words, i, table));
                         }
                       });
@@ -97,9 +97,9 @@ class Quads {
     for (int v = 0; v < kTileVectors; ++v) {
       JAXQ_UNROLL
       for (int run = 0; run < Digits::kRuns; ++run) {
-        const Words quads = Digits::digits(tiles[v], run, 0) | Digits::digits(tiles[v], run, 1)
-                                                                   << 8;
-        keep(v, run / kStretchQuads, run % kStretchQuads, quads);
+        const Words first = Digits::digits(tiles[v], run, 0);
+        const Words second = Digits::digits(tiles[v], run, 1);
+        keep(v, run / kStretchQuads, run % kStretchQuads, first | second << 8);
       }
     }
   }
