@@ -24,12 +24,18 @@ struct Norm {
 // The parts share x, their activations, format and group size. Only a lone one without any of these
 // steps may have a stack. A part may be a range of a matrix's channels: its n then counts those,
 // and its n_tiles the whole matrix's.
+//
+// With `choices`, on a GPU, the parts are stacks of experts. Row r of the result is then that of
+// token r / rows_per_token and expert choices[r], or zeros if there is no such expert. m counts
+// the rows, and there is no norm.
 struct FusedMatmul {
   int count;
   Gate gate;
   Norm norm;
   const void* residual;  // As the result, or null.
   DType residual_dtype;
+  const int32_t* choices;  // [m], or null.
+  int rows_per_token;
   Matmul parts[kMaxParts];
 };
 

@@ -165,6 +165,10 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
 
 Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device) {
   Workload work = workload_of(fused.parts[0]);
+  if (fused.choices) {
+    if (work.m > kMaxGridZ) throw std::invalid_argument("too many rows choose their own expert");
+    work.stack = work.m, work.m = 1, work.chosen = true;
+  }
   const Kernel kernel = work.m <= decode::kMaxTokens ? Kernel::kDecode : Kernel::kWgmma;
   work.fused = true;
   work.gated = fused.gate != Gate::kNone;

@@ -38,8 +38,9 @@ struct Workload {
   bool x_is_aligned = true;  // Whether x starts at a multiple of 16 bytes.
   bool has_workspace = true;
   bool fused = false;
-  int parts = 1;       // Of a fused call without a gate. They share out n, in whole tiles.
-  bool gated = false;  // Whether two matrices of n channels give one result.
+  int parts = 1;        // Of a fused call without a gate. They share out n, in whole tiles.
+  bool gated = false;   // Whether two matrices of n channels give one result.
+  bool chosen = false;  // Whether the stack stands for rows that each choose an expert.
 
   bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
   int64_t x_stack() const { return ragged ? 1 : stack; }
@@ -66,6 +67,11 @@ struct Plan {
   wgmma::Geometry wgmma;
   wgmma::Layout wgmma_layout;
   gather::Geometry gather;
+
+  // For a caller to set, if the kernel before is ours, and writes only x or the group sizes.
+  bool starts_early = false;
+
+  bool follows_own_kernel() const { return starts_early || workspace_per_token > 0; }
 };
 
 // Throws std::invalid_argument if `forced` cannot do the work on the device.

@@ -24,7 +24,8 @@ struct FusedParams {
   FusedProblem problem;
 };
 
-// The grid's x covers the rows of one matrix, its y x's stack, and its z batches of tokens.
+// The grid's x covers the rows of one matrix, its y x's stack, and its z batches of tokens. In a
+// fused call with choices, y is the token and z its choice.
 struct Block : Operands {
   const Geometry& geometry;
   const Layout& layout;
@@ -45,6 +46,10 @@ struct Block : Operands {
               (cluster(params) >= params.first_clusters[1]) +
                   (cluster(params) >= params.first_clusters[2])) {
     __builtin_assume(fused != nullptr);
+  }
+
+  __device__ const char* staged_x() const {
+    return fused ? staged.x + blockIdx.y * staged.pitch : Operands::staged_x();
   }
 
   // A gate's second side is the next part.

@@ -35,11 +35,18 @@ __device__ __forceinline__ void meet() {
 }
 
 __device__ __forceinline__ Batch batch_of(const Params& params) {
+  if (params.problem.matmul.group_sizes) ptx::wait_for_previous_kernel();
   return find_batch<kMaxTokens>(params.problem.matmul, blockIdx.y, blockIdx.z);
 }
 
 __device__ __forceinline__ Batch batch_of(const FusedParams& params) {
-  const int tokens = params.problem.fused.parts[0].m;
+  const FusedMatmul& fused = params.problem.fused;
+  if (fused.choices) {
+    const int row = blockIdx.y * gridDim.z + blockIdx.z, expert = fused.choices[row];
+    const bool exists = expert >= 0 && expert < fused.parts[0].weights.stack;
+    return {exists ? expert : Batch::kNoMatrix, 0, row, 1};
+  }
+  const int tokens = fused.parts[0].m;
   __builtin_assume(tokens > 0);
   return {0, 0, 0, tokens};
 }
@@ -62,6 +69,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     const int warp = ptx::warp_index();
     const Batch batch = batch_of(params);
     if (!batch.has_product()) {
+      ptx::wait_for_previous_kernel();
       const Block block(params, batch, shared);
       return write_zeros(block, block.first_row * kTileN, block.rows * kTileN,
                          block.rank * blockDim.x + threadIdx.x, blockDim.x << g.log_cluster);
@@ -91,6 +99,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1)
     }
     meet();
     ptx::wait_for_previous_kernel();
+    ptx::let_next_kernel_start();
 
     const Block block(params, batch, shared);
     if (finds_peaks(block)) find_peaks(block, warp);

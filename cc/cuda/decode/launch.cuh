@@ -37,7 +37,7 @@ inline LaunchShape shape_of(const Plan& plan, dim3 clusters, const Device& devic
           32 * g.warps(),
           plan.decode_layout.bytes,
           device.architecture >= 90 ? 1 << g.log_cluster : 0,
-          plan.workspace_per_token > 0};
+          plan.follows_own_kernel()};
 }
 
 template <class Decoder>
@@ -62,9 +62,12 @@ cudaError_t run(const FusedProblem& problem, const Plan& plan, const Device& dev
     if (part >= fused.count >> plan.decode.log_sides) continue;
     clusters += ceil_div(ceil_div(fused.parts[part].weights.n, kTileN), plan.decode.rows);
   }
+  const int m = fused.parts[0].m;
+  const dim3 grid =
+      fused.choices ? dim3(clusters, m / fused.rows_per_token, fused.rows_per_token) : clusters;
   const auto function =
-      select_size<Decoder, Encoder<Encoding::kBF16>, false, FusedParams>(fused.parts[0].m);
-  return launch(function, params, shape_of(plan, clusters, device), device, stream);
+      select_size<Decoder, Encoder<Encoding::kBF16>, false, FusedParams>(fused.choices ? 1 : m);
+  return launch(function, params, shape_of(plan, grid, device), device, stream);
 }
 
 }  // namespace jaxq::cuda::decode

@@ -48,8 +48,10 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
   g.log_sides = work.gated;
   const int n_tiles = ceil_div(work.n, kTileN);
   const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
-  const int64_t matrices = work.ragged ? std::min(work.stack, kUsualExperts) : 1 << g.log_sides;
-  choose_slices(g, n_tiles * matrices, work.k, narrow, device.architecture);
+  const int64_t experts = work.chosen   ? kUsualExperts
+                          : work.ragged ? std::min(work.stack, kUsualExperts)
+                                        : 1;
+  choose_slices(g, n_tiles * experts << g.log_sides, work.k, narrow, device.architecture);
 
   // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
   // Each further part may end in a cluster that is not full.
@@ -76,8 +78,8 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
 
   // While x is small, several blocks on a multiprocessor drift out of step and fill each other's
   // pauses. That pays for wide steps, and for experts.
-  for (int blocks = 7; blocks > 1 && few && (wide || work.ragged) && !narrow && !encodes;
-       --blocks) {
+  for (int blocks = 7;
+       blocks > 1 && few && (wide || work.ragged || work.chosen) && !narrow && !encodes; --blocks) {
     if (g.rows % blocks == 0 && g.consumers() >= 4 * blocks) {
       g.rows /= blocks;
       break;

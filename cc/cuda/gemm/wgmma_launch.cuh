@@ -75,7 +75,7 @@ cudaError_t run(const Matmul* parts, int count, const Staged& staged, const Plan
   }
   if (auto error = describe_inputs(params)) return error;
   const LaunchShape shape{dim3(plan.wgmma.blocks), kThreads, plan.wgmma_layout.bytes,
-                          plan.wgmma.cluster(), plan.workspace_per_token > 0};
+                          plan.wgmma.cluster(), plan.follows_own_kernel()};
   return launch(select_kernel<Decoder>(plan), params, shape, device, stream);
 }
 
