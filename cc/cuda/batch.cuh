@@ -29,18 +29,17 @@ __device__ __forceinline__ T scan_lanes(T value, Add add) {
   return value;
 }
 
-template <int kTokens>
-__device__ __forceinline__ Batch dense_batch(const Matmul& matmul, int matrix, int index) {
-  return {matrix, matrix, index * kTokens, min(int(matmul.m) - index * kTokens, kTokens)};
+__device__ __forceinline__ Batch dense_batch(const Matmul& matmul, int matrix, int index, int tokens) {
+  return {matrix, matrix, index * tokens, min(int(matmul.m) - index * tokens, tokens)};
 }
 
-// Each group is cut into batches of kTokens, and the rows after the last group make one more group.
-template <int kTokens>
-__device__ __forceinline__ Batch find_ragged_batch(const Matmul& matmul, int index) {
+// Each group is cut into batches of `tokens`, and the rows after the last group make one more group.
+__device__ __forceinline__ Batch find_ragged_batch(const Matmul& matmul, int index, int tokens) {
   constexpr int kPerLane = 4;
   const int m = matmul.m, experts = matmul.weights.stack;
   // There are at most m rows and m batches, so sums can stop there, and never overflow.
   auto add = [m](unsigned a, unsigned b) { return int(min(a + b, unsigned(m))); };
+  auto batches_of = [tokens](unsigned size) { return int(ceil_div(size, tokens)); };
 
   int rows_before = 0, batches_before = 0;
 #pragma unroll 1
@@ -51,7 +50,7 @@ __device__ __forceinline__ Batch find_ragged_batch(const Matmul& matmul, int ind
       sizes[i] = first + i < experts ? min(max(matmul.group_sizes[first + i], 0), m) : m;
     }
 #pragma unroll
-    for (int size : sizes) rows = add(rows, size), batches = add(batches, ceil_div(size, kTokens));
+    for (int size : sizes) rows = add(rows, size), batches = add(batches, batches_of(size));
     rows = add(rows_before, scan_lanes(rows, add));
     batches = add(batches_before, scan_lanes(batches, add));
 
@@ -69,21 +68,21 @@ __device__ __forceinline__ Batch find_ragged_batch(const Matmul& matmul, int ind
 #pragma unroll
     for (int i = 1; i < kPerLane; ++i) {
       const int next_size = __shfl_sync(~0u, sizes[i], lane);
-      if (skipped < ceil_div(size, kTokens)) continue;
-      skipped -= ceil_div(size, kTokens), rows_before = add(rows_before, size);
+      if (skipped < batches_of(size)) continue;
+      skipped -= batches_of(size), rows_before = add(rows_before, size);
       ++expert, size = next_size;
     }
-    const int first_token = add(rows_before, skipped * kTokens);
+    const int first_token = add(rows_before, skipped * tokens);
     return {expert < experts ? expert : Batch::kNoMatrix, 0, first_token,
-            min(add(rows_before, size) - first_token, kTokens)};
+            min(add(rows_before, size) - first_token, tokens)};
   }
 }
 
 // Batch `index`, below count_batches, of one matrix of x. For a whole warp.
 template <int kTokens>
 __device__ __forceinline__ Batch find_batch(const Matmul& matmul, int x_matrix, int index) {
-  return matmul.group_sizes ? find_ragged_batch<kTokens>(matmul, index)
-                            : dense_batch<kTokens>(matmul, x_matrix, index);
+  return matmul.group_sizes ? find_ragged_batch(matmul, index, kTokens)
+                            : dense_batch(matmul, x_matrix, index, kTokens);
 }
 
 }  // namespace jaxq::cuda

@@ -130,6 +130,19 @@ class Codes {
     }
   }
 
+  // For integer codes. Each half of a register holds its code plus half the range, place(step) bits
+  // up in the low byte. So all the fields of a byte share one shift.
+  __device__ void unsigned_fragment(uint32_t (&a)[4], int step) const {
+    constexpr uint32_t kBoth = 0x00010001, kSign = kBoth << (Decoder::kCodeBits - 1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t word = words_[2 * step / Decoder::kPairs * 2 + i % 2] >> 8 * (i / 2);
+      a[i] = mask_and_flip(word, (2 * kSign - kBoth) << place(step), kSign << place(step));
+    }
+  }
+
+  __device__ static constexpr int place(int step) { return step * Decoder::kBits % 8; }
+
   // Each register of the fragment of codes that are all 1. A fractional zero cannot come off the
   // codes exactly, so kernels multiply by this to get the sum of x, and take off zero times that.
   __device__ static constexpr uint32_t ones() {

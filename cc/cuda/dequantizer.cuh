@@ -1,7 +1,8 @@
 // Makes 16-bit fragments of weights, so that the tensor cores can sum across groups.
 //
 // A dequantizer holds one group's scales and zeros for this lane's two channels. It is made from
-// their addresses in shared memory.
+// their addresses in shared memory. Its weights are kShortfall times too small, besides what
+// missing_factor says.
 #pragma once
 
 #include "cuda/scales.cuh"
@@ -18,9 +19,12 @@ __device__ __forceinline__ void scaled_fragment(uint32_t (&a)[4], const AnyCodes
   }
 }
 
-struct Unscaled {
+struct DequantizerBase {
   static constexpr bool kOftenInLargeGroups = false;
+  static constexpr float kShortfall = 1;
+};
 
+struct Unscaled : DequantizerBase {
   Unscaled() = default;
   __device__ Unscaled(const Weights&, uint32_t, uint32_t) {}
 
@@ -31,7 +35,7 @@ struct Unscaled {
 };
 
 template <class Decoder, class T, bool kMayLackScales>
-class Scaled {
+class Scaled : public DequantizerBase {
  public:
   static constexpr bool kOftenInLargeGroups = true;
 
@@ -48,8 +52,41 @@ class Scaled {
   PerChannel<T> scales_;
 };
 
+// Read as a bfloat16, a byte is itself times 2^-133: the subnormals and the first binade are evenly
+// spaced. So one multiply-add both takes off an integer's offset and scales it. The offset is a
+// power of two, so the result is rounded only once.
+template <class Decoder>
+class ScaledIntegers : public DequantizerBase {
+ public:
+  static constexpr bool kOftenInLargeGroups = true;
+  static constexpr float kShortfall = 0x1p8f;  // Keeps the factor, of up to 4 * 2^125, finite.
+
+  ScaledIntegers() = default;
+  __device__ ScaledIntegers(const Weights& w, uint32_t scales, uint32_t)
+      : scales_(narrow<bf16>(load_scales<Decoder, bf16, true>(w, scales))) {}
+
+  template <class AnyCodes>
+  __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
+    using P = Pair<bf16>;
+    auto times_power_of_two = [&](int exponent, uint32_t sign) {
+      return PerChannel<bf16>{__hmul2(scales_, bit_cast<P>((sign | (127 + exponent) << 7) * 0x10001))};
+    };
+    const auto factor = times_power_of_two(133 - 8 - AnyCodes::place(step), 0);
+    const auto addend = times_power_of_two(Decoder::kCodeBits - 1 - 8, 0x8000);
+    codes.unsigned_fragment(a, step);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      a[i] = bit_cast<uint32_t>(
+          __hfma2(bit_cast<P>(a[i]), factor.for_register(i), addend.for_register(i)));
+    }
+  }
+
+ private:
+  Pair<bf16> scales_;
+};
+
 template <class Decoder, class T, bool kMayLackScales>
-class ScaledWithZeros {
+class ScaledWithZeros : public DequantizerBase {
  public:
   static constexpr bool kOftenInLargeGroups = std::is_same_v<Decoder, Int4>;
 
@@ -83,10 +120,8 @@ class ScaledWithZeros {
 
 // For e2m1. The scales also make up for the shortfall of its fragments, and no product is rounded.
 template <class Decoder, class T>
-class ScaledByBytes {
+class ScaledByBytes : public DequantizerBase {
  public:
-  static constexpr bool kOftenInLargeGroups = false;
-
   ScaledByBytes() = default;
 
   // Moved to its place in a bfloat16, an e8m0 is its value, and an e4m3 is 2^120 times too small.
@@ -129,7 +164,9 @@ __device__ __forceinline__ void visit_dequantizer(const Weights& w, Body body) {
     if constexpr (Decoder::kHasZeros) {
       if (w.zeros) return body(Tag<ScaledWithZeros<Decoder, T, true>>{});
     }
-    if constexpr (kAlwaysScaled || !Decoder::kOftenPerChannel) {
+    if constexpr (Decoder::kIsInteger && std::is_same_v<T, bf16>) {
+      body(Tag<ScaledIntegers<Decoder>>{});
+    } else if constexpr (kAlwaysScaled || !Decoder::kOftenPerChannel) {
       body(Tag<Scaled<Decoder, T, true>>{});
     } else if (w.group_scales) {
       body(Tag<Scaled<Decoder, T, false>>{});

@@ -37,10 +37,11 @@ Matmul part_of(const Matmul& whole, int64_t first) {
 
 cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
                         const Device& device, cudaStream_t stream) {
-  Problem problem{matmul, {}};
+  Problem problem{matmul, {}, static_cast<char*>(workspace)};
   if (plan.kernel == Kernel::kGather) return launch_gather(problem, plan, device, stream);
   if (plan.workspace_per_token > 0) {
-    if (auto error = stage_inputs(problem, plan.encoding, workspace, device, stream)) return error;
+    char* staged = problem.exchange + plan.gemm.exchange_bytes();
+    if (auto error = stage_inputs(problem, plan.encoding, staged, device, stream)) return error;
   } else if (!plan.encodes_inputs) {
     const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
     problem.staged = {static_cast<const char*>(matmul.x), row_bytes, row_bytes};
@@ -57,7 +58,13 @@ cudaError_t launch_matmul(const Matmul& matmul, const Plan& plan, void* workspac
   if (matmul.x_stack() <= kMaxGridY) return launch_part(matmul, plan, workspace, device, stream);
   for (int64_t first = 0; first < matmul.weights.stack; first += kMaxGridY) {
     const Matmul part = part_of(matmul, first);
-    if (auto error = launch_part(part, plan, workspace, device, stream)) return error;
+    Plan its_plan = plan;
+    if (plan.gemm.jobs) {
+      Workload work = workload_of(part);
+      work.exchange_bytes = plan.gemm.exchange_bytes();
+      plan_gemm(its_plan, work, device);
+    }
+    if (auto error = launch_part(part, its_plan, workspace, device, stream)) return error;
   }
   return cudaSuccess;
 }

@@ -37,7 +37,7 @@ cudaError_t launch_fused_matmul(const FusedMatmul& fused, const Plan& plan, void
                                 const Device& device, cudaStream_t stream) {
   const Matmul& first = fused.parts[0];
   const int64_t row_bytes = 2 * int64_t{first.weights.k};
-  FusedProblem problem{{}, fused};
+  FusedProblem problem{{}, fused, static_cast<char*>(workspace)};
   if (!fused.norm.gain) {
     problem.staged = {static_cast<const char*>(first.x), row_bytes, row_bytes};
   } else if (!plan.encodes_inputs) {

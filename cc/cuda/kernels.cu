@@ -7,18 +7,19 @@
 namespace jaxq::cuda {
 
 template <class Decoder>
+cudaError_t launch_gemm(const gemm::Params& params, const Plan& plan, const Device& device,
+                        cudaStream_t stream) {
+  return plan.kernel == Kernel::kWgmma ? wgmma::run<Decoder>(params, plan, device, stream)
+                                       : mma::run<Decoder>(params, plan, device, stream);
+}
+
+template <class Decoder>
 cudaError_t launch_tiled(const Problem& problem, const Plan& plan, const Device& device,
                          cudaStream_t stream) {
-  switch (plan.kernel) {
-    case Kernel::kDecode:
-      return decode::run<Decoder>(problem, plan, device, stream);
-    case Kernel::kWgmma:
-      return wgmma::run<Decoder>(&problem.matmul, 1, problem.staged, plan, device, stream);
-    case Kernel::kMma:
-      return mma::run<Decoder>(problem, plan, device, stream);
-    default:
-      return dp4a::run<Decoder>(problem, plan, device, stream);
-  }
+  if (plan.kernel == Kernel::kDecode) return decode::run<Decoder>(problem, plan, device, stream);
+  if (plan.kernel == Kernel::kDp4a) return dp4a::run<Decoder>(problem, plan, device, stream);
+  const auto params = gemm::params_of(&problem.matmul, 1, problem.staged, problem.exchange, plan);
+  return launch_gemm<Decoder>(params, plan, device, stream);
 }
 
 template <class Decoder>
@@ -26,7 +27,9 @@ cudaError_t launch_fused(const FusedProblem& problem, const Plan& plan, const De
                          cudaStream_t stream) {
   if (plan.kernel == Kernel::kDecode) return decode::run<Decoder>(problem, plan, device, stream);
   const FusedMatmul& fused = problem.fused;
-  return wgmma::run<Decoder>(fused.parts, fused.count, problem.staged, plan, device, stream);
+  const auto params =
+      gemm::params_of(fused.parts, fused.count, problem.staged, problem.exchange, plan);
+  return launch_gemm<Decoder>(params, plan, device, stream);
 }
 
 template cudaError_t launch_fused<JAXQ_DECODER>(const FusedProblem&, const Plan&, const Device&,

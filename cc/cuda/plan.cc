@@ -17,6 +17,8 @@ static_assert(kMaxFusedTokens <= 4, "shared memory holds no more sums of squares
 
 constexpr int kMaxGridZ = 65535;
 
+bool is_gemm(Kernel kernel) { return kernel == Kernel::kWgmma || kernel == Kernel::kMma; }
+
 // Why `kernel` cannot do the work, or null.
 const char* obstacle(Kernel kernel, const Workload& work, const Device& device) {
   if (kernel != Kernel::kDequantize && (kernel == Kernel::kGather) != (work.format == kSub1)) {
@@ -86,8 +88,7 @@ Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const
 }
 
 Span choose_span(Kernel kernel, const Workload& work) {
-  const bool is_gemm = kernel == Kernel::kWgmma || kernel == Kernel::kMma;
-  if (is_gemm && work.activations == Activations::kFloat) return Span::kAll;
+  if (is_gemm(kernel) && work.activations == Activations::kFloat) return Span::kAll;
   if (work.small_groups()) return work.group_size < 32 ? Span::kTiny : Span::kSmall;
   if (work.group_size != kPerChannel || work.has_zeros || work.activations == Activations::kFloat) {
     return Span::kScaled;
@@ -95,7 +96,7 @@ Span choose_span(Kernel kernel, const Workload& work) {
   if (work.activations == Activations::kFp8) return Span::kPlain;
   // A GEMM sums in 32 bits, and its products reach 128 * 128, or 128 * 255 for int16's low byte.
   const int largest_product = work.activations == Activations::kInt16 ? 128 * 255 : 128 * 128;
-  return is_gemm && work.k > INT32_MAX / largest_product ? Span::kScaled : Span::kAll;
+  return is_gemm(kernel) && work.k > INT32_MAX / largest_product ? Span::kScaled : Span::kAll;
 }
 
 bool needs_encoding(Kernel kernel, const Workload& work) {
@@ -159,34 +160,35 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
     plan.workspace_per_token = workspace_per_token(plan.encoding, work.k, groups);
   }
   if (plan.kernel == Kernel::kDecode) plan_decode(plan, work, device);
-  if (plan.kernel == Kernel::kWgmma) plan_wgmma(plan, work, device);
+  if (is_gemm(plan.kernel)) plan_gemm(plan, work, device);
   return plan;
 }
 
-Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device) {
+Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device, int64_t exchange_bytes) {
   Workload work = workload_of(fused.parts[0]);
+  work.exchange_bytes = exchange_bytes;
   if (fused.choices) {
     if (work.m > kMaxGridZ) throw std::invalid_argument("too many rows choose their own expert");
     work.stack = work.m, work.m = 1, work.chosen = true;
   }
-  const Kernel kernel = work.m <= decode::kMaxTokens ? Kernel::kDecode : Kernel::kWgmma;
+  const Kernel gemm = device.has_wgmma ? Kernel::kWgmma : Kernel::kMma;
+  const Kernel kernel = work.m <= decode::kMaxTokens ? Kernel::kDecode : gemm;
   work.fused = true;
   work.gated = fused.gate != Gate::kNone;
-  if (kernel == Kernel::kWgmma && (work.gated || fused.norm.gain || fused.residual)) {
+  if (kernel == gemm && (work.gated || fused.norm.gain || fused.residual)) {
     throw std::invalid_argument("a norm, a gate and a residual are fused for up to 16 tokens");
   }
   if (const char* cause = obstacle(kernel, work, device)) {
     throw std::invalid_argument(std::string("this GPU cannot run a fused matmul: ") + cause);
   }
-  const int unit = kernel == Kernel::kDecode ? kTileN : wgmma::kChannels;
   work.parts = work.gated ? 1 : fused.count;
-  work.n = 0;
-  for (int i = 0; i < work.parts; ++i) work.n += ceil_div(fused.parts[i].weights.n, unit) * unit;
+  for (int i = 0; i < work.parts; ++i) work.part_channels[i] = fused.parts[i].weights.n;
+  work.n = work.columns(kTileN) * kTileN;
 
   Plan plan{kernel, "", Encoding::kBF16, choose_span(kernel, work)};
   plan.encodes_inputs = fused.norm.gain && work.m <= kMaxFusedTokens;
   if (fused.norm.gain && !plan.encodes_inputs) plan.workspace_per_token = 2 * int64_t{work.k} + 4;
-  kernel == Kernel::kDecode ? plan_decode(plan, work, device) : plan_wgmma(plan, work, device);
+  kernel == Kernel::kDecode ? plan_decode(plan, work, device) : plan_gemm(plan, work, device);
   return plan;
 }
 
@@ -195,10 +197,11 @@ std::string describe(const Plan& plan) {
   if (plan.kernel == Kernel::kDecode) {
     text += "; K is summed in " + std::to_string(1 << plan.decode.log_slices) + " slices";
   }
-  if (plan.kernel == Kernel::kWgmma) {
-    text += "; tiles have " + std::to_string(plan.wgmma.tokens) + " tokens";
-    if (plan.wgmma.split > 1)
-      text += ", and K is split " + std::to_string(plan.wgmma.split) + " ways";
+  if (const gemm::Geometry& g = plan.gemm; is_gemm(plan.kernel)) {
+    text += "; tiles have " + std::to_string(g.tokens) + " tokens by " +
+            std::to_string(g.rows * kTileN) + " channels";
+    if (g.split > 1) text += ", and K is split " + std::to_string(g.split) + " ways";
+    if (g.split > 1 && g.whole_jobs > 0) text += " in the last wave";
   }
   if (plan.workspace_per_token > 0) text += "; one pass before it prepares the activations";
   return text;

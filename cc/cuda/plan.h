@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "cuda/decode/geometry.h"
-#include "cuda/gemm/wgmma_geometry.h"
+#include "cuda/gemm/geometry.h"
 #include "cuda/staged.h"
 #include "cuda/sub1/geometry.h"
 
@@ -41,6 +41,15 @@ struct Workload {
   int parts = 1;        // Of a fused call without a gate. They share out n, in whole tiles.
   bool gated = false;   // Whether two matrices of n channels give one result.
   bool chosen = false;  // Whether the stack stands for rows that each choose an expert.
+  int part_channels[kMaxParts] = {};  // Of a fused call.
+  int64_t exchange_bytes = INT64_MAX;  // The most that a GEMM may have for its partial sums.
+
+  // How many tiles of `channels` lie across the result.
+  int columns(int channels) const {
+    int count = fused ? 0 : ceil_div(n, channels);
+    for (int part : part_channels) count += ceil_div(part, channels);
+    return count;
+  }
 
   bool small_groups() const { return group_size != kPerChannel && group_size < 128; }
   int64_t x_stack() const { return ragged ? 1 : stack; }
@@ -64,12 +73,17 @@ struct Plan {
 
   decode::Geometry decode;
   decode::Layout decode_layout;
-  wgmma::Geometry wgmma;
-  wgmma::Layout wgmma_layout;
+  gemm::Geometry gemm;
+  gemm::Layout gemm_layout;
   gather::Geometry gather;
 
   // For a caller to set, if the kernel before is ours, and writes only x or the group sizes.
   bool starts_early = false;
+
+  // The workspace holds a GEMM's partial sums, and then any staged activations.
+  int64_t workspace_bytes(const Workload& work) const {
+    return gemm.exchange_bytes() + workspace_per_token * work.x_stack() * (work.m + 3);
+  }
 
   bool follows_own_kernel() const { return starts_early || workspace_per_token > 0; }
 };
@@ -78,11 +92,14 @@ struct Plan {
 Plan plan_matmul(const Workload& work, const Device& device, Kernel forced = Kernel::kAuto);
 
 // Throws std::invalid_argument if no kernel can do it. Over 16 tokens, only the parts are fused.
-Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device);
+Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device, int64_t exchange_bytes = 0);
 
 // Fill in the geometry of a plan whose encoding and span are set.
 void plan_decode(Plan& plan, const Workload& work, const Device& device);
-void plan_wgmma(Plan& plan, const Workload& work, const Device& device);
+void plan_gemm(Plan& plan, const Workload& work, const Device& device);
+
+// The rest of a GEMM's geometry, given its tiles, its peers and the most that K may be split.
+void complete_gemm(Plan& plan, const Workload& work, const Device& device);
 
 // Why the plan was chosen, for users.
 std::string describe(const Plan& plan);

@@ -30,11 +30,13 @@ struct Staged {
 struct Problem {
   Matmul matmul;
   Staged staged;
+  char* exchange;  // The part of the workspace for a GEMM's partial sums.
 };
 
 struct FusedProblem {
   Staged staged;
   FusedMatmul fused;
+  char* exchange;
 };
 
 // The workspace takes this much for each of stack * (m + 3) tokens.

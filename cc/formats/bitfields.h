@@ -50,11 +50,12 @@ struct BitFields {
   static constexpr int kChunkK = 8 * kPairs;
   static_assert(kLaneWords % 4 == 0, "each lane must hold whole 16-byte vectors");
 
+  static constexpr bool kIsInteger = true;  // Whether a field is its code, in two's complement.
   static constexpr bool kHasZeros = true;   // Whether weights may have them.
   static constexpr bool kHasTable = false;  // Whether a code indexes levels that the call brings.
   static constexpr int kScaleBytes = 2;     // Of a group's scale.
   // If not, GEMMs have no loop of their own for weights without groups, and compile sooner.
-  static constexpr bool kOftenPerChannel = true;
+  static constexpr bool kOftenPerChannel = kCodeBits == 8;
   // The quantized activations that have CUDA kernels of their own.
   static constexpr Activations kPartners[1] = {Activations::kFloat};
 

@@ -10,7 +10,6 @@ namespace jaxq {
 // from one stored word to the next, a field's spare bits spell out that field of the other words.
 template <int kWidth>
 struct Dense : BitFields<kWidth <= 4 ? 4 : 8, 64, kWidth> {
-  static constexpr bool kOftenPerChannel = false;
   static constexpr int kSpareBits = Dense::kBits - kWidth;
   static constexpr int kStoredWords = Dense::kTileWords / 32;
 

@@ -9,6 +9,7 @@ namespace jaxq {
 // subnormal 0.5 right. That float is too small by the difference of the exponent biases. Kernels
 // make up for it in the group's scale, since a level times a scale is exact in 16 bits.
 struct E2m1 : BitFields<4, 64> {
+  static constexpr bool kIsInteger = false;
   static constexpr bool kHasZeros = false;
   static constexpr int kScaleBytes = 1;
 

@@ -8,6 +8,7 @@ namespace jaxq {
 // Each decoder moves the exponent and mantissa to their places in a wider float, which keeps
 // subnormals right, and then multiplies by the difference of the exponent biases.
 struct Fp8 : BitFields<8, 64> {
+  static constexpr bool kIsInteger = false;
   static constexpr bool kHasZeros = false;
   static constexpr Activations kPartners[] = {Activations::kFp8};
 

@@ -9,9 +9,9 @@ constexpr int kTableLevels = 16;
 
 // A pair's two codes share a byte, so that their levels come out of a look-up side by side.
 struct Table4 : BitFields<4, 64> {
+  static constexpr bool kIsInteger = false;
   static constexpr bool kHasZeros = false;
   static constexpr bool kHasTable = true;
-  static constexpr bool kOftenPerChannel = false;
 
   JAXQ_INLINE static constexpr int shift(int pair, int half = 0) { return 8 * pair + 4 * half; }
 

@@ -9,6 +9,8 @@ namespace jaxq {
 // hold in an 8-bit format, with a digit in each byte: word 5i + n has digit n of each byte of
 // stored word i, and word 15 has the four 2-bit fields of the stored byte, the lowest first.
 struct Ternary : BitFields<8, 128> {
+  static constexpr bool kIsInteger = false;
+  static constexpr bool kOftenPerChannel = false;
   static constexpr int kTileWords = 104;
   static constexpr bool kHasZeros = false;
   static constexpr Activations kPartners[] = {Activations::kInt8};

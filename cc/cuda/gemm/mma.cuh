@@ -1,246 +1,188 @@
-// The GEMM for sm_80 and every later card: cp.async, ldmatrix and mma.sync.
+// The GEMM for every card with tensor cores: ldmatrix and mma.sync.
 //
-// A block multiplies 128 channels by 64 tokens. Its four warps all load, and each then decodes
-// 32 channels in registers, as the A operand, and multiplies them by all of the tokens.
+// A block does one job, of 256 channels by up to 128 tokens. Its eight warps all load, and each then
+// decodes 32 channels in registers, as the A operand, and multiplies them by all of the tokens.
 #pragma once
 
-#include "cuda/dequantizer.cuh"
-#include "cuda/gemm/output.cuh"
-#include "cuda/ptx/grid.cuh"
+#include <algorithm>
+
+#include "cuda/gemm/exchange.cuh"
+#include "cuda/gemm/mma_loader.cuh"
 #include "cuda/sums.cuh"
 
 namespace jaxq::cuda::mma {
 
-constexpr int kWarps = 4, kThreads = 32 * kWarps;
-constexpr int kWarpRows = 2, kRows = kWarps * kWarpRows;  // Tiles of channels.
-constexpr int kTokens = 64, kTiles = kTokens / 8;
-
-// Byte offsets in one stage of shared memory.
-template <class Decoder, class Encoder, Span kSpan>
-struct Stage {
-  static constexpr int kK = Encoder::kBits == 16 ? Decoder::kTileK : 128;
-  static constexpr int kLeastSpanK = Encoder::kQuantized ? kSmallestQuantizedGroup : kSmallestGroup;
-  static constexpr int kSpans =
-      !Encoder::kQuantized || kSpan == Span::kSmall ? kK / kLeastSpanK : 1;
-  static constexpr int kRowBytes = Encoder::bytes(kK), kTileBytes = 4 * Decoder::kTileWords;
-  static constexpr int kRowScaleBytes = Decoder::kScaleBytes * kTileN;
-  static constexpr int kScaleBytes = kRowScaleBytes * kRows;
-  // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
-  static constexpr int kPitch = Encoder::kPlanes * kRowBytes + 16;
-
-  static constexpr int kCodes = kTokens * kPitch;                                     // After x.
-  static constexpr int kScales = kCodes + kK / Decoder::kTileK * kRows * kTileBytes;  // [span][N]
-  static constexpr int kZeros = kScales + kSpans * kScaleBytes;                       // [span][N]
-  static constexpr int kXScales = kZeros + kSpans * kScaleBytes;  // [span][token]
-  static constexpr int kBytes = kXScales + (Encoder::kQuantized ? kSpans * kTokens * 4 : 0);
-
-  static constexpr int kLeastSharedMemory = 99 * 1024;
-  static constexpr int kDepth = 3 * kBytes <= kLeastSharedMemory ? 3 : 2;
-  static_assert(kDepth * kBytes <= kLeastSharedMemory, "the ring must fit every supported card");
-};
-
 template <class Decoder, class Encoder, Span kSpan>
 class Block {
-  using S = Stage<Decoder, Encoder, kSpan>;
+  static constexpr int kTokens = max_tokens(kArchitecture, Encoder::kPlanes, kSpan);
+  static constexpr int kChunks = kTokens / gemm::kChunkTokens, kTiles = gemm::kChunkTiles;
+  using StageLoader = Loader<Decoder, Encoder, kTokens, kSpan != Span::kAll>;
+  static constexpr int kStageK = StageLoader::kStageK, kSteps = kStageK / Encoder::kMmaK;
   using Table = LevelsInRegisters<Decoder, typename Encoder::Element>;
-  using StageCodes = Codes<Decoder, Encoder, S::kK, Table>;
-  static constexpr int kSteps = S::kK / Encoder::kMmaK, kSpanSteps = kSteps / S::kSpans;
-  static_assert(kSpanSteps >= 1, "a span holds at least one mma");
+  using StageCodes = Codes<Decoder, Encoder, kStageK, Table>;
+  using ChunkSums = Sums<Encoder, kWarpRows, kTiles>;
 
  public:
-  __device__ Block(const Problem& problem, uint32_t shared)
-      : operands_(problem,
-                  find_batch<kTokens>(problem.matmul, blockIdx.y, blockIdx.x % batches(problem))),
-        w_(operands_.weights),
+  __device__ Block(const gemm::Params& params, uint32_t shared)
+      : params_(params),
+        job_(gemm::find_job(params, blockIdx.x)),
+        operands_(job_.operands(params)),
+        weights_(params.parts[0].weights),
         shared_(shared),
-        first_row_(blockIdx.x / batches(problem) * kRows),
-        row_(threadIdx.x / 32 * kWarpRows) {}
+        row_(threadIdx.x / 32 * kWarpRows),
+        groups_(params, row_) {}
 
   __device__ void run() const {
-    if (!operands_.batch.has_product()) {
-      return write_zeros(operands_, first_row_ * kTileN, kRows * kTileN, threadIdx.x, kThreads);
+    if (!job_.batch.has_product()) {
+      return write_zeros(operands_, job_.first_row * kTileN, kRows * kTileN, threadIdx.x, kThreads);
     }
     const Table levels(operands_.levels());
     if constexpr (kSpan == Span::kAll) {
-      Sums<Encoder, kWarpRows, kTiles> sums;
-      for_each_stage([&](uint32_t stage) {
-        visit_dequantizer<Decoder, Encoder>(
-            w_, [&](auto tag) { add_directly<typename decltype(tag)::Type>(sums, stage, levels); });
+      ChunkSums sums[kChunks];
+      float shortfall;
+      visit_dequantizer<Decoder, Encoder>(weights_, [&](auto tag) {
+        using Dequantizer = typename decltype(tag)::Type;
+        shortfall = Dequantizer::kShortfall;
+        if (Dequantizer::kOftenInLargeGroups && StageLoader::Groups::count(weights_) == 1) {
+          for_each_stage([&](uint32_t stage) { add_directly<Dequantizer, 1>(sums, stage, levels); });
+        } else {
+          for_each_stage([&](uint32_t stage) { add_directly<Dequantizer, kSteps>(sums, stage, levels); });
+        }
       });
-      write([&](int row, int tile, int i) { return float(sums.at(row, tile, i)); });
+      finish(shortfall, [&](int row, int tile, int i) { return sums[tile / kTiles].at(row, tile % kTiles, i); });
     } else {
-      float totals[kWarpRows][kTiles][4] = {};
-      for_each_stage([&](uint32_t stage) {
-#pragma unroll
-        for (int row = 0; row < kWarpRows; ++row) add_by_spans(totals[row], stage, row, levels);
-      });
-      write([&](int row, int tile, int i) { return totals[row][tile][i]; });
+      float totals[kWarpRows][kChunks * kTiles][4] = {};
+      for_each_stage([&](uint32_t stage) { add_by_spans(totals, stage, levels); });
+      finish(1, [&](int row, int tile, int i) { return totals[row][tile][i]; });
     }
   }
 
  private:
-  __device__ static unsigned batches(const Problem& problem) {
-    return count_batches(problem.matmul, kTokens);
-  }
-
   template <class Body>
   __device__ void for_each_stage(Body body) const {
-    const int stages = ceil_div(w_.k, S::kK);
-    auto slot = [&](int s) { return shared_ + s % S::kDepth * S::kBytes; };
-#pragma unroll 1
-    for (int s = 1 - S::kDepth; s < stages; ++s) {
-      ptx::wait_copies<S::kDepth - 2>();
-      __syncthreads();
-      if (const int ahead = s + S::kDepth - 1; ahead < stages) load(slot(ahead), ahead * S::kK);
-      ptx::commit_copies();
-      if (s >= 0) body(slot(s));
-    }
-  }
-
-  // Calls copy(line, byte) for each 16 bytes of kLines lines, shared out over the block.
-  template <int kLines, int kLineBytes, class Copy>
-  __device__ static void for_each_vector(Copy copy) {
-    constexpr int kPerLine = kLineBytes / 16, kCount = kLines * kPerLine;
 #pragma unroll
-    for (int first = 0; first < kCount; first += kThreads) {
-      const unsigned vector = first + threadIdx.x;
-      if (kCount % kThreads == 0 || vector < kCount)
-        copy(vector / kPerLine, vector % kPerLine * 16);
+    for (int row = 0; row < kWarpRows; ++row)
+      gemm::Output::prefetch(operands_, job_.first_row + row_ + row);
+    const StageLoader loader(params_, job_, operands_);
+    if constexpr (kArchitecture >= 80) {
+      stream_through_ring(params_, job_, loader, shared_, body);
+    } else {
+      stream_through_registers(job_, loader, shared_, body);
     }
   }
 
-  // Whatever lies outside the operands becomes zeros.
-  __device__ void load(uint32_t stage, int k) const {
-    const Staged& staged = operands_.staged;
-    const Batch& batch = operands_.batch;
-    const char* x = operands_.staged_x();
-    const int64_t first_byte = int64_t{k} / S::kK * S::kRowBytes;
-    for_each_vector<kTokens * Encoder::kPlanes, S::kRowBytes>([&](int line, int byte) {
-      const int token = line / Encoder::kPlanes, plane = line % Encoder::kPlanes;
-      ptx::copy_async(stage + token * S::kPitch + plane * S::kRowBytes + byte,
-                      x + token * staged.pitch + plane * staged.row_bytes + first_byte + byte,
-                      token < batch.tokens && first_byte + byte < staged.row_bytes);
-    });
-
-    const int rows = min(kRows, w_.n_tiles - first_row_);
-    constexpr int kRunBytes = kRows * S::kTileBytes;
-    for_each_vector<S::kK / Decoder::kTileK, kRunBytes>([&](int line, int byte) {
-      const int tile = k / Decoder::kTileK + line;
-      ptx::copy_async(stage + S::kCodes + line * kRunBytes + byte,
-                      operands_.codes<Decoder>(tile, first_row_) + byte / 4,
-                      tile < w_.k_tiles && byte < rows * S::kTileBytes);
-    });
-
-    for_each_vector<S::kSpans, S::kScaleBytes>([&](int span, int byte) {
-      const int first = k + span * S::kLeastSpanK;
-      auto copy = [&](int offset, const char* source) {
-        ptx::copy_async(stage + offset + span * S::kScaleBytes + byte, source + byte,
-                        byte < rows * S::kRowScaleBytes);
-      };
-      if (w_.group_scales) copy(S::kScales, operands_.group_scales<Decoder>(first, first_row_));
-      if (has_zeros<Decoder>(w_)) copy(S::kZeros, operands_.zeros(first, first_row_));
-    });
-    if (!Encoder::kQuantized || !staged.group_scales) return;
-    for_each_vector<S::kSpans, 4 * kTokens>([&](int span, int byte) {
-      ptx::copy_async(stage + S::kXScales + span * 4 * kTokens + byte,
-                      operands_.x_scales(k + span * S::kLeastSpanK) + byte / 4,
-                      batch.first_token + byte / 4 < staged.scale_pitch);
-    });
-  }
-
-  template <class Dequantizer>
-  __device__ void add_directly(Sums<Encoder, kWarpRows, kTiles>& sums, uint32_t stage,
+  // A stage needs kSpans dequantizers.
+  template <class Dequantizer, int kSpans>
+  __device__ void add_directly(ChunkSums (&sums)[kChunks], uint32_t stage,
                                const Table& levels) const {
-    uint32_t a[kWarpRows][kSteps][4];
-#pragma unroll
-    for (int row = 0; row < kWarpRows; ++row) {
-      const StageCodes codes = codes_of(stage, row, levels);
-      const SpanDequantizers<Dequantizer, kSteps> dequantizers(
-          [&](int step) {
-            return Dequantizer(w_, per_group(stage + S::kScales, step, row),
-                               per_group(stage + S::kZeros, step, row));
-          },
-          threadIdx.x);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        dequantizers[step].fragment(a[row][step], codes, step);
-    }
-    sums.template add<kSteps>(
-        [&](uint32_t (&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
-        [&](int tile) { return x_row(stage, tile); }, S::kRowBytes);
-  }
-
-  __device__ void add_by_spans(float (&totals)[kTiles][4], uint32_t stage, int row,
-                               const Table& levels) const {
-    auto scales = [&](int span) {
-      return SpanScales{
-          load_scales<Decoder, float, true>(w_, per_group(stage + S::kScales, span, row)),
-          w_.group_scales ? stage + S::kXScales + span * 4 * kTokens : 0};
+    constexpr int kAtOnce = std::min(kSteps, 4);
+    auto dequantizers_of = [&](int row) {
+      return groups_.template dequantizers<Dequantizer, kSpans>(stage, threadIdx.x, row);
     };
-    auto add_span = [&](int span, const SpanScales& factors, auto fragment) {
-      Sums<Encoder, 1, kTiles> sums;
-      sums.template add<kSpanSteps>(
-          fragment, [&](int tile) { return x_row(stage, tile) + 32 * kSpanSteps * span; },
-          S::kRowBytes);
+    const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
+    const decltype(dequantizers_of(0)) dequantizers[] = {dequantizers_of(0), dequantizers_of(1)};
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        factors.add_tile(totals[tile], factors.of_tokens(tile),
-                         [&](int i) { return sums.span_sum(tile, i); });
+    for (int first = 0; first < kSteps; first += kAtOnce) {
+      uint32_t a[kWarpRows][kAtOnce][4];
+#pragma unroll
+      for (int i = 0; i < kWarpRows * kAtOnce; ++i) {
+        const int row = i % kWarpRows, step = first + i / kWarpRows;
+        dequantizers[row][step % kSpans].fragment(a[row][step - first], codes[row], step);
       }
-    };
+      for_each_chunk([&](int chunk) { multiply(sums[chunk], a, stage, chunk, first); });
+    }
+  }
 
-    const StageCodes codes = codes_of(stage, row, levels);
-#pragma unroll
-    for (int span = 0; span < S::kSpans; ++span) {
-      add_span(span, scales(span), [&](uint32_t (&a)[4], int, int step) {
-        codes.fragment(a, span * kSpanSteps + step);
-      });
-    }
-    if (!has_zeros<Decoder>(w_)) return;
+  // With zeros, a second pass with fragments of ones gives the sums of x.
+  __device__ void add_by_spans(float (&totals)[kWarpRows][kChunks * kTiles][4], uint32_t stage,
+                               const Table& levels) const {
+    constexpr int kSpanSteps =
+        kSpan == Span::kSmall ? kSmallestQuantizedGroup / Encoder::kMmaK : kSteps;
+    const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
 #pragma unroll 1
-    for (int span = 0; span < S::kSpans; ++span) {
-      add_span(span, scales(span).for_zeros(per_group(stage + S::kZeros, span, row)),
-               [](uint32_t (&a)[4], int, int) { StageCodes::ones(a); });
+    for (int for_zeros = 0; for_zeros <= has_zeros<Decoder>(weights_); ++for_zeros) {
+#pragma unroll
+      for (int first = 0; first < kSteps; first += kSpanSteps) {
+        uint32_t a[kWarpRows][kSpanSteps][4];
+        SpanScales scales[kWarpRows];
+#pragma unroll
+        for (int row = 0; row < kWarpRows; ++row) {
+          scales[row] = groups_.span_scales(stage, first, for_zeros, row);
+#pragma unroll
+          for (int step = 0; step < kSpanSteps; ++step) {
+            codes[row].fragment(a[row][step], first + step);
+            if (for_zeros) StageCodes::ones(a[row][step]);
+          }
+        }
+        for_each_chunk([&](int chunk) {
+          ChunkSums sums;
+          multiply(sums, a, stage, chunk, first);
+#pragma unroll
+          for (int tile = 0; tile < kTiles; ++tile) {
+            const float2 tokens = scales[0].of_tokens(chunk * kTiles + tile);
+#pragma unroll
+            for (int row = 0; row < kWarpRows; ++row) {
+              scales[row].add_tile(totals[row][chunk * kTiles + tile], tokens,
+                                   [&](int i) { return sums.span_sum(tile, i, row); });
+            }
+          }
+        });
+      }
     }
+  }
+
+  // The first chunk has no branch before it, so its mmas overlap the decoding.
+  template <class Body>
+  __device__ void for_each_chunk(Body body) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk > 0 && chunk * gemm::kChunkTokens >= job_.batch.tokens) break;
+      body(chunk);
+    }
+  }
+
+  template <int kCount>
+  __device__ static void multiply(ChunkSums& sums, const uint32_t (&a)[kWarpRows][kCount][4],
+                                  uint32_t stage, int chunk, int first_step) {
+    const uint32_t own = stage + threadIdx.x % 8 * StageLoader::kPitch + threadIdx.x % 32 / 8 * 16;
+    sums.template add<kCount>(
+        [&](uint32_t (&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
+        [&](int tile) {
+          return own + 8 * (chunk * kTiles + tile) * StageLoader::kPitch + 32 * first_step;
+        },
+        StageLoader::kPlaneBytes);
   }
 
   template <class Sum>
-  __device__ void write(Sum sum) const {
-    const float factor = missing_factor<Decoder, Encoder>(w_);
-#pragma unroll
-    for (int row = 0; row < kWarpRows; ++row) {
-      const int channel = (first_row_ + row_ + row) * kTileN + threadIdx.x % 32 / 4 * 2;
-      const gemm::Output output(operands_, channel, factor);
-      output.template write<kTiles>([&](int tile, int i) { return sum(row, tile, i); });
-    }
+  __device__ void finish(float shortfall, Sum sum) const {
+    gemm::finish_job<kWarpRows, kChunks * kTiles>(params_, job_, row_,
+                                                  shortfall * missing_factor<Decoder, Encoder>(weights_), sum);
   }
 
   __device__ StageCodes codes_of(uint32_t stage, int row, const Table& levels) const {
-    return {stage + S::kCodes + (row_ + row) * S::kTileBytes, kRows * S::kTileBytes, levels};
+    return {stage + params_.layout.codes + (row_ + row) * StageCodes::kTileBytes,
+            kRows * StageCodes::kTileBytes, levels};
   }
 
-  __device__ static uint32_t x_row(uint32_t stage, int tile) {
-    return stage + (8 * tile + threadIdx.x % 8) * S::kPitch + threadIdx.x % 32 / 8 * 16;
-  }
-
-  // The address of this lane's two scales or zeros.
-  __device__ uint32_t per_group(uint32_t values, int span, int row) const {
-    return values + span * S::kScaleBytes + (row_ + row) * S::kRowScaleBytes +
-           lane_scale_offset<Decoder>();
-  }
-
+  const gemm::Params& params_;
+  const gemm::Job job_;
   const Operands operands_;
-  const Weights& w_;
+  const Weights& weights_;
   const uint32_t shared_;
-  const int first_row_;
   const int row_;  // This warp's first, in the block.
+  const typename StageLoader::Groups groups_;
 };
 
+template <class Element>
+constexpr int kLeastArchitecture = std::is_same_v<Element, e4m3>   ? 89
+                                   : std::is_same_v<Element, bf16> ? 80
+                                                                   : 75;
+
 template <class Decoder, class Encoder, Span kSpan>
-__global__ void __launch_bounds__(kThreads) kernel(JAXQ_GRID_CONSTANT const Problem problem) {
-  if constexpr (kArchitecture >= (std::is_same_v<typename Encoder::Element, e4m3> ? 89 : 80)) {
+__global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const gemm::Params params) {
+  if constexpr (kArchitecture >= kLeastArchitecture<typename Encoder::Element>) {
     extern __shared__ __align__(128) char shared[];
-    Block<Decoder, Encoder, kSpan>(problem, ptx::shared_address(shared)).run();
+    Block<Decoder, Encoder, kSpan>(params, ptx::uniform(ptx::shared_address(shared))).run();
   }
 }
 

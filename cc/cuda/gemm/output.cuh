@@ -2,108 +2,146 @@
 #pragma once
 
 #include "cuda/epilogue.cuh"
+#include "cuda/gemm/geometry.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/memory.cuh"
 
 namespace jaxq::cuda::gemm {
 
-// One lane's view: channels `channel` and `channel + 1`, and a batch of tokens.
+constexpr int kChunkTiles = kChunkTokens / 8;
+
+// A lane's results for a chunk, as pairs of 16 bits: [tile of 8 tokens][token].
+using PackedChunk = uint32_t[kChunkTiles][2];
+
+// For a kernel that stores all its results itself.
+struct NoOutbox {
+  __device__ bool takes(int) const { return false; }
+  __device__ void put(int, const PackedChunk&) const {}
+};
+
+// One lane's view of a row and a batch. Sums are laid out as mma's: of a tile of 8 tokens, element
+// i is for channel 2g + i / 2 and token 2t + i % 2.
 class Output {
  public:
   // `factor` is a power of two that the sums still lack.
-  __device__ Output(const Operands& operands, int channel, float factor)
-      : matmul_(operands.matmul),
-        epilogues_{{operands, channel}, {operands, channel + 1}},
-        index_(operands.out_index(0, channel)),
+  __device__ Output(const Operands& operands, int row, float factor)
+      : dtype_(operands.matmul.out_dtype),
+        channels_(operands.weights.n - channel(row)),
         tokens_(operands.batch.tokens),
-        channels_(operands.weights.n - channel),
-        factor_(factor) {
-    if (operands.staged.token_scales) {
-      token_scales_ = operands.token_scales();
-      if (8 * threadIdx.x % 256 < tokens_)
-        ptx::prefetch_to_l1(token_scales_ + 8 * threadIdx.x % 256);
+        own_tokens_(channels_ > 0 ? tokens_ - first_token() : 0),
+        pitch_(uint64_t(operands.weights.n) * size_of(dtype_)),
+        out_(static_cast<char*>(operands.matmul.out) +
+             operands.out_index(first_token(), channel(row)) * size_of(dtype_)),
+        packs_(dtype_ != DType::kF32 && (pitch_ | uintptr_t(operands.matmul.out)) % 4 == 0),
+        token_scales_(operands.staged.token_scales ? operands.token_scales() : nullptr),
+        epilogues_{Epilogue(operands, channel(row)).ready(operands.matmul, factor),
+                   Epilogue(operands, channel(row) + 1).ready(operands.matmul, factor)} {}
+
+  // Fetches what the constructor will read, with no registers to hold it meanwhile.
+  __device__ static void prefetch(const Operands& operands, int row) {
+    const Matmul& matmul = operands.matmul;
+    const int64_t at = operands.channel_index(min(channel(row), operands.weights.n - 1));
+    ptx::prefetch_to_l1(operands.weights.channel_scales + at);
+    if (matmul.bias) {
+      ptx::prefetch_to_l1(static_cast<const char*>(matmul.bias) + at * size_of(matmul.bias_dtype));
+    }
+    if (const int token = threadIdx.x % 32 * 8;
+        operands.staged.token_scales && token < operands.batch.tokens) {
+      ptx::prefetch_to_l1(operands.token_scales() + token);
     }
   }
 
-  // Writes kTiles tiles of 8 tokens: the first, and every stride-th after it. sum(j, i) is element
-  // i of the j-th of them, as mma lays it out.
-  template <int kTiles, class Sum>
-  __device__ void write(Sum sum, int first_tile = 0, int stride = 1) const {
-    const DType dtype = matmul_.out_dtype;
-    // Stores are predicated: the tensor cores idle meanwhile, and branches would double the time.
-    if (dtype != DType::kF32 && matmul_.weights.n % 2 == 0 && uintptr_t(matmul_.out) % 4 == 0) {
-      each_pair<kTiles>(sum, first_tile, stride, [&](char* out, float2 y, bool inside) {
-        ptx::store_if(inside, out, narrow_pair(y, dtype));
-      });
-    } else {
-      write_singly<kTiles>(sum, first_tile, stride);
-    }
-  }
-
- private:
-  // Unrolled, this would be most of a kernel's code. Registers have no index, so the loop moves the
-  // sums down instead.
-  template <int kTiles, class Sum>
-  __device__ void write_singly(Sum sum, int first_tile, int stride) const {
-    constexpr int kAtOnce = kTiles < 4 ? kTiles : 4;
-    const DType dtype = matmul_.out_dtype;
-    float sums[4 * kTiles];
+  // Writes the batch, of at most kTiles tiles. sum(j, i) is element i of tile j.
+  template <int kTiles, class Sum, class Outbox>
+  __device__ void write(Sum sum, const Outbox& outbox) const {
+    if (!packs_) return write_singly<kTiles>(sum);
+    constexpr int kChunks = kTiles / kChunkTiles;
+    float token_scales[kChunks];  // Each lane loads one of a chunk's.
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) sums[i] = sum(i / 4, i % 4);
-#pragma unroll 1
-    for (int done = 0; done < kTiles; done += kAtOnce) {
-      each_pair<kAtOnce>(
-          [&](int j, int i) { return sums[4 * j + i]; }, first_tile + done * stride, stride,
-          [&](char* out, float2 y, bool inside) {
-            const bool wide = dtype == DType::kF32, both = inside && channels_ > 1;
-            ptx::store_if(inside && wide, out, __float_as_uint(y.x));
-            ptx::store_if(both && wide, out + 4, __float_as_uint(y.y));
-            ptx::store_if(inside && !wide, out, uint16_t(narrow_pair(y, dtype)));
-            ptx::store_if(both && !wide, out + 2, uint16_t(narrow_pair(y, dtype) >> 16));
-          });
-#pragma unroll
-      for (int i = 4 * kAtOnce; i < 4 * kTiles; ++i) sums[i - 4 * kAtOnce] = sums[i];
-    }
-  }
+    for (int c = 0; c < kChunks; ++c) token_scales[c] = token_scale(32 * c + threadIdx.x % 32);
 
-  template <int kTiles, class Sum, class Store>
-  __device__ void each_pair(Sum sum, int first_tile, int stride, Store store) const {
-    const int lane = threadIdx.x % 32, in_tile = lane % 4 * 2;
-
-    Epilogue::Ready epilogues[] = {epilogues_[0].ready(matmul_, factor_),
-                                   epilogues_[1].ready(matmul_, factor_)};
-    ptx::keep(epilogues[0].bias), ptx::keep(epilogues[1].bias);
-
-    // The warp's lanes hold the scales of four tiles between them.
-    float token_scales[ceil_div(kTiles, 4)];
 #pragma unroll
-    for (int i = 0; i < ceil_div(kTiles, 4); ++i) {
-      const int token = 8 * (first_tile + (4 * i + lane / 8) * stride) + lane % 8;
-      token_scales[i] = token_scales_ ? token_scales_[min(token, tokens_ - 1)] : 1;
-    }
-
-    const int size = size_of(matmul_.out_dtype), first_token = 8 * first_tile + in_tile;
-    const int64_t pitch = int64_t{matmul_.weights.n} * size;
-    char* out = static_cast<char*>(matmul_.out) + index_ * size + first_token * pitch;
-    const int tokens = channels_ > 0 ? tokens_ - first_token : 0;
+    for (int c = 0; c < kChunks; ++c) {
+      if (c > 0 && c * kChunkTokens >= tokens_) break;
+      float2 y[2 * kChunkTiles];
 #pragma unroll
-    for (int j = 0; j < kTiles; ++j, out += 8 * stride * pitch) {
+      for (int i = 0; i < 2 * kChunkTiles; ++i) {
+        const int j = c * kChunkTiles + i / 2;
+        const float scale = __shfl_sync(~0u, token_scales[c], i / 2 * 8 + first_token() + i % 2);
+        y[i] = {epilogues_[0](sum(j, i % 2), scale), epilogues_[1](sum(j, 2 + i % 2), scale)};
+      }
+      PackedChunk words;
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float token_scale = __shfl_sync(~0u, token_scales[j / 4], j % 4 * 8 + in_tile + i);
-        const float2 y{epilogues[0](sum(j, i), token_scale),
-                       epilogues[1](sum(j, 2 + i), token_scale)};
-        store(out + i * pitch, y, 8 * j * stride + i < tokens);
+      for (int i = 0; i < 2 * kChunkTiles; ++i) words[i / 2][i % 2] = narrow_pair(y[i], dtype_);
+      if (outbox.takes(c)) {
+        outbox.put(c, words);
+        continue;
+      }
+      // Stores are predicated, since branches would double the time.
+#pragma unroll
+      for (int i = 0; i < 2 * kChunkTiles; ++i) {
+        const int token = c * kChunkTokens + i / 2 * 8 + i % 2;
+        ptx::store_if(token < own_tokens_, out_ + token * pitch_, words[i / 2][i % 2]);
       }
     }
   }
 
-  const Matmul& matmul_;
-  const Epilogue epilogues_[2];
-  const int64_t index_;
-  const int tokens_, channels_;  // That exist, from this lane's first on.
-  const float factor_;
-  const float* token_scales_ = nullptr;
+  // For any type and alignment of the result.
+  __device__ void write_tile(int tile, float4 sums) const {
+    const int token = 8 * tile;
+    const float scales[] = {token_scale(token + first_token()), token_scale(token + first_token() + 1)};
+    const float2 y[] = {{epilogues_[0](sums.x, scales[0]), epilogues_[1](sums.z, scales[0])},
+                        {epilogues_[0](sums.y, scales[1]), epilogues_[1](sums.w, scales[1])}};
+    char* out = out_ + token * pitch_;
+#pragma unroll
+    for (int i = 0; i < 2; ++i, out += pitch_) {
+      const bool first = token + i < own_tokens_, second = first && channels_ > 1;
+      const uint32_t word = narrow_pair(y[i], dtype_);
+      if (packs_) {
+        ptx::store_if(first, out, word);
+      } else if (dtype_ == DType::kF32) {
+        ptx::store_if(first, out, __float_as_uint(y[i].x));
+        ptx::store_if(second, out + 4, __float_as_uint(y[i].y));
+      } else {
+        ptx::store_if(first, out, uint16_t(word));
+        ptx::store_if(second, out + 2, uint16_t(word >> 16));
+      }
+    }
+  }
+
+ private:
+  __device__ static int channel(int row) { return row * kTileN + threadIdx.x % 32 / 4 * 2; }
+  __device__ static int first_token() { return threadIdx.x % 4 * 2; }
+
+  __device__ float token_scale(int token) const {
+    return token_scales_ && token < tokens_ ? token_scales_[token] : 1;
+  }
+
+  // Unrolled, this would be most of a kernel's code. Registers have no index, so the loop moves the
+  // sums down instead.
+  template <int kTiles, class Sum>
+  __device__ void write_singly(Sum sum) const {
+    float4 sums[kTiles];
+#pragma unroll
+    for (int j = 0; j < kTiles; ++j) sums[j] = {sum(j, 0), sum(j, 1), sum(j, 2), sum(j, 3)};
+#pragma unroll 1
+    for (int done = 0; 8 * done < tokens_; done += kChunkTiles) {
+#pragma unroll
+      for (int j = 0; j < kChunkTiles; ++j) write_tile(done + j, sums[j]);
+#pragma unroll
+      for (int j = kChunkTiles; j < kTiles; ++j) sums[j - kChunkTiles] = sums[j];
+    }
+  }
+
+  const DType dtype_;
+  const int channels_;  // That exist, from this lane's first on.
+  const int tokens_;
+  const int own_tokens_;  // Likewise.
+  const uint64_t pitch_;
+  char* const out_;
+  const bool packs_;  // Whether a lane's two channels make an aligned word.
+  const float* const token_scales_;
+  const Epilogue::Ready epilogues_[2];
 };
 
 }  // namespace jaxq::cuda::gemm

@@ -1,148 +1,181 @@
-// The wgmma kernel's schedule, and the three warps that fill its ring.
+// The wgmma kernel's first warpgroup: one warp finds the block's jobs, and three fill its ring.
 #pragma once
 
 #include <cuda.h>
 
-#include "cuda/gemm/wgmma_geometry.h"
-#include "cuda/operands.cuh"
+#include "cuda/gemm/groups.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/wgmma.cuh"
 #include "cuda/ring.cuh"
 
 namespace jaxq::cuda::wgmma {
 
-struct Params {
-  CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of one peer's share of a tile.
-  Staged staged;
-  Geometry geometry;
-  Layout layout;
-  // A column is the channels of a cluster. Each part has its own, and absent parts have none.
-  unsigned first_columns[kMaxParts], columns;
-  Matmul parts[kMaxParts];  // A plain matmul is the first. What they share is read there.
+using gemm::Job;
+
+#ifndef PREFETCH
+#define PREFETCH 4
+#endif
+constexpr int kLoaders = 3;
+
+struct Params : gemm::Params {
+  int box_tokens;
+  CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of `box_tokens` tokens.
+  CUtensorMap out;  // For an outbox. A box is a chunk of one row.
 };
 
-struct Tile {
-  Operands operands;
-  int first_row;
-
-  // A peer's tile may lie wholly past N. The last row then stands in.
-  __device__ int first_row_to_load() const { return min(first_row, operands.rows() - 1); }
-  __device__ int rows_to_load() const { return min(kRows, operands.rows() - first_row_to_load()); }
+// What a block's warps coordinate through.
+struct Control {
+  Job jobs[kQueuedJobs];
+  uint64_t job_barriers[kQueuedJobs][2], stage_barriers[kMaxDepth][2];
 };
+static_assert(sizeof(Control) <= kControlBytes, "the layout must have room for it");
 
-// The tiles and the stages of K that one block works on.
-template <int kStageK>
 struct Block {
-  // Tiles are taken in bands of this many tokens, whose x stays in L2 while the weights pass.
-  static constexpr int kBandTokens = 2048;
-
   const Params& params;
   uint32_t shared;
-  int rank;
-  int first_stage, end_stage;
 
-  __device__ Block(const Params& kernel_params, uint32_t shared_memory)
-      : params(kernel_params), shared(shared_memory), rank(blockIdx.x % params.geometry.cluster()) {
-    // Short stages come in pairs. One past K is all zeros.
-    const int stages = ceil_div(params.parts[0].weights.k, kPadK) * (kPadK / kStageK);
-    const int split = params.geometry.split, part = rank % split;
-    first_stage = stages * part / split;
-    end_stage = stages * (part + 1) / split;
+  __device__ int peer() const { return blockIdx.x & (params.geometry.peers - 1); }
+
+  __device__ uint32_t control(int offset) const { return shared + params.layout.control + offset; }
+  __device__ Ring queue() const { return {control(offsetof(Control, job_barriers)), kQueuedJobs}; }
+  __device__ Job& job(const Ring& at) const {
+    return static_cast<Job*>(__cvta_shared_to_generic(control(0)))[at.slot];
   }
 
-  __device__ uint32_t sum_barrier() const { return shared + params.layout.barriers; }
-  __device__ Ring ring() const { return {sum_barrier() + 16, params.geometry.depth}; }
+  __device__ Ring ring() const {
+    return {control(offsetof(Control, stage_barriers)), params.geometry.depth};
+  }
   __device__ uint32_t stage(const Ring& at) const {
     return shared + at.slot * params.layout.stage_bytes;
   }
 
-  // For a whole warp. A peer's tile may lie wholly past N. It still loads its share of x.
-  template <int kTokens, class Body>
-  __device__ void for_each_tile(Body body) const {
-    const Geometry& g = params.geometry;
-    const Matmul& matmul = params.parts[0];
-    const bool ragged = kTokens <= kMaxSearchTokens && matmul.group_sizes;
-    const unsigned band = ragged ? 1 : kBandTokens / kTokens;
-    const unsigned down = count_batches(matmul, kTokens);
-    const unsigned across = params.columns;
-    const unsigned count = down * across * unsigned(matmul.x_stack());
+  // For a whole warp. The job stays in shared memory, and so takes no registers.
+  template <class Body>
+  __device__ void for_each_job(Body body) const {
 #pragma unroll 1
-    for (unsigned i = blockIdx.x / g.cluster(); i < count; i += gridDim.x / g.cluster()) {
-      const unsigned matrix = i / (down * across), index = i % (down * across);
-      const unsigned top = index / (band * across) * band, height = min(band, down - top);
-      const unsigned in_band = index - top * across;
+    for (Ring at = queue();; at.advance()) {
+      at.wait_full();
+      if (ptx::uniform(job(at).batch.tokens <= 0)) return;
+      body(job(at));
       __syncwarp();
-      const Batch batch = ragged ? find_ragged_batch<kTokens>(matmul, top)
-                                 : dense_batch<kTokens>(matmul, matrix, top + in_band % height);
-      const unsigned column = in_band / height;
-      const int part = kTokens > kMaxSearchTokens ? 0
-                                                  : (column >= params.first_columns[1]) +
-                                                        (column >= params.first_columns[2]);
-      body(Tile{{params.parts[part], params.staged, batch},
-                int((column - params.first_columns[part]) * g.peers + rank % g.peers) * kRows});
+      at.release();
     }
   }
 };
 
-// One for the codes, one for x, and a warp's if there are scales or zeros.
-__device__ __forceinline__ int fills_per_stage(const Weights& w) {
-  return w.group_scales || w.zeros ? 2 + 32 : 2;
+// The rows that a job loads. A peer's tile may lie wholly past N, and the last row then stands in.
+struct RowsToLoad {
+  int first, count;
+
+  __device__ RowsToLoad(const Block& block, const Job& job, const Operands& operands)
+      : first(min(job.first_row, operands.rows() - 1)),
+        count(min(block.params.geometry.rows, operands.rows() - first)) {}
+};
+
+// A job without tokens ends the queue. In a ragged call, all later ones have none either.
+__device__ __forceinline__ Job nth_job(const Block& block, unsigned n) {
+  const gemm::Geometry& g = block.params.geometry;
+  const unsigned index = (blockIdx.x + n * gridDim.x) >> (g.peers - 1);
+  return index < g.jobs ? gemm::find_job(block.params, index, block.peer()) : Job{};
+}
+
+// Memory would idle until the barriers are ready, so this also sends for the job's first weights.
+template <class Decoder>
+__device__ __forceinline__ void queue_first_job(const Block& block) {
+  constexpr int kPrefetchedTiles = PREFETCH * 64 / Decoder::kTileK;
+  if (block.params.parts[0].group_sizes) ptx::wait_for_previous_kernel();
+  const Job job = nth_job(block, 0);
+  if (!ptx::elect_one()) return;
+  block.job(block.queue()) = job;
+  if (!job.batch.has_product()) return;
+  const Operands operands = job.operands(block.params);
+  const RowsToLoad rows(block, job, operands);
+  if (operands.weights.group_scales) {
+    ptx::prefetch_to_l2(operands.group_scales<Decoder>(job.first_input, rows.first),
+                        rows.count * kTileN * Decoder::kScaleBytes);
+  }
+  const int first_tile = unsigned(job.first_input) / Decoder::kTileK;
+  const uint32_t* codes = operands.codes<Decoder>(first_tile, rows.first);
+#pragma unroll 1
+  for (int i = 0; i < min(kPrefetchedTiles, operands.weights.k_tiles - first_tile); ++i) {
+    ptx::prefetch_to_l2(codes, rows.count * 4 * Decoder::kTileWords);
+    codes += int64_t{operands.weights.n_tiles} * Decoder::kTileWords;
+  }
+}
+
+__device__ __forceinline__ void queue_later_jobs(const Block& block) {
+  Ring at = block.queue();
+#pragma unroll 1
+  for (unsigned n = 1;; ++n) {
+    const bool last = ptx::uniform(block.job(at).batch.tokens <= 0);
+    if (ptx::elect_one()) ptx::arrive(at.full());
+    if (last) return;
+    at.advance();
+    const Job job = nth_job(block, n);
+    at.wait_empty();
+    if (ptx::elect_one()) block.job(at) = job;
+    __syncwarp();
+  }
 }
 
 // Where a stage reaches past K, the last tile stands in: it meets only zeros of x.
-template <class Decoder, int kStageK, int kTokens>
-__device__ __forceinline__ void load_codes(const Block<kStageK>& block) {
+template <class Decoder, int kStageK>
+__device__ __forceinline__ void load_codes(const Block& block) {
   constexpr int kTileBytes = 4 * Decoder::kTileWords, kTiles = ceil_div(kStageK, Decoder::kTileK);
-  const Weights& w = block.params.parts[0].weights;
-  const bool read_once = block.params.parts[0].m <= kTokens;
-  const auto reuse = read_once ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
+  const gemm::Geometry& g = block.params.geometry;
+  const auto reuse = g.reads_once ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
+  const unsigned last_tile = block.params.parts[0].weights.k_tiles - 1;
 
   Ring ring = block.ring();
-  block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    if (!tile.operands.batch.has_product() || !ptx::elect_one()) return;
-    const int bytes = tile.rows_to_load() * kTileBytes;
-    const unsigned row_pitch = tile.operands.weights.n_tiles;
-    const uint32_t* codes = tile.operands.codes<Decoder>(0, tile.first_row_to_load());
+  block.for_each_job([&](const Job& job) {
+    if (!job.batch.has_product() || !ptx::elect_one()) return;
+    const Operands operands = job.operands(block.params);
+    const RowsToLoad rows(block, job, operands);
+    const unsigned row_pitch = operands.weights.n_tiles;
+    const uint32_t* codes = operands.codes<Decoder>(0, rows.first);
 #pragma unroll 1
-    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+    for (unsigned k = job.first_input, end = job.end_input; k < end; k += kStageK, ring.advance()) {
       ring.wait_empty();
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        const unsigned k_tile = min(unsigned(s) * kStageK / Decoder::kTileK + i, w.k_tiles - 1);
-        ptx::copy_bulk(block.stage(ring) + block.params.layout.codes + i * kRows * kTileBytes,
-                       codes + uint64_t{k_tile} * row_pitch * Decoder::kTileWords, bytes,
-                       ring.full(), reuse);
+        const unsigned k_tile = min(k / Decoder::kTileK + i, last_tile);
+        ptx::copy_bulk(block.stage(ring) + block.params.layout.codes + i * g.rows * kTileBytes,
+                       codes + uint64_t{k_tile} * row_pitch * Decoder::kTileWords,
+                       rows.count * kTileBytes, ring.full(), reuse);
       }
-      ptx::arrive_expecting(ring.full(), kTiles * bytes);
+      ptx::arrive_expecting(ring.full(), kTiles * rows.count * kTileBytes);
     }
   });
 }
 
+__device__ __forceinline__ bool has_groups(const Weights& w) { return w.group_scales || w.zeros; }
+
 // For a whole warp: a stage's groups are many short runs, too slow for the copy engine to be given.
-template <class Decoder, int kStageK, int kTokens>
-__device__ __forceinline__ void load_scales_and_zeros(const Block<kStageK>& block) {
-  constexpr int kGroupBytes = kChannels * Decoder::kScaleBytes, kGroupLanes = kGroupBytes / 16;
+template <class Decoder, class Groups, int kStageK>
+__device__ __forceinline__ void load_groups(const Block& block) {
+  constexpr int kGroupLanes = Groups::kGroupBytes / 16;
   const Weights& w = block.params.parts[0].weights;
-  const Layout& layout = block.params.layout;
-  if (!w.group_scales && !w.zeros) return;
-  const int groups = max(1, kStageK >> w.group_shift), byte = threadIdx.x % kGroupLanes * 16;
+  const gemm::Layout& layout = block.params.layout;
+  const int lane = threadIdx.x % 32, byte = lane % kGroupLanes * 16;
 
   Ring ring = block.ring();
-  block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    const Operands& operands = tile.operands;
-    if (!operands.batch.has_product()) return;
-    const bool inside = byte < tile.rows_to_load() * kTileN * Decoder::kScaleBytes;
-    const char* scales = operands.group_scales<Decoder>(0, tile.first_row_to_load()) + byte;
-    const char* zeros = operands.zeros(0, tile.first_row_to_load()) + byte;
+  block.for_each_job([&](const Job& job) {
+    if (!job.batch.has_product() || !has_groups(w)) return;
+    const Operands operands = job.operands(block.params);
+    const RowsToLoad rows(block, job, operands);
+    const int groups = byte < rows.count * kTileN * Decoder::kScaleBytes ? Groups::count(w) : 0;
+    const char* scales = operands.group_scales<Decoder>(0, rows.first) + byte;
+    const char* zeros = operands.zeros(0, rows.first) + byte;
+    const unsigned pitch = operands.group_pitch<Decoder>();
 #pragma unroll 1
-    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+    for (int k = job.first_input, end = job.end_input; k < end; k += kStageK, ring.advance()) {
       ring.wait_empty();
 #pragma unroll 1
-      for (int i = threadIdx.x % 32 / kGroupLanes; i < groups && inside; i += 32 / kGroupLanes) {
-        const unsigned group = min((s * kStageK >> w.group_shift) + i, w.groups - 1);
-        const uint64_t source = uint64_t{group} * operands.group_pitch<Decoder>();
-        const uint32_t target = block.stage(ring) + i * kGroupBytes + byte;
+      for (int i = lane / kGroupLanes; i < groups; i += 32 / kGroupLanes) {
+        const uint64_t source = uint64_t{unsigned(min((k >> w.group_shift) + i, w.groups - 1))} * pitch;
+        const uint32_t target = block.stage(ring) + i * Groups::kGroupBytes + byte;
         if (w.group_scales) ptx::copy_async(target + layout.scales, scales + source);
-        if (Decoder::kHasZeros && w.zeros) ptx::copy_async(target + layout.zeros, zeros + source);
+        if (has_zeros<Decoder>(w)) ptx::copy_async(target + layout.zeros, zeros + source);
       }
       ptx::arrive_after_copies(ring.full());
     }
@@ -150,38 +183,53 @@ __device__ __forceinline__ void load_scales_and_zeros(const Block<kStageK>& bloc
   ptx::wait_all_copies();
 }
 
-// Each peer fetches its share of the tokens, and the copy engine delivers it to all of them.
-template <int kStageK, int kLines, int kTokens>
-__device__ __forceinline__ void load_inputs(const Block<kStageK>& block) {
+// Peers take turns at the boxes, and the copy engine delivers each to both of them. The scales of
+// kScaledTokens tokens go a word at a time, since a ragged batch starts at any token.
+template <class Groups, int kStageK, int kLines, int kScaledTokens>
+__device__ __forceinline__ void load_inputs(const Block& block) {
   const Params& params = block.params;
-  const Staged& staged = params.staged;
+  const gemm::Geometry& g = params.geometry;
   const Weights& w = params.parts[0].weights;
-  const int groups = staged.group_scales ? max(1, kStageK >> w.group_shift) : 0;
-  const int peers = params.geometry.peers, skipped = block.rank % peers * (kTokens / peers);
+  const int box = params.box_tokens, lane = threadIdx.x % 32;
 
   Ring ring = block.ring();
-  block.template for_each_tile<kTokens>([&](const Tile& tile) {
-    const Operands& operands = tile.operands;
-    if (!operands.batch.has_product() || !ptx::elect_one()) return;
-    const int row = operands.token_row(skipped);
-    const int scale_bytes = 4 * min(int(staged.scale_pitch) - operands.batch.first_token, kTokens);
+  block.for_each_job([&](const Job& job) {
+    if (!job.batch.has_product()) return;
+    const Operands operands = job.operands(params);
+    const gemm::InputScales scales(operands, lane);
+    const int row = operands.token_row(), tokens = operands.batch.tokens;
+    int loaded = box;
+    while (loaded < tokens) loaded += box;
 #pragma unroll 1
-    for (int s = block.first_stage; s < block.end_stage; ++s, ring.advance()) {
+    for (unsigned k = job.first_input, end = job.end_input; k < end; k += kStageK, ring.advance()) {
+      const uint32_t stage = block.stage(ring);
       ring.wait_empty();
-#pragma unroll
-      for (int line = 0; line < kLines; ++line) {
-        ptx::copy_box(block.stage(ring) + (line * kTokens + skipped) * kLineBytes, &params.x,
-                      (s * kLines + line) * kLineBytes, row, ring.full(), peers);
-      }
+      if (ptx::elect_one()) {
 #pragma unroll 1
-      for (int i = 0; i < groups; ++i) {
-        ptx::copy_bulk(block.stage(ring) + params.layout.x_scales + 4 * i * kTokens,
-                       operands.x_scales(s * kStageK + (i << w.group_shift)), scale_bytes,
-                       ring.full(), ptx::Reuse::kNormal);
+        for (int token = block.peer() * box; token < loaded; token += g.peers * box) {
+#pragma unroll
+          for (int i = 0; i < kLines; ++i) {
+            ptx::copy_box(stage + (i * g.tokens + token) * kLineBytes, &params.x,
+                          (k / kStageK * kLines + i) * kLineBytes, row + token, ring.full(), g.peers);
+          }
+        }
+        ptx::arrive_expecting(ring.full(), kLines * loaded * kLineBytes);
       }
-      ptx::arrive_expecting(ring.full(), kLines * kTokens * kLineBytes + groups * scale_bytes);
+      if constexpr (kScaledTokens > 0) {
+#pragma unroll 1
+        for (int i = 0; i < Groups::count(w); ++i) {
+          const float* source = scales.of_group(min((k >> w.group_shift) + i, w.groups - 1));
+          const uint32_t target = stage + params.layout.x_scales + 4 * (i * g.tokens + lane);
+#pragma unroll
+          for (int token = 0; token < kScaledTokens; token += 32) {
+            if (token < tokens - lane) ptx::copy_word_async(target + 4 * token, source + token, true);
+          }
+        }
+        ptx::arrive_after_copies(ring.full());
+      }
     }
   });
+  ptx::wait_all_copies();
 }
 
 }  // namespace jaxq::cuda::wgmma

@@ -73,6 +73,17 @@ __device__ __forceinline__ uint32_t add_in_order(uint32_t* counter, uint32_t add
   return before;
 }
 
+// Whoever loads the value, in order, then sees what was written before it was stored.
+__device__ __forceinline__ void store_in_order(uint64_t* flag, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ uint64_t load_in_order(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
+}
+
 // sm_90: lets the next kernel start early, if its launch allows that.
 __device__ __forceinline__ void let_next_kernel_start() {
   if constexpr (kHasClusters) asm volatile("griddepcontrol.launch_dependents;");
