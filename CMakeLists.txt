@@ -45,7 +45,7 @@ add_backend(cpu)
 if(JAXQ_CUDA)
   include(cmake/cuda.cmake)
   add_backend(cuda)
-  target_sources(_cuda PRIVATE cc/ffi/attention.cc)
+  target_sources(_cuda PRIVATE cc/ffi/attention.cc cc/ffi/experts.cc)
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_definitions(_cuda PRIVATE JAXQ_ARCHITECTURES="${architecture_names}")
   # Keeps this copy of the CUDA runtime apart from the one that JAX loads.

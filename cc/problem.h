@@ -60,7 +60,7 @@ struct Weights {
 //
 // With `group_sizes` the call is ragged: x and out are one matrix each, whose first group_sizes[0]
 // rows meet the stack's first matrix, and so on. A negative size counts as 0, groups are cut off at
-// row m, and rows after the last group give zeros. There is then no bias, and x stays float.
+// row m, and rows after the last group give zeros. They get no bias, and x is always float.
 struct Matmul {
   Weights weights;
   const void* x;     // [stack, m, k]

@@ -1,5 +1,5 @@
 add_library(jaxq_cuda STATIC device.cu dispatch.cu dequantize.cu fused.cu stage.cu sub1/kernels.cu
-  attention/launch.cu attention/prepare.cu cached/launch.cu)
+  attention/launch.cu attention/prepare.cu cached/launch.cu experts/launch.cu)
 set(targets jaxq_cuda)
 
 set(format_table "${PROJECT_SOURCE_DIR}/cc/formats/formats.h")

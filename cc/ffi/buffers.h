@@ -79,11 +79,20 @@ T attribute(const Call& call, const char* name) {
   return *value;
 }
 
+// The attributes that describe a matrix.
+struct SchemeNames {
+  const char* format = "format";
+  const char* group_size = "group_size";
+};
+
 // From the four operands that begin at `first`, and the attributes.
-Weights parse_weights(const Call& call, int64_t k, size_t first = 0);
+Weights parse_weights(const Call& call, int64_t k, size_t first = 0, const SchemeNames& names = {});
 
 // From the attributes.
-Activations parse_activations(const Call& call, FormatId format);
+Activations parse_activations(const Call& call, FormatId format, const SchemeNames& names = {});
+
+// An empty buffer stands for none.
+void parse_bias(const ffi::AnyBuffer& bias, const Shape& shape, Matmul& matmul);
 
 // No exception may cross into XLA.
 template <class Parse>

@@ -4,10 +4,12 @@
 
 #include "cuda/attention/launch.h"
 #include "cuda/cached/launch.h"
+#include "cuda/experts/launch.h"
 #include "cuda/launch.h"
 #include "ffi/attention.h"
 #include "ffi/buffers.h"
 #include "ffi/cached.h"
+#include "ffi/experts.h"
 #include "ffi/fused.h"
 #include "ffi/module.h"
 #include "ffi/validate.h"
@@ -100,6 +102,28 @@ ffi::Error run_fused_matmul(cudaStream_t stream, ffi::RemainingArgs operands,
       cuda::launch_fused_matmul(*fused, *plan, workspace.untyped_data(), device, stream));
 }
 
+ffi::Error run_expert_mlp(cudaStream_t stream, ffi::RemainingArgs operands,
+                          ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto layer = parse_expert_mlp({operands, results, attributes});
+  if (layer.has_error()) return layer.error();
+  if (layer->routing.tokens == 0) return ffi::Error::Success();
+  const auto name = attributes.get<std::string_view>("kernel");
+  const auto forced = name.has_value() ? cuda::find_kernel(*name) : std::nullopt;
+  if (!forced) return ffi::Error::InvalidArgument("jaxq: kernel is missing or unknown");
+  for (const Matmul* matmul : {&layer->ups[0], &layer->ups[1], &layer->down}) {
+    if (auto error = check_alignment(matmul->weights, matmul->out); error.failure()) return error;
+  }
+
+  cuda::Device device;
+  if (auto error = cuda::current_device(device)) return to_error(error);
+  const auto plan = [&](const Matmul& matmul) {
+    return feasible_plan(matmul, device, *forced, layer->matmul_workspace_bytes);
+  };
+  const auto launched =
+      guarded([&] { return cuda::experts::launch_sorted(*layer, plan, device, stream); });
+  return launched.has_error() ? launched.error() : to_error(*launched);
+}
+
 ffi::Error run_dequantize(cudaStream_t stream, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, ffi::Dictionary attributes) {
   const auto dequantize = parse_dequantize({operands, results, attributes});
@@ -142,6 +166,8 @@ XLA_FFI_DEFINE_HANDLER(kMatmul, run_matmul<parse_matmul>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kRaggedDot, run_matmul<parse_ragged_dot>, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kExpertMlp, run_expert_mlp, bind_call<Stream>(),
+                       {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kAttention, run_attention, bind_call<Stream>(),
                        {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kFusedMatmul, run_fused_matmul, bind_call<Stream>(),
@@ -171,6 +197,7 @@ nanobind::tuple describe_device(int ordinal) {
 NB_MODULE(_cuda, module) {
   jaxq::export_handlers(module, {{"matmul", jaxq::kMatmul},
                                  {"ragged_dot", jaxq::kRaggedDot},
+                                 {"expert_mlp", jaxq::kExpertMlp},
                                  {"fused_matmul", jaxq::kFusedMatmul},
                                  {"attention", jaxq::kAttention},
                                  {"cached_attention", jaxq::kCachedAttention},

@@ -9,6 +9,7 @@
 
 #include "cuda/attention/problem.h"
 #include "cuda/cached/problem.h"
+#include "cuda/experts/problem.h"
 #include "cuda/plan.h"
 
 namespace jaxq {
@@ -69,6 +70,13 @@ inline void export_cuda_plan(nanobind::module_& module) {
   };
   module.def("plan_cached_attention", plan_cached, nb::kw_only(), "tokens"_a, "kv_heads"_a,
              "group_heads"_a, "head_dim"_a, "capacity"_a, "window"_a);
+
+  auto plan_experts = [](int64_t experts, int64_t k, int64_t inner, int64_t n, int element_bytes) {
+    const cuda::experts::Layout layout(experts, k, inner, n, element_bytes);
+    return nb::make_tuple(layout.bytes_per_row(), layout.bytes_besides());
+  };
+  module.def("plan_expert_mlp", plan_experts, nb::kw_only(), "experts"_a, "k"_a, "inner"_a, "n"_a,
+             "element_bytes"_a);
 }
 
 }  // namespace jaxq

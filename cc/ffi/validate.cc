@@ -70,11 +70,7 @@ Matmul matmul_of(const Call& call) {
   require_shape(result(call), "the result", append(rows, {matmul.weights.n}));
   matmul.out = result(call).untyped_data();
   matmul.out_dtype = float_dtype(result(call), "the result");
-  if (bias.element_count() > 0) {
-    require_shape(bias, "bias", append(stack, {matmul.weights.n}));
-    matmul.bias = bias.untyped_data();
-    matmul.bias_dtype = float_dtype(bias, "bias");
-  }
+  parse_bias(bias, append(stack, {matmul.weights.n}), matmul);
   return matmul;
 }
 
@@ -91,6 +87,11 @@ Matmul ragged_dot_of(const Call& call) {
   matmul.x = x.untyped_data();
   matmul.x_dtype = float_dtype(x, "x");
   matmul.group_sizes = data_of<int32_t>(operand(call, 5), "group_sizes", ffi::S32, experts);
+  if (call.operands.size() > 6)
+    parse_bias(operand(call, 6), {experts[0], matmul.weights.n}, matmul);
+  if (call.attributes.contains("activations")) {
+    matmul.activations = parse_activations(call, matmul.weights.format);
+  }
   require_shape(result(call), "the result", {matmul.m, matmul.weights.n});
   matmul.out = result(call).untyped_data();
   matmul.out_dtype = float_dtype(result(call), "the result");
@@ -108,19 +109,26 @@ Dequantize dequantize_of(const Call& call) {
 
 }  // namespace
 
-Activations parse_activations(const Call& call, FormatId format) {
+void parse_bias(const ffi::AnyBuffer& bias, const Shape& shape, Matmul& matmul) {
+  if (bias.element_count() == 0) return;
+  require_shape(bias, "bias", shape);
+  matmul.bias = bias.untyped_data();
+  matmul.bias_dtype = float_dtype(bias, "bias");
+}
+
+Activations parse_activations(const Call& call, FormatId format, const SchemeNames& names) {
   const auto activations = find_activations(attribute<std::string_view>(call, "activations"));
   require(activations.has_value(), "activations is unknown to this build");
   const bool takes_any = !call.on_gpu && format != kSub1;
-  require(takes_any || takes(format, attribute<int64_t>(call, "group_size"), *activations),
+  require(takes_any || takes(format, attribute<int64_t>(call, names.group_size), *activations),
           "activations does not suit the format and its group size");
   return *activations;
 }
 
-Weights parse_weights(const Call& call, int64_t k, size_t first) {
-  const auto format = find_format(attribute<std::string_view>(call, "format"));
+Weights parse_weights(const Call& call, int64_t k, size_t first, const SchemeNames& names) {
+  const auto format = find_format(attribute<std::string_view>(call, names.format));
   require(format.has_value(), "format is unknown to this build");
-  const auto group_size = attribute<int64_t>(call, "group_size");
+  const auto group_size = attribute<int64_t>(call, names.group_size);
   const Shape stack = stack_shape(call, first);
   const int64_t n = operand(call, first + 1).dimensions().back();
   require(0 < k && k <= kMaxExtent && 0 < n && n <= kMaxExtent, "K and N must be in [1, 2^30]");

@@ -25,7 +25,8 @@ struct Call {
 // a float x is quantized to, or is "float".
 ffi::ErrorOr<Matmul> parse_matmul(const Call& call);
 
-// After the weights come x and the group sizes.
+// After the weights come x, the group sizes and the bias, and "activations" is as above. Both of
+// those may be missing, as in the programs that release 0.1.0 exported.
 ffi::ErrorOr<Matmul> parse_ragged_dot(const Call& call);
 
 // After the weights comes an operand that only orders the call, and is not read.
