@@ -16,6 +16,7 @@ from jaxq._src.ops import scan as _scan  # noqa: F401
 from jaxq._src.ops.attention.api import dot_product_attention
 from jaxq._src.ops.cached.api import cached_attention
 from jaxq._src.ops.cached.cache import KVCache
+from jaxq._src.ops.experts.api import expert_mlp
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
 from jaxq._src.ops.override import use_kernel
@@ -31,6 +32,7 @@ __all__ = [
     "concatenate",
     "dequantize",
     "dot_product_attention",
+    "expert_mlp",
     "explain",
     "export",
     "fake_quantize",

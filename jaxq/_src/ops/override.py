@@ -14,7 +14,7 @@ _forced = jax.make_user_context(os.environ.get(_VARIABLE) or AUTO)
 
 
 def use_kernel(name: str) -> AbstractContextManager[None]:
-    """A context in which `matmul` and `ragged_dot` take the named CUDA kernel.
+    """A context in which `matmul`, `ragged_dot` and `expert_mlp` take the named CUDA kernel.
 
     "wgmma" and "mma" also force the kernel of `dot_product_attention`.
 

@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.interpreters import mlir
 
+from jaxq._src.ops.experts.lowering import lower_experts
+from jaxq._src.ops.experts.primitive import expert_mlp_op
 from jaxq._src.ops.fused.lowering import lower_fused
 from jaxq._src.ops.fused.primitive import fused_primitive
 from jaxq._src.ops.handlers import Slice, Slices, reading_in_place
@@ -25,10 +27,12 @@ from jaxq._src.ops.signature import Shard
 from jaxq._src.runtime import compat
 from jaxq._src.runtime.jaxprs import CALLS, bind, open_jaxpr, read, scan_counts, searching_for
 
+_ONE_CPU = Shard("cpu", {}, ())
 # Each takes a primitive's operands and options.
 _LOWERINGS: dict[str, Callable[[Any, Any], Any]] = {
     MATMUL: functools.partial(lower_matmul, "cpu"),
-    ragged_dot_op.primitive.name: functools.partial(lower_shard, shard=Shard("cpu", {}, ())),
+    ragged_dot_op.primitive.name: functools.partial(lower_shard, shard=_ONE_CPU),
+    expert_mlp_op.primitive.name: functools.partial(lower_experts, shard=_ONE_CPU),
     fused_primitive.name: functools.partial(lower_fused, "cpu", 1),
 }
 _KEEP_THE_BYTES = ("reshape", "squeeze", "name", "stop_gradient")

@@ -12,7 +12,7 @@ from jaxq._src.ops.fused.operands import NO_GATE, Operands, Options
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.override import use_kernel
 
-_GATES: dict[str, Callable[[jax.Array], jax.Array]] = {
+GATES: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
@@ -31,7 +31,7 @@ def unfused(
         return products
     y = products[0].astype(jnp.float32)
     if options.gate != NO_GATE:
-        y = _GATES[options.gate](y) * products[1].astype(jnp.float32)
+        y = GATES[options.gate](y) * products[1].astype(jnp.float32)
     if operands.residual is not None:
         y += operands.residual.astype(jnp.float32)
     return [y.astype(options.out_dtype)]

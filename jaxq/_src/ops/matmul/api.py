@@ -65,7 +65,7 @@ def matmul(
     if not jnp.issubdtype(out_dtype, jnp.floating):
         raise TypeError(f"out_dtype must be a floating-point type, got {out_dtype}")
     if bias is not None:
-        bias = _broadcast_bias(as_float_array(bias, "bias"), qw)
+        bias = broadcast_bias(as_float_array(bias, "bias"), qw)
     if x_scale is not None:
         x_scale = _per_token(as_float_array(x_scale, "x_scale"), x)
     if out_sharding is not None:
@@ -113,10 +113,10 @@ def check_contraction(x_shape: tuple[int, ...], qw: QArray) -> None:
         )
 
 
-def _broadcast_bias(bias: jax.Array, qw: QArray) -> jax.Array:
+def broadcast_bias(bias: jax.Array, qw: QArray, name: str = "bias") -> jax.Array:
     shape = qw.channel_scales.shape
     if bias.shape not in (shape, shape[-1:]):
-        raise ValueError(f"bias has shape {bias.shape}, but qw of shape {qw.shape} needs {shape}")
+        raise ValueError(f"{name} has shape {bias.shape}, but qw of shape {qw.shape} needs {shape}")
     return jnp.broadcast_to(bias.astype(kernel_dtype(bias.dtype)), shape)
 
 

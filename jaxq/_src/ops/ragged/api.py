@@ -9,7 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._src.array.qarray import QArray, check_qarray
 from jaxq._src.array.transform import InputTransform
-from jaxq._src.ops.matmul.api import check_contraction, kernel_dtype
+from jaxq._src.formats.activations import FLOAT, check_activations
+from jaxq._src.ops.matmul.api import broadcast_bias, check_contraction, kernel_dtype
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.ops.ragged.groups import as_group_sizes, experts_of_rows
 from jaxq._src.ops.ragged.lowering import RaggedOperands, RaggedOptions
@@ -29,24 +30,29 @@ def ragged_dot(
     group_offset: ArrayLike | None = None,
     out_sharding: Any = None,
     *,
+    bias: ArrayLike | None = None,
+    activations: str | None = None,
     lhs: ArrayLike | None = None,
     rhs: QArray | None = None,
 ) -> jax.Array:
     """`jax.lax.ragged_dot` with packed experts, of which only those that have rows are read.
 
     The first `group_sizes[0]` rows of `x` are multiplied by the first expert, the next
-    `group_sizes[1]` by the second, and so on. Gradients reach `x`; the weights are frozen.
+    `group_sizes[1]` by the second, and so on. Gradients reach `x` and `bias`, and pass straight
+    through the quantization of activations. The weights are frozen.
 
     Args:
         x: floats [M, K], sorted by expert.
         qw: a stack [E, K, N].
         group_sizes: integers [E]. A negative size counts as 0, groups are cut off at row M, and
             rows after the last group give zeros.
-        precision: matters only for a float32 `x` on a GPU. There, anything above the default is
-            served by a far slower loop that multiplies in full float32.
+        precision: matters only for a float32 `x` that is not quantized, on a GPU. There, anything
+            above the default is served by a far slower loop that multiplies in full float32.
         preferred_element_type: the result's float type; by default that of `x`.
         group_offset: must be None, as in JAX.
         out_sharding: how the result is sharded over a mesh's explicit axes.
+        bias: floats [E, N], or [N] for all experts. Rows after the last group get none.
+        activations: quantize `x` first, as `matmul` does.
         lhs: JAX's name for `x`.
         rhs: JAX's name for `qw`.
 
@@ -60,6 +66,9 @@ def ragged_dot(
     x = as_float_array(x, "x")
     _check_shapes(x, qw)
     sizes = as_group_sizes(group_sizes, qw.shape[0])
+    check_activations(activations, qw.codec)
+    if bias is not None:
+        bias = broadcast_bias(as_float_array(bias, "bias"), qw)
     if group_offset is not None:
         raise NotImplementedError(
             "group_offset must be None, as in jax.lax.ragged_dot; pass only the rows and the "
@@ -69,14 +78,16 @@ def ragged_dot(
     out_dtype = jax.dtypes.canonicalize_dtype(out_dtype)
     if not jnp.issubdtype(out_dtype, jnp.floating):
         raise TypeError(f"preferred_element_type must be a floating-point type, got {out_dtype}")
-    full_precision = _is_above_default(precision) and x.dtype.itemsize >= 4
+    full_precision = _is_above_default(precision) and x.dtype.itemsize >= 4 and not activations
 
-    x = vary_with(x.astype(kernel_dtype(x.dtype)), (qw, sizes))
+    x, bias = vary_with((x.astype(kernel_dtype(x.dtype)), bias), (qw, sizes))
     if qw.transform is not None:
         x = with_auto_axes(_transform_rows, jax.typeof(x).sharding.spec, x, qw.transform, sizes)
         qw = dataclasses.replace(qw, transform=None)
-    options = RaggedOptions(kernel_dtype(out_dtype), forced_kernel(), full_precision)
-    y = ragged_dot_op(RaggedOperands(x, qw, sizes), options).astype(out_dtype)
+    options = RaggedOptions(
+        kernel_dtype(out_dtype), forced_kernel(), full_precision, activations=activations or FLOAT
+    )
+    y = ragged_dot_op(RaggedOperands(x, qw, sizes, bias), options).astype(out_dtype)
     if out_sharding is not None:
         y = jax.sharding.reshard(y, out_sharding)
     return y
