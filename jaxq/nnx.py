@@ -5,6 +5,7 @@ from jaxq._src.flax.nnx.experts import Experts
 from jaxq._src.flax.nnx.install import set_weights
 from jaxq._src.flax.nnx.layers import Linear
 from jaxq._src.flax.nnx.lora import add_lora, merge_lora
+from jaxq._src.flax.nnx.mixture import expert_mlp
 from jaxq._src.flax.nnx.weights import Packed
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Linear",
     "Packed",
     "add_lora",
+    "expert_mlp",
     "merge_lora",
     "pack_model",
     "quantize_model",

@@ -20,6 +20,7 @@ from jaxq._src.flax.nnx.weights import Packed, pack_variable
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.ops.ragged.api import ragged_dot
 from jaxq._src.ops.ragged.groups import as_group_sizes, experts_of_rows
+from jaxq._src.quantize.fake import fake_quantize_activations
 from jaxq._src.quantize.rules import Scheme
 from jaxq._src.runtime.checks import as_float_array
 from jaxq._src.runtime.meshes import in_auto_mesh, mesh_axes, with_auto_axes
@@ -46,6 +47,7 @@ class Experts(Adaptable):
         *,
         group_size: int | None = None,
         symmetric: bool = True,
+        activations: str | None = None,
         trainable: bool = False,
         use_bias: bool = False,
         dtype: Dtype | None = None,
@@ -57,7 +59,7 @@ class Experts(Adaptable):
         kernel_metadata: Mapping[str, Any] | None = None,
         bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        scheme = Scheme.create(format, group_size, symmetric)
+        scheme = Scheme.create(format, group_size, symmetric, activations)
         shape = num_experts, in_features, out_features
         if min(shape) < 1:
             raise ValueError(
@@ -77,7 +79,9 @@ class Experts(Adaptable):
             drawn.set_value(as_float_array(drawn.get_value(), "kernel_init's result"))
             self.kernel, self.rounding = drawn, step
         elif isinstance(qw := drawn.get_value(), QArray):
-            self.kernel = Packed(PackedKernel(qw, step.folding, jnp.dtype(param_dtype), None))
+            self.kernel = Packed(
+                PackedKernel(qw, step.folding, jnp.dtype(param_dtype), activations)
+            )
         else:
             self.kernel = pack_variable(drawn, step, "the experts' kernel")
         self.bias: nnx.Param[jax.Array] | None = nnx.data(None)
@@ -94,6 +98,7 @@ class Experts(Adaptable):
         bias: ArrayLike | None = None,
         group_size: int | None = None,
         symmetric: bool = True,
+        activations: str | None = None,
         dtype: Dtype | None = None,
     ) -> Self:
         """A layer around a stack [E, in, out] and, if given, a bias [E, out].
@@ -126,6 +131,7 @@ class Experts(Adaptable):
             "int4" if format is None else format,
             group_size=group_size,
             symmetric=symmetric,
+            activations=activations,
             dtype=dtype,
             param_dtype=param_dtype,
             kernel_init=lambda *_, **__: weights,
@@ -144,10 +150,10 @@ class Experts(Adaptable):
     def __call__(self, inputs: jax.Array, group_sizes: ArrayLike) -> jax.Array:
         """[M, in] -> [M, out], for rows sorted by expert, as in `jaxq.ragged_dot`."""
         kernel, adapter = single_kernel(self, self.kernel), find_adapter(self)
-        bias = None if self.bias is None else self.bias[...]
-        x, _, bias = promote_dtype((inputs, jnp.zeros((), kernel.dtype), bias), dtype=self.dtype)
-        if isinstance(kernel, PackedKernel) and bias is None and adapter is None:
-            return ragged_dot(x, kernel.matrix, group_sizes)
+        x, bias = self._promoted(inputs)
+        activations = kernel.scheme.activations
+        if isinstance(kernel, PackedKernel) and adapter is None:
+            return ragged_dot(x, kernel.matrix, group_sizes, bias=bias, activations=activations)
         sizes = as_group_sizes(group_sizes, self.num_experts)
 
         def float_dot(rows: jax.Array, weights: jax.Array) -> jax.Array:
@@ -156,15 +162,25 @@ class Experts(Adaptable):
 
         # In float32, so that the result is rounded once and the bias's gradient is summed well.
         if isinstance(kernel, PackedKernel):
-            y = ragged_dot(x, kernel.matrix, group_sizes, preferred_element_type=jnp.float32)
-        else:
+            y = ragged_dot(x, kernel.matrix, sizes, None, jnp.float32, activations=activations)
+        elif activations is None:
             y = float_dot(x, kernel.dequantize())
+        else:
+            rounded = fake_quantize_activations(x, activations, kernel.scheme.group_size)
+            y = float_dot(rounded, kernel.dequantize())
         if adapter is not None:
             y += adapter.scale * float_dot(float_dot(x, adapter.a), adapter.b)
         if bias is not None:
             experts = experts_of_rows(sizes, x.shape[0])
             y += with_auto_axes(_bias_of_rows, jax.typeof(y).sharding.spec, bias, experts)
         return y.astype(x.dtype)
+
+    def _promoted(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The input and the bias, in the type that the layer computes in."""
+        like_kernel = jnp.zeros((), single_kernel(self, self.kernel).dtype)
+        bias = None if self.bias is None else self.bias[...]
+        x, _, bias = promote_dtype((inputs, like_kernel, bias), dtype=self.dtype)
+        return x, bias
 
 
 def _float_ragged_dot(

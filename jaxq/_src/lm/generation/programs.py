@@ -13,10 +13,10 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxq._src.accelerate.running import accelerate
+from jaxq._src.lm.generation.experts import fastest_experts
 from jaxq._src.lm.generation.sampling import Rows, Sampler, sample
 from jaxq._src.lm.model import decoder
 from jaxq._src.lm.model.config import Config, Layer
-from jaxq._src.lm.model.experts import blockwise_ragged_dot
 from jaxq._src.lm.model.layout import Weights
 from jaxq._src.lm.model.placement import cache_sharding
 from jaxq._src.ops.cached.api import cached_attention
@@ -84,10 +84,8 @@ def _run_layer(
     rotary: Rotary,
 ) -> tuple[jax.Array, KVCache]:
     attend = functools.partial(cached_attention, cache=cache, lengths=lengths, rotary=rotary)
-    stacks = [w[role] for role in w if role.startswith("experts") and not role.endswith("bias")]
-    is_float = setup.mesh is None and all(isinstance(stack, jax.Array) for stack in stacks)
-    ragged_dot = blockwise_ragged_dot if is_float else jax.lax.ragged_dot
-    x, cache = accelerate(decoder.run_layer)(setup.config, layer, w, x, attend, ragged_dot)
+    run_experts = fastest_experts(setup.config, w, setup.mesh) if layer.has_experts else None
+    x, cache = accelerate(decoder.run_layer)(setup.config, layer, w, x, attend, run_experts)
     return _by_rows(setup, x), _as_made(setup, cache)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._src.lm.model.config import ACTIVATIONS, Config, Layer
-from jaxq._src.lm.model.experts import RaggedDot, mix_experts
+from jaxq._src.lm.model.experts import RunExperts, mix_experts
 from jaxq._src.lm.model.layout import Params, Weights, by_role
 from jaxq._src.ops.cached.operands import rotate
 
@@ -28,7 +28,7 @@ def run_layer(
     w: Weights,
     x: jax.Array,
     attend: Attend,
-    ragged_dot: RaggedDot = jax.lax.ragged_dot,
+    run_experts: RunExperts | None = None,
 ) -> tuple[jax.Array, Any]:
     """Maps [batch, tokens, width] to the same shape. Also gives the second result of `attend`."""
     norm = functools.partial(_norm, config, w)
@@ -41,7 +41,7 @@ def run_layer(
 
     h = norm("mlp_norm", x)
     if layer.has_experts:
-        y = mix_experts(config, w, h, ragged_dot)
+        y = mix_experts(config, w, h, run_experts)
     else:
         hidden = ACTIVATIONS[config.activation](_linear(w, "gate", h)) * _linear(w, "up", h)
         y = _linear(w, "down", norm("hidden_norm", hidden))

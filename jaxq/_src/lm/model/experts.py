@@ -2,84 +2,75 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxq._src.lm.model.config import ACTIVATIONS, Config, Experts
 from jaxq._src.lm.model.layout import Weights
+from jaxq._src.ops.experts.gating import Gating, split_sides
+from jaxq._src.ops.experts.routing import mix
+from jaxq._src.ops.ragged.groups import experts_of_rows
 
 RaggedDot = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # As `jax.lax.ragged_dot`.
+# (a layer's weights, tokens, their chosen experts, those experts' shares) -> the mixed results
+RunExperts = Callable[[Weights, jax.Array, jax.Array, jax.Array], jax.Array]
 
 _BLOCK_ROWS = 32
 
 
-class _Routing(NamedTuple):
-    """There is a row for each token and chosen expert, and rows are sorted by expert."""
-
-    rows: jax.Array
-    experts: jax.Array  # Of each row.
-    sizes: jax.Array  # How many rows each expert has.
-    weights: jax.Array  # [tokens, chosen]
-    places: jax.Array | None  # Of the rows, in the order of `weights`. None if they are in it.
-
-
-def mix_experts(config: Config, w: Weights, x: jax.Array, ragged_dot: RaggedDot) -> jax.Array:
+def mix_experts(config: Config, w: Weights, x: jax.Array, run: RunExperts | None) -> jax.Array:
     experts = config.experts
     assert experts is not None
     tokens = x.reshape(-1, config.width)
     logits = jnp.matmul(tokens, w["router"].T, preferred_element_type=jnp.float32)
     if "router_bias" in w:
         logits += w["router_bias"][None]
-    routing = (_route_one if len(tokens) == 1 else _route)(experts, tokens, logits)
-
-    def project(rows: jax.Array, role: str) -> jax.Array:
-        y = ragged_dot(rows, w[role], routing.sizes)
-        return y + w[f"{role}_bias"][routing.experts] if f"{role}_bias" in w else y
-
-    if "experts_gate_up" not in w:
-        gate, up = project(routing.rows, "experts_gate"), project(routing.rows, "experts_up")
-    elif config.architecture.has_gpt_oss_experts:
-        pairs = project(routing.rows, "experts_gate_up").reshape(-1, experts.width, 2)
-        gate, up = pairs[..., 0], pairs[..., 1]
-    else:
-        gate, up = jnp.split(project(routing.rows, "experts_gate_up"), 2, axis=-1)
-    if experts.swiglu is None:
-        hidden = ACTIVATIONS[config.activation](gate) * up
-    else:
-        slope, limit = experts.swiglu
-        gate = jnp.minimum(gate, limit)
-        hidden = gate * jax.nn.sigmoid(slope * gate) * (jnp.clip(up, -limit, limit) + 1)
-    rows = project(hidden, "experts_down")
-    rows = rows if routing.places is None else rows[routing.places]
-    by_token = rows.reshape(len(tokens), experts.chosen, -1) * routing.weights[..., None]
-    return by_token.sum(axis=1).astype(x.dtype).reshape(x.shape)
+    chosen, scores = (_choose_for_one if len(tokens) == 1 else _choose)(experts, logits)
+    shares = jnp.exp(scores - _log_total(experts, scores, logits))
+    run = run or functools.partial(by_ragged_dots, config, jax.lax.ragged_dot)
+    return run(w, tokens, chosen, shares).astype(x.dtype).reshape(x.shape)
 
 
-def _route(experts: Experts, tokens: jax.Array, logits: jax.Array) -> _Routing:
+def up_roles(w: Weights) -> tuple[str, ...]:
+    return ("experts_gate_up",) if "experts_gate_up" in w else ("experts_gate", "experts_up")
+
+
+def by_ragged_dots(
+    config: Config, ragged_dot: RaggedDot, w: Weights, tokens: jax.Array, *routing: jax.Array
+) -> jax.Array:
+    """A `RunExperts`, once it has its first two arguments."""
+    experts, interleaved = config.experts, config.architecture.has_gpt_oss_experts
+    assert experts is not None
+
+    def network(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+        def project(rows: jax.Array, role: str) -> jax.Array:
+            y = ragged_dot(rows, w[role], sizes)
+            bias = w.get(f"{role}_bias")
+            return y if bias is None else y + bias[experts_of_rows(sizes, len(rows))]
+
+        products = [project(rows, role) for role in up_roles(w)]
+        if experts.swiglu is None:
+            gate, up = split_sides(products, interleaved)
+            return project(ACTIVATIONS[config.activation](gate) * up, "experts_down")
+        return project(Gating("silu", experts.swiglu, interleaved)(products), "experts_down")
+
+    return mix(network, experts.total, tokens, *routing)
+
+
+def _choose(experts: Experts, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each token's experts and their scores, both [tokens, chosen]."""
     chosen = jax.lax.top_k(logits, experts.chosen)[1]
-    scores = jnp.take_along_axis(logits, chosen, axis=1)
-    weights = jnp.exp(scores - _log_total(experts, scores, logits))
-    order = jnp.argsort(chosen.ravel())
-    places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-    sizes = (chosen.reshape(-1, 1) == jnp.arange(experts.total)[None]).sum(axis=0)
-    return _Routing(tokens[order // experts.chosen], chosen.ravel()[order], sizes, weights, places)
+    return chosen, jnp.take_along_axis(logits, chosen, axis=1)
 
 
-def _route_one(experts: Experts, token: jax.Array, logits: jax.Array) -> _Routing:
+def _choose_for_one(experts: Experts, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Counts in place of sorting, since a step for one token is bound by its launches."""
     own, others = logits.T, logits
     ids = jnp.arange(experts.total)
-    is_earlier = ids[None] < ids[:, None]
-    rank = ((others > own) | ((others == own) & is_earlier)).sum(axis=1)
-    is_chosen = rank < experts.chosen
-    row = (is_earlier & is_chosen[None]).sum(axis=1)
-    in_row = is_chosen[None] & (row[None] == jnp.arange(experts.chosen)[:, None])
-    scores = jnp.where(in_row, logits, 0).sum(axis=1)[None]
-    weights = jnp.exp(scores - _log_total(experts, scores, logits))
-    rows = jnp.broadcast_to(token, (experts.chosen, token.shape[1]))
-    return _Routing(rows, in_row.argmax(axis=1), is_chosen.astype(jnp.int32), weights, None)
+    rank = ((others > own) | ((others == own) & (ids[None] < ids[:, None]))).sum(axis=1)
+    has_rank = rank[None] == jnp.arange(experts.chosen)[:, None]
+    return has_rank.argmax(axis=1)[None], jnp.where(has_rank, logits, 0).sum(axis=1)[None]
 
 
 def _log_total(experts: Experts, scores: jax.Array, logits: jax.Array) -> jax.Array:
