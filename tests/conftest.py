@@ -14,7 +14,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # For the tests that ask for a mesh. Everything else stays on the first device.
 jax.config.update("jax_num_cpu_devices", 4)
-pytest.register_assert_rewrite("oracle", "meshes", "cached_cases", "cpu_cases", "fused_cases")
+pytest.register_assert_rewrite(
+    "oracle", "meshes", "cached_cases", "cpu_cases", "fused_cases", "expert_cases"
+)
 
 
 def pytest_runtest_setup(item):

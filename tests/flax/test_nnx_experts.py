@@ -10,6 +10,7 @@ from flax import nnx
 
 import jaxq
 import moe
+from expert_cases import random_call, random_layer
 from jaxq.nnx import Experts, Packed
 from oracle import BF16, F32, float64, normal, random_weights, weights_of
 from ragged_cases import SCHEMES, assert_ragged, groups_of
@@ -88,6 +89,26 @@ def test_packed_experts_load_into_a_trainable_layer(rng, tmp_path):
     loaded, x = jaxq.load(tmp_path / "file", like=like), normal(rng, (12, K))
     assert isinstance(loaded.kernel, Packed)
     assert_ragged(call(loaded, x, SIZES), x, weights_of(packed.kernel.matrix).dense, SIZES)
+
+
+@pytest.mark.parametrize("kind", ["packed", "adapted"])
+def test_a_whole_mixture(rng, kind):
+    layer = random_layer(rng, (E, K, 32, N), apart=True, bias=F32, gate="gelu", activations="int8")
+    pairs = zip(*layer.arrays, strict=True)
+    layers = nnx.List([Experts.from_weights(qw, bias=b, activations="int8") for qw, b in pairs])
+    if kind == "adapted":  # A new adapter adds nothing.
+        layers = jaxq.nnx.add_lora(layers, rank=2, rngs=nnx.Rngs(0))
+    operands = random_call(rng, layer, (2, 3), 2, F32)
+
+    @jax.jit
+    def run(layers):
+        gate, up, down = layers
+        return jaxq.nnx.expert_mlp(*operands, (gate, up), down, gate="gelu")
+
+    assert ("jaxq_expert_mlp" in str(run.trace(layers).jaxpr)) == (kind == "packed")
+    layer.check(run(layers), *operands)
+    with pytest.raises(TypeError, match="must be Experts, got QArray"):
+        jaxq.nnx.expert_mlp(*operands, *layer.arrays[0][1:])
 
 
 def test_bad_arguments(rng):

@@ -209,9 +209,6 @@ def test_misuse_is_refused(rng):
         add_lora(small, layers=[], rngs=rngs)
     with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs"):
         add_lora(small, rngs=0)
-    experts = add_lora(Experts.from_weights(random_weights(rng, (2, K, N)).qw), RANK, rngs=rngs)
-    with pytest.raises(ValueError, match="experts, which cannot quantize activations"):
-        merge_lora(experts, {"activations": "int8"})
     with pytest.raises(ValueError, match="no adapter to merge"):
         merge_lora(small)
     tuned = add_lora(small, RANK, rngs=rngs)

@@ -12,7 +12,6 @@ from flax.typing import Dtype
 from jaxq._src.accelerate.adapters import Adapter
 from jaxq._src.accelerate.merging import merge_into
 from jaxq._src.flax.nnx.adapters import Adaptable, attach_adapter, find_adapter, remove_adapter
-from jaxq._src.flax.nnx.experts import Experts
 from jaxq._src.flax.nnx.survey import Site, clone_with_sites
 from jaxq._src.flax.nnx.weights import in_place_of
 from jaxq._src.quantize.patterns import Patterns
@@ -107,6 +106,4 @@ def _merge(site: Site, format: Rule, key: jax.Array) -> None:
     kernel, adapter = site.kernel, find_adapter(site.layer)
     assert adapter is not None
     merged = merge_into(kernel, adapter, format, key, f"layer {site.name!r}")
-    if merged.activations is not None and isinstance(site.layer, Experts):
-        raise ValueError(f"layer {site.name!r} holds experts, which cannot quantize activations")
     setattr(site.layer, site.attribute, in_place_of(site.weights, merged))
