@@ -119,8 +119,11 @@ ffi::Error run_expert_mlp(cudaStream_t stream, ffi::RemainingArgs operands,
   const auto plan = [&](const Matmul& matmul) {
     return feasible_plan(matmul, device, *forced, layer->matmul_workspace_bytes);
   };
-  const auto launched =
-      guarded([&] { return cuda::experts::launch_sorted(*layer, plan, device, stream); });
+  const auto launched = guarded([&] {
+    return *forced == cuda::Kernel::kAuto && cuda::experts::needs_no_sort(*layer, device)
+               ? cuda::experts::launch_unsorted(*layer, device, stream)
+               : cuda::experts::launch_sorted(*layer, plan, device, stream);
+  });
   return launched.has_error() ? launched.error() : to_error(*launched);
 }
 

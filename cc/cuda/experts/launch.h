@@ -1,4 +1,4 @@
-// The entry point of a whole layer of experts.
+// The entry points of a whole layer of experts. They throw what the planners throw.
 #pragma once
 
 #include <functional>
@@ -11,8 +11,14 @@ namespace jaxq::cuda::experts {
 // Gives the plan of a ragged matmul, which must fit the layer's `matmul_workspace`.
 using Planner = std::function<Plan(const Matmul&)>;
 
-// Sorts the rows by expert, so that each expert is read once. Throws what `plan` throws.
+// Sorts the rows by expert, so that each expert is read once.
 cudaError_t launch_sorted(const Layer& layer, const Planner& plan, const Device& device,
                           cudaStream_t stream);
+
+// Whether launch_unsorted can run the layer, and so few rows share an expert that it should.
+bool needs_no_sort(const Layer& layer, const Device& device);
+
+// Each row reads its own expert.
+cudaError_t launch_unsorted(const Layer& layer, const Device& device, cudaStream_t stream);
 
 }  // namespace jaxq::cuda::experts
