@@ -4,16 +4,12 @@ python examples/moe.py --format int4
 """
 
 import argparse
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import jaxq.nnx
-
-# (rows sorted by expert, group sizes) -> rows
-Projection = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class FloatExperts(nnx.Module):
@@ -30,14 +26,22 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, width: int, hidden: int, experts: int, top_k: int, rngs: nnx.Rngs) -> None:
         self.top_k = top_k
         self.router = nnx.Linear(width, experts, use_bias=False, rngs=rngs)
-        self.gate_and_up: Projection = FloatExperts(experts, width, 2 * hidden, rngs)
-        self.down: Projection = FloatExperts(experts, hidden, width, rngs)
+        self.gate_and_up: FloatExperts | jaxq.nnx.Experts = FloatExperts(
+            experts, width, 2 * hidden, rngs
+        )
+        self.down: FloatExperts | jaxq.nnx.Experts = FloatExperts(experts, hidden, width, rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         tokens = x.reshape(-1, x.shape[-1])
         scores, chosen = jax.lax.top_k(self.router(tokens), self.top_k)
+        weights = jax.nn.softmax(scores)
+        if isinstance(self.gate_and_up, jaxq.nnx.Experts) and isinstance(
+            self.down, jaxq.nnx.Experts
+        ):
+            y = jaxq.nnx.expert_mlp(tokens, chosen, weights, self.gate_and_up, self.down)
+            return y.reshape(x.shape)
 
-        # A row for each token and chosen expert, sorted by expert.
+        # The same in plain JAX. There is a row for each token and chosen expert, sorted by expert.
         order = jnp.argsort(chosen.ravel())
         group_sizes = jnp.bincount(chosen.ravel(), length=self.router.out_features)
         rows = tokens[order // self.top_k]
@@ -46,7 +50,7 @@ class MixtureOfExperts(nnx.Module):
         rows = self.down(jax.nn.silu(gate) * up, group_sizes)
 
         by_token = rows[jnp.argsort(order)].reshape(*chosen.shape, x.shape[-1])
-        return (jax.nn.softmax(scores)[..., None] * by_token).sum(axis=1).reshape(x.shape)
+        return (weights[..., None] * by_token).sum(axis=1).reshape(x.shape)
 
 
 def quantize_experts(block: MixtureOfExperts, format: str) -> MixtureOfExperts:

@@ -182,7 +182,9 @@ def test_merging_a_stack_with_an_input_transform(rng):
     qw = dataclasses.replace(weights.qw, transform=InputTransform(jnp.asarray(order)))
     tuned = add_lora(Experts.from_weights(qw), RANK, rngs=nnx.Rngs(0))
     update = np.take_along_axis(set_adapter(rng, tuned, 0.1), order[..., None], axis=1)
-    merged = merge_lora(tuned).kernel.matrix
+    kernel = merge_lora(tuned, {"activations": "int8"}).kernel
+    merged = kernel.matrix
+    assert kernel.activations == "int8"
     np.testing.assert_array_equal(merged.transform.permutation, order)
     error = weights_of(dataclasses.replace(merged, transform=None)).dense - weights.dense - update
     assert np.linalg.norm(error) < 0.02 * np.linalg.norm(update)

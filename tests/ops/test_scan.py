@@ -39,6 +39,10 @@ def one_by_one(body, x, stack, order=range(3)):
     return x
 
 
+def one_expert(x, stack):
+    return jaxq.expert_mlp(x, np.zeros((2, 1), np.int32), jnp.ones((2, 1)), (stack, stack), stack)
+
+
 BODIES = {
     "plain": multiply,
     "jit": jax.jit(multiply),
@@ -47,6 +51,7 @@ BODIES = {
     "twice": lambda x, qw: (x @ qw @ qw, None),
     "vmap": lambda x, qw: (jax.vmap(lambda row: row @ qw)(x), None),
     "ragged": lambda x, qw: (jaxq.ragged_dot(x, qw.reshape(1, *qw.shape), jnp.array([2])), None),
+    "experts": lambda x, qw: (one_expert(x, qw.reshape(1, *qw.shape)), None),
 }
 
 

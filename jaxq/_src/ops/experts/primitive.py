@@ -34,6 +34,7 @@ def _batch(
     if not jax.tree.leaves(mapped.projections):  # The mapped axis joins the tokens.
         x, choices, weights = to_front(operands[:3], mapped[:3], new)
         return expert_mlp_op(Operands(x, choices, weights, *operands[3:]), options), 0
+    tree: Any
     leaves, tree = jax.tree.flatten(operands)
     axes = tuple(tree.flatten_up_to(mapped))
     return jax.vmap(lambda *each: unfused(tree.unflatten(each), options), axes)(*leaves), 0
@@ -41,6 +42,7 @@ def _batch(
 
 def _jvp(operands: Operands, dots: Any, options: Options) -> tuple[jax.Array, Any]:
     # `ragged_dot` drops the tangents of the frozen matrices.
+    tree: Any
     leaves, tree = jax.tree.flatten(operands)
     tangents = enumerate(tree.flatten_up_to(dots))
     moving = {place: dot for place, dot in tangents if not isinstance(dot, ad.Zero)}

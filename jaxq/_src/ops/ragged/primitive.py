@@ -82,7 +82,7 @@ def _batch(
         (qw, bias), axis = to_front((qw, bias), (mapped.qw, mapped.bias), new), 0
     elif mapped.bias is not None:
         # The kernels take one bias for each matrix, so a bias for each call is added outside.
-        def one(x: jax.Array, sizes: jax.Array, bias: jax.Array) -> jax.Array:
+        def one(x: jax.Array, sizes: jax.Array, bias: Any) -> jax.Array:
             in_float32 = dataclasses.replace(options, out_dtype=_FLOAT32)
             y = ragged_dot_op(RaggedOperands(x, qw, sizes), in_float32)
             return (y + bias_of_rows(bias, sizes, y)).astype(options.out_dtype)
