@@ -6,8 +6,10 @@ import pytest
 
 import jaxq.lm
 from jaxq._src.lm.generation import programs
+from jaxq._src.lm.generation.experts import fastest_experts
 from jaxq._src.lm.model.architectures import ARCHITECTURES
 from jaxq._src.lm.model.config import parse_config
+from jaxq._src.lm.model.experts import mix_experts, up_roles
 from language_models import (
     EXPECTED,
     IDS,
@@ -17,6 +19,7 @@ from language_models import (
     float_model,
     tensors_of,
 )
+from oracle import F32, normal, random_weights, tolerance
 
 NAMES = [name for name in ARCHITECTURES if name != "ministral"]
 
@@ -44,6 +47,23 @@ def test_logits_and_the_pure_function(name):
 def test_gguf_from_llama_cpp(name):
     model = float_model(name)
     assert_logits(jax.jit(model.apply)(model.params, IDS[:1]), EXPECTED[name][:1])
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("gpt_oss", 5), ("qwen3_moe.gguf", 1)])
+def test_packed_experts_are_one_operation(rng, name, tokens):
+    model = float_model(name)
+    config, floats = model.config, dict(model._runner._layers[-1])
+    packed = dict(floats)
+    for role in (*up_roles(floats), "experts_down"):
+        weights = random_weights(rng, floats[role].shape)
+        floats[role], packed[role] = np.float32(weights.dense), weights.qw
+    x = 5 * normal(rng, (1, tokens, config.width))  # Large enough for gpt-oss to clamp.
+
+    with jax.default_matmul_precision("highest"):
+        mix = jax.jit(lambda w: mix_experts(config, w, x, fastest_experts(config, w, None)))
+        assert "jaxq_expert_mlp" in str(mix.trace(packed).jaxpr)
+        actual, expected = np.asarray(mix(packed)), np.asarray(mix(floats))
+    assert np.linalg.norm(actual - expected) < 3 * tolerance(F32) * np.linalg.norm(expected)
 
 
 def assert_same_model(folder, name):

@@ -43,16 +43,17 @@ class Layer(NamedTuple):
         biased = {"gate_up_bias": gate_up_bias, "down_bias": biases[-1]}
         return jaxq.expert_mlp(x, choices, weights, gate_up, matrices[-1], **biased, **self.options)
 
-    def expected(self, x, choices, weights):
+    def expected(self, x, choices, weights, nudge=0):
+        """`nudge` is added to the hidden values, in units of each row's largest."""
         y = np.zeros((*x.shape[:-1], self.matrices[-1].dense.shape[-1]))
         for expert in range(len(self.matrices[0].dense)):
             is_chosen = choices == expert
             if (tokens := is_chosen.any(axis=-1)).any():
                 shares = np.where(is_chosen, float64(weights), 0).sum(axis=-1, keepdims=True)
-                y[tokens] += shares[tokens] * self._network(expert, float64(x[tokens]))
+                y[tokens] += shares[tokens] * self._network(expert, float64(x[tokens]), nudge)
         return y
 
-    def _network(self, expert, x):
+    def _network(self, expert, x, nudge):
         def project(rows, index):
             weights, bias = self.matrices[index], self.biases[index]
             if activations := self.options.get("activations"):
@@ -66,8 +67,10 @@ class Layer(NamedTuple):
             a, b = (a[:, ::2], a[:, 1::2]) if self.options.get("interleaved") else np.hsplit(a, 2)
         if clamp := self.options.get("clamp"):
             a, b = np.minimum(a, clamp[1]), np.clip(b, -clamp[1], clamp[1])
-            return project(a / (1 + np.exp(-clamp[0] * a)) * (b + 1), -1)
-        return project(_GATES[self.options.get("gate", "silu")](a) * b, -1)
+            hidden = a / (1 + np.exp(-clamp[0] * a)) * (b + 1)
+        else:
+            hidden = _GATES[self.options.get("gate", "silu")](a) * b
+        return project(hidden + nudge * np.abs(hidden).max(axis=-1, keepdims=True), -1)
 
     def check(self, y, x, choices, weights):
         """Each of the three products may add the error that `matmul` promises."""
@@ -76,11 +79,13 @@ class Layer(NamedTuple):
         assert y.shape == expected.shape
         sound = np.isfinite(expected).all(axis=-1)
         assert not np.isfinite(y[~sound]).any()
-        # The last bit of a hidden value can decide its code, which shows in a single token.
-        axis = None if self.options.get("activations") else -1
-        error, size = (np.linalg.norm(one[sound], axis=axis) for one in (y - expected, expected))
+        allowed = 3 * tolerance(x.dtype) * np.linalg.norm(expected, axis=-1)
+        # A hidden value that lies on a tie, within float32's error, may get either code.
+        for nudge in (1e-5, -1e-5) if self.options.get("activations") else ():
+            allowed += np.linalg.norm(self.expected(x, choices, weights, nudge) - expected, axis=-1)
+        is_wrong = sound & ~(np.linalg.norm(y - expected, axis=-1) <= allowed)
         label = f"{self.matrices[0].scheme} {self.options}, {x.dtype} {choices.shape}"
-        assert np.all(error <= 3 * tolerance(x.dtype) * size), f"{label}: {np.max(error)}"
+        assert not is_wrong.any(), f"{label}: tokens {np.flatnonzero(is_wrong)[:20]} are wrong"
 
 
 def random_layer(rng, sizes, schemes=(INT4,), apart=False, bias=None, **options):
