@@ -182,7 +182,9 @@ def test_merging_a_stack_with_an_input_transform(rng):
     qw = dataclasses.replace(weights.qw, transform=InputTransform(jnp.asarray(order)))
     tuned = add_lora(Experts.from_weights(qw), RANK, rngs=nnx.Rngs(0))
     update = np.take_along_axis(set_adapter(rng, tuned, 0.1), order[..., None], axis=1)
-    merged = merge_lora(tuned).kernel.matrix
+    kernel = merge_lora(tuned, {"activations": "int8"}).kernel
+    merged = kernel.matrix
+    assert kernel.activations == "int8"
     np.testing.assert_array_equal(merged.transform.permutation, order)
     error = weights_of(dataclasses.replace(merged, transform=None)).dense - weights.dense - update
     assert np.linalg.norm(error) < 0.02 * np.linalg.norm(update)
@@ -209,9 +211,6 @@ def test_misuse_is_refused(rng):
         add_lora(small, layers=[], rngs=rngs)
     with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs"):
         add_lora(small, rngs=0)
-    experts = add_lora(Experts.from_weights(random_weights(rng, (2, K, N)).qw), RANK, rngs=rngs)
-    with pytest.raises(ValueError, match="experts, which cannot quantize activations"):
-        merge_lora(experts, {"activations": "int8"})
     with pytest.raises(ValueError, match="no adapter to merge"):
         merge_lora(small)
     tuned = add_lora(small, RANK, rngs=rngs)
