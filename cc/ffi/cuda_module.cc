@@ -1,4 +1,5 @@
 // The Python module jaxq._cuda: XLA's handlers for the CUDA kernels.
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -37,12 +38,16 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
 cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
                          int64_t workspace_bytes) {
   cuda::Workload work = cuda::workload_of(matmul);
-  const cuda::Plan plan = cuda::plan_matmul(work, device, forced);
+  cuda::Plan plan = cuda::plan_matmul(work, device, forced);
   if (plan.kernel == cuda::Kernel::kDequantize) {
     const auto fused = work.format == kSub1 ? cuda::Kernel::kGather : cuda::Kernel::kDp4a;
     return cuda::plan_matmul(work, device, fused);
   }
-  if (plan.workspace_per_token * work.x_stack() * (work.m + 3) <= workspace_bytes) return plan;
+  if (const int64_t lacking = plan.workspace_bytes(work) - workspace_bytes; lacking > 0) {
+    work.exchange_bytes = std::max<int64_t>(0, plan.gemm.exchange_bytes() - lacking);
+    plan = cuda::plan_matmul(work, device, plan.kernel);
+  }
+  if (plan.workspace_bytes(work) <= workspace_bytes) return plan;
   work.has_workspace = false;
   return cuda::plan_matmul(work, device, cuda::Kernel::kDecode);
 }
@@ -92,7 +97,7 @@ ffi::Error run_fused_matmul(cudaStream_t stream, ffi::RemainingArgs operands,
   cuda::Device device;
   if (auto error = cuda::current_device(device)) return to_error(error);
   const auto plan = guarded([&] {
-    const cuda::Plan plan = cuda::plan_fused_matmul(*fused, device);
+    const cuda::Plan plan = cuda::plan_fused_matmul(*fused, device, workspace.size_bytes());
     require(plan.workspace_per_token * fused->parts[0].m <= workspace.size_bytes(),
             "the workspace is too small");
     return plan;

@@ -46,7 +46,7 @@ inline void export_cuda_plan(nanobind::module_& module) {
     const cuda::Plan plan = cuda::plan_matmul(work, device_of(device),
                                               known(cuda::find_kernel(kernel), "kernel " + kernel));
     return nb::make_tuple(cuda::kernel_name(plan.kernel), cuda::describe(plan),
-                          plan.workspace_per_token);
+                          plan.workspace_per_token, plan.gemm.exchange_bytes());
   };
   module.def("plan_cuda", plan, nb::kw_only(), "format"_a, "x_dtype"_a, "activations"_a, "kernel"_a,
              "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a, "device"_a,

@@ -15,12 +15,13 @@ from jaxq._src.ops.fused.operands import NO_GATE, Operands, Options, result_type
 from jaxq._src.ops.fused.unfused import normalized, unfused
 from jaxq._src.ops.handlers import call, or_empty
 from jaxq._src.ops.matmul.api import kernel_dtype
+from jaxq._src.ops.matmul.plan import plan_matmul
 from jaxq._src.ops.override import AUTO
 from jaxq._src.runtime import native
 
 MOST_PARTS = 3
 _MOST_TOKENS, _MOST_CPU_TOKENS = 16, 2**30
-# Up to this many, Hopper's GEMM multiplies the parts together. With more, each fills the GPU.
+# Up to this many, a GEMM multiplies the parts together. With more, each fills the GPU.
 _MOST_TOKENS_TOGETHER = 256
 _LEAST_ARCHITECTURE = 80
 _TOO_MANY_TOKENS = f"there are more than {_MOST_TOKENS} tokens"
@@ -68,10 +69,8 @@ def _obstacle(
 
 
 def _multiplies_together(obstacle: str | None, x_shape: tuple[int, ...], options: Options) -> bool:
-    if obstacle != _TOO_MANY_TOKENS or len(options.parts) == 1:
-        return False
-    has_wgmma = native.cuda_device()[3]
-    return has_wgmma and _has_at_most(_MOST_TOKENS_TOGETHER, x_shape)
+    several = len(options.parts) > 1
+    return obstacle == _TOO_MANY_TOKENS and several and _has_at_most(_MOST_TOKENS_TOGETHER, x_shape)
 
 
 def _has_at_most(limit: int, x_shape: tuple[int, ...]) -> bool:
@@ -98,6 +97,17 @@ def _multiply_together(operands: Operands, options: Options) -> Sequence[jax.Arr
     return _call_handler("cuda", operands._replace(residual=None), products_only)
 
 
+def _workspace_bytes(operands: Operands, options: Options) -> int:
+    """For a GEMM's partial sums, or for normed tokens. It is never empty."""
+    x = operands.x
+    if _has_at_most(_MOST_TOKENS, x.shape):
+        return 16 if operands.gain is None else 2 * x.size + 64
+    gemm = "wgmma" if native.cuda_device()[3] else "mma"
+    tokens, channels = math.prod(x.shape[:-1]), sum(part.channels for part in options.parts)
+    plan = plan_matmul("cuda", tokens, x.dtype, operands.matrices[0], FLOAT, gemm, False, channels)
+    return max(plan.workspace_bytes, 16)
+
+
 def _call_handler(platform: str, operands: Operands, options: Options) -> Sequence[jax.Array]:
     x, matrices, biases, gain, residual = operands
     parts = options.parts
@@ -110,7 +120,7 @@ def _call_handler(platform: str, operands: Operands, options: Options) -> Sequen
     ]
     own: dict[str, Any] = {"activations": options.activations or FLOAT}
     if platform == "cuda":
-        own = {"workspace_bytes": 16 if gain is None else 2 * x.size + 64}
+        own = {"workspace_bytes": _workspace_bytes(operands, options)}
     return call(
         "fused_matmul",
         result_types(x, options),

@@ -51,8 +51,12 @@ def plan_matmul(
     activations: str,
     kernel: str,
     ragged: bool = False,
+    channels: int | None = None,
 ) -> Plan:
-    """Raises ValueError if `kernel` names one that cannot serve the call."""
+    """Raises ValueError if `kernel` names one that cannot serve the call.
+
+    `channels` stands for N in a fused call of several matrices like `qw`.
+    """
     if reason := native.obstacle(platform):
         return Plan(PLAIN_JAX, f"jaxq cannot use its kernels: {reason}")
     if kernel == "dequantize":
@@ -63,14 +67,14 @@ def plan_matmul(
         return _plan_for_cpu(m, x_dtype, qw, activations)
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
-    name, reason, workspace_per_token = native.module("cpu").plan_cuda(
+    name, reason, staged_per_token, exchange_bytes = native.module("cpu").plan_cuda(
         format=qw.format,
         x_dtype=x_dtype.name,
         activations=activations,
         kernel=kernel,
         stack=max(matrices, 1) if isinstance(matrices, int) else 1,
         m=m,
-        n=n,
+        n=channels or n,
         k=k,
         group_size=qw.group_size,
         has_zeros=qw.zeros is not None,
@@ -79,8 +83,8 @@ def plan_matmul(
     )
     x_matrices = 1 if ragged else matrices
     # The handler rounds a matrix's tokens up to a multiple of 4.
-    workspace_bytes = workspace_per_token and workspace_per_token * x_matrices * (tokens + 3)
-    return Plan(DEQUANTIZE if name == "dequantize" else name, reason, workspace_bytes)
+    staged_bytes = staged_per_token and staged_per_token * x_matrices * (tokens + 3)
+    return Plan(DEQUANTIZE if name == "dequantize" else name, reason, exchange_bytes + staged_bytes)
 
 
 def _plan_for_cpu(m: int, x_dtype: np.dtype, qw: QArray, activations: str) -> Plan:
