@@ -18,10 +18,12 @@ CHUNK_TOKENS = 512
 
 
 def parse_scheme(name: str) -> tuple[str, dict[str, Any]]:
-    if not (match := re.fullmatch(r"(\w+)(?:-g(\d+))?(-zeros)?(?::(\w+))?", name)):
-        raise argparse.ArgumentTypeError(f"{name!r} is not FORMAT[-gSIZE][-zeros][:ACTIVATIONS]")
+    if not (match := re.fullmatch(r"(\w+)(?:-g(\d+))?(-zeros)?(-rotated)?(?::(\w+))?", name)):
+        raise argparse.ArgumentTypeError(
+            f"{name!r} is not FORMAT[-gSIZE][-zeros][-rotated][:ACTIVATIONS]"
+        )
     groups = {"group_size": int(match[2]) if match[2] else None, "symmetric": not match[3]}
-    return name, {"format": match[1], "activations": match[4], **groups}
+    return name, {"format": match[1], "rotate": bool(match[4]), "activations": match[5], **groups}
 
 
 def read_chunks(path: Path, lm: jaxq.lm.LanguageModel, count: int, last: int = 0) -> np.ndarray:

@@ -46,7 +46,8 @@ class PackedKernel:
     @property
     def scheme(self) -> Scheme:
         qw = self.matrix
-        return Scheme(qw.format, qw.group_size, qw.zeros is None, self.activations)
+        is_rotated = qw.transform is not None and qw.transform.hadamard_block > 1
+        return Scheme(qw.format, qw.group_size, qw.zeros is None, self.activations, is_rotated)
 
     @property
     def stack_shape(self) -> tuple[int, ...]:
@@ -138,6 +139,10 @@ class TrainableKernel:
     weights: jax.Array  # [*stack, *folding.shape]
     folding: Folding
     scheme: Scheme
+
+    def __post_init__(self) -> None:
+        if self.scheme.rotate:
+            raise ValueError("trainable=True rounds weights as they are, so rotate must be False")
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import Mesh, Sharding
 from tqdm import tqdm
 
 from jaxq._src.accelerate.foldings import default_folding
+from jaxq._src.accelerate.inputs import Gain
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.accelerate.leaves import Packed, flatten
 from jaxq._src.accelerate.packing import (
@@ -32,11 +33,10 @@ Tree = TypeVar("Tree")
 
 
 def plan_tree(
-    fn: Callable[..., Any], params: Any, args: Sequence[Any], policy: Policy
+    survey: Survey, findings: dict[int, Finding], policy: Policy
 ) -> dict[int, Pack | Keep]:
     """What becomes of each float leaf, by its index among those of `flatten(params)`."""
-    survey = Survey(fn, params, args)
-    findings, paths, leaves = survey.find(), survey.paths, survey.leaves
+    paths, leaves = survey.paths, survey.leaves
     trained = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, TrainableKernel)}
     done = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Packed)]
     weights = {
@@ -98,7 +98,11 @@ def _check_coverage(
 
 
 def pack_leaves(
-    params: Tree, plan: Mapping[int, Pack | Keep], ready: Mapping[int, QArray], device: Destination
+    params: Tree,
+    plan: Mapping[int, Pack | Keep],
+    ready: Mapping[int, QArray],
+    gains: Mapping[int, Gain],
+    device: Destination,
 ) -> Tree:
     """Rounds one leaf at a time. Those in `ready` get its matrices [*stack, *batch, K, N]."""
     paths, leaves, structure = flatten(params)
@@ -115,6 +119,8 @@ def pack_leaves(
     with tqdm(total=total, desc="packing", unit=" weights", unit_scale=True, delay=1) as progress:
         for index, step in steps.items():
             leaf, name, sharding = leaves[index], f"leaf {paths[index]!r}", shardings[index]
+            # A trained leaf must be rounded as it was in training.
+            gain = None if isinstance(leaf, TrainableKernel) else gains.get(index)
             leaf = leaf.weights if isinstance(leaf, TrainableKernel) else leaf
             key = tie_of(leaf, index), step
             if key not in copies and index in ready:
@@ -122,7 +128,10 @@ def pack_leaves(
                 kernel = PackedKernel(ready[index], step.folding, dtype, step.scheme.activations)
                 copies[key] = place(kernel, sharding, name)
             elif key not in copies:
-                copies[key] = pack_kernel_quietly(leaf, step.folding, step.scheme, name, sharding)
+                found = gain and gain.for_matrices(leaves[gain.leaf], step.shape_of(leaf))
+                copies[key] = pack_kernel_quietly(
+                    leaf, step.folding, step.scheme, name, sharding, found
+                )
                 rounded.append((paths[index], leaf, copies[key]))
             # Without waiting, the host would send every float leaf to the device at once.
             results[index] = jax.block_until_ready(copies[key])

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxq._src.array.sharding import shard
 from jaxq._src.formats import get_format
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize import pieces
+from jaxq._src.quantize.rotation import check_rotatable, rotate_weights, with_rotation
 from jaxq._src.quantize.rounding import round_from_host, round_weights, warn_if_too_dense
 from jaxq._src.quantize.rules import Scheme
 from jaxq._src.runtime.checks import as_float_array, is_finite_float32, require
@@ -60,17 +62,26 @@ def pack_kernel(
 
 
 def pack_kernel_quietly(
-    kernel: Any, folding: Folding, scheme: Scheme, name: str, sharding: Sharding | None = None
+    kernel: Any,
+    folding: Folding,
+    scheme: Scheme,
+    name: str,
+    sharding: Sharding | None = None,
+    gains: Any = None,
 ) -> PackedKernel:
+    """`gains` [*stack, *batch, K] are those of the norm before each matrix."""
     sharding = sharding or find_sharding(kernel, None)
+    if scheme.rotate:
+        check_rotatable(folding.folded_shape[-2], name)
+        gains = None
     if isinstance(kernel, jax.ShapeDtypeStruct):
         plain = jax.ShapeDtypeStruct(kernel.shape, kernel.dtype)
         matrix = jax.eval_shape(lambda array: _round(array, folding, scheme, name), plain)
     elif isinstance(kernel, jax.core.Tracer) or (_is_split(kernel) and kernel.sharding == sharding):
-        matrix = _round(kernel, folding, scheme, name)
+        matrix = _round(kernel, folding, scheme, name, gains)
     else:
         with jax.core.eval_context():
-            matrix = _round_in_pieces(kernel, folding, scheme, name, _replicated(sharding))
+            matrix = _round_in_pieces(kernel, folding, scheme, name, _replicated(sharding), gains)
     dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
     return place(PackedKernel(matrix, folding, dtype, scheme.activations), sharding, name)
 
@@ -118,19 +129,31 @@ def rounding_error(original: Any, packed: PackedKernel) -> float | None:
 
 
 def _round_in_pieces(
-    kernel: Any, folding: Folding, scheme: Scheme, name: str, device: Sharding | None
+    kernel: Any, folding: Folding, scheme: Scheme, name: str, device: Sharding | None, gains: Any
 ) -> QArray:
     if kernel.size <= pieces.PIECE_WEIGHTS:
-        return _round(jax.device_put(kernel, device), folding, scheme, name)
+        return _round(jax.device_put(kernel, device), folding, scheme, name, gains)
 
     def fetch(part: Any) -> jax.Array:
         return _finite(as_float_array(jax.device_put(part, device), "the kernel"), name)
 
-    options = get_format(scheme.format), scheme.group_size, scheme.symmetric
     # Joining them on the device would hold a stack's result twice.
-    matrices = [round_from_host(w, *options, fetch) for _, w in each_matrix(kernel, folding)]
+    matrices = [
+        round_on_host(w, scheme, fetch, None if gains is None else gains[index])
+        for index, w in each_matrix(kernel, folding)
+    ]
     stack_shape = kernel.shape[: -len(folding.shape)] + folding.sizes(folding.batch)
     return pieces.join_matrices(matrices, stack_shape)
+
+
+def round_on_host(
+    w: Any, scheme: Scheme, fetch: Callable[[Any], jax.Array], gains: Any = None
+) -> QArray:
+    """`round_from_host` in a scheme, with its rotation."""
+    options = get_format(scheme.format), scheme.group_size, scheme.symmetric
+    if scheme.rotate:
+        return with_rotation(round_from_host(w, *options, lambda run: rotate_weights(fetch(run))))
+    return round_from_host(w, *options, fetch, gains)
 
 
 def _finite(kernel: jax.Array, name: str) -> jax.Array:
@@ -138,22 +161,31 @@ def _finite(kernel: jax.Array, name: str) -> jax.Array:
     return kernel
 
 
-def _round(kernel: jax.Array, folding: Folding, scheme: Scheme, name: str) -> QArray:
+def _round(
+    kernel: jax.Array, folding: Folding, scheme: Scheme, name: str, gains: Any = None
+) -> QArray:
     kernel = _finite(kernel, name)
     if not _is_split(kernel):  # Folded first, so that all matrices of a shape share one program.
-        return _round_matrices(folding.fold(kernel), scheme)
+        return _round_matrices(folding.fold(kernel), scheme, gains)
     sharding: Any = known_sharding(kernel)
     sharding = sharding.update(spec=folding.fold_spec(sharding.spec, kernel.ndim))
     matrices = constrain(with_auto_axes(folding.fold, sharding.spec, kernel), sharding)
     try:
-        return _round_matrices(matrices, scheme)
+        return _round_matrices(matrices, scheme, gains)
     except ValueError:  # The format cannot be split there, of which `place` warns.
-        return _round_matrices(constrain(matrices, sharding.update(spec=jax.P())), scheme)
+        return _round_matrices(constrain(matrices, sharding.update(spec=jax.P())), scheme, gains)
 
 
-def _round_matrices(matrices: jax.Array, scheme: Scheme) -> QArray:
+def _round_matrices(matrices: jax.Array, scheme: Scheme, gains: Any) -> QArray:
     matrices = as_float_array(matrices, "the kernel")
-    return round_weights(matrices, get_format(scheme.format), scheme.group_size, scheme.symmetric)
+    options = get_format(scheme.format), scheme.group_size, scheme.symmetric
+    if not scheme.rotate:
+        return round_weights(matrices, *options, gains)
+    sharding = known_sharding(matrices)
+    if sharding is None:
+        return with_rotation(round_weights(rotate_weights(matrices), *options))
+    rotated = constrain(with_auto_axes(rotate_weights, sharding.spec, matrices), sharding)
+    return with_rotation(round_weights(rotated, *options))
 
 
 def _is_split(array: Any) -> bool:

@@ -75,6 +75,10 @@ class Pack:
     folding: Folding
     scheme: Scheme
 
+    def shape_of(self, kernel: Any) -> tuple[int, ...]:
+        """[*stack, *batch, K, N]"""
+        return (*kernel.shape[: -len(self.folding.shape)], *self.folding.folded_shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class Keep:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxq._src.accelerate.flow import Flow, trace_flow
 from jaxq._src.accelerate.foldings import choose_folding, is_tiny
+from jaxq._src.accelerate.inputs import Inputs, trace_inputs
 from jaxq._src.accelerate.kernels import TrainableKernel
 from jaxq._src.accelerate.leaves import Array, Packed, flatten, is_float_array, open_leaf
 from jaxq._src.accelerate.notices import describe_float_use
@@ -49,6 +50,11 @@ class Survey:
         # For each of the jaxpr's inputs, the index of its leaf in `params`, or None for data.
         self.inputs = [p - 1 if p <= len(self.leaves) else None for p in self.traced.replaced]
         self.inputs += [None] * len(self.traced.parts)
+
+    def find_inputs(self) -> Inputs:
+        gains, shared = trace_inputs(self.traced.jaxpr, self.inputs)
+        leaves = self.leaves
+        return Inputs({i: g for i, g in gains.items() if is_float_array(leaves[g.leaf])}, shared)
 
     def find(self) -> dict[int, Finding]:
         """For each float leaf that is not a scalar, by its index."""

@@ -23,6 +23,7 @@ from jaxq._src.calibrate.run import Pair
 from jaxq._src.calibrate.tracing import Batch, Marked, MarkedFunction
 from jaxq._src.formats import get_format
 from jaxq._src.ops.contraction import Folding
+from jaxq._src.quantize.rotation import check_rotatable, rotate_weights, with_rotation
 from jaxq._src.quantize.rounding import compare_with_ternary, round_weights
 from jaxq._src.runtime.checks import is_finite_float32, require
 
@@ -96,7 +97,9 @@ def _list_matrices(weights: Any, target: Target, first: int) -> tuple[jax.Array,
     require(weights, is_finite_float32, message)
     folding = target.step.folding
     shape = weights.shape[: -len(folding.shape)] + folding.sizes(folding.batch)
-    load = functools.partial(_load_matrix, weights, folding)
+    if target.step.scheme.rotate:
+        check_rotatable(folding.folded_shape[-2], target.description)
+    load = functools.partial(_load_matrix, weights, target.step)
     matrices = [
         Matrix(f"{target.name}{list(i) or ''}", target.step.scheme, functools.partial(load, i))
         for i in np.ndindex(shape)
@@ -105,12 +108,13 @@ def _list_matrices(weights: Any, target: Target, first: int) -> tuple[jax.Array,
     return jnp.asarray(numbers.reshape(shape)), matrices
 
 
-def _load_matrix(weights: Any, folding: Folding, index: tuple[int, ...]) -> jax.Array:
+def _load_matrix(weights: Any, step: Pack, index: tuple[int, ...]) -> jax.Array:
+    folding = step.folding
     if isinstance(weights, np.ndarray):  # The rest of a stack stays on the host.
         depth = weights.ndim - len(folding.shape)
         weights, index = weights[index[:depth]], index[depth:]
     matrix: jax.Array = _take_matrix(weights, folding, index)
-    return matrix
+    return rotate_weights(matrix) if step.scheme.rotate else matrix
 
 
 @functools.partial(jax.jit, static_argnames="folding")
@@ -123,7 +127,7 @@ def _collect(matrices: list[Matrix], shape: tuple[int, ...]) -> QArray:
     for matrix in matrices:
         matrix.result = None  # So that the packed model is never held twice.
     qw: QArray = jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), stacked)
-    return qw
+    return with_rotation(qw) if matrices[0].scheme.rotate else qw
 
 
 def _round(matrix: Matrix) -> QArray:

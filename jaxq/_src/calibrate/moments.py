@@ -13,6 +13,7 @@ from jaxq._src.calibrate.novelty import Tokens, add_tokens, damping_for_novelty,
 from jaxq._src.calibrate.run import Pair
 from jaxq._src.formats.activations import quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL, pad_axis
+from jaxq._src.quantize.rotation import rotation_for
 from jaxq._src.quantize.rules import Scheme
 from jaxq._src.quantize.search import divide
 
@@ -27,8 +28,10 @@ _dot = functools.partial(jnp.matmul, precision="highest")
 
 @functools.partial(jax.jit, static_argnames=("k", "scheme"))
 def as_multiplied(x: jax.Array, k: int, scheme: Scheme) -> jax.Array:
-    """float32 [tokens, K], rounded as `matmul` rounds activations."""
+    """float32 [tokens, K], rotated and rounded as `matmul` does it."""
     x = replicate(x).reshape(-1, k).astype(jnp.float32)
+    if scheme.rotate:
+        x = rotation_for(k).apply(x)
     if scheme.activations is None:
         return x
     length = k if scheme.group_size == PER_CHANNEL else scheme.group_size

@@ -26,6 +26,7 @@ def pack(
     group_size: int | None = None,
     symmetric: bool = True,
     activations: str | None = None,
+    rotate: bool = False,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Iterable[Any] | None = None,
@@ -44,8 +45,10 @@ def pack(
         args: sample arguments. Their arrays may be abstract, and other values stay as they are.
         format: as in `quantize`, and so are `group_size` and `symmetric`.
         activations: as in `matmul`. A table's tied head takes them only from its own rule.
+        rotate: round the weights for inputs that a Hadamard matrix has mixed, which spreads the
+            outliers of both. It costs time on each call, and such matmuls are not fused.
         rules: maps glob patterns over paths, such as "layers/0/down", to a format, to None for
-            float, or to a dict with any of "format", "group_size", "symmetric" and "activations".
+            float, or to a dict with any of the five options above as its keys.
             The first match wins. A pattern that matches no leaf is an error.
         embeddings: the rule for the tables that `rules` does not match.
         calibration: batches of sample data, each the argument after `params` or a tuple of them.
@@ -57,15 +60,24 @@ def pack(
             By default each leaf's result is where the leaf is, with its sharding.
         verbose: print the `report`.
     """
-    policy = Policy(Scheme.create(format, group_size, symmetric, activations), rules, embeddings)
+    default = Scheme.create(format, group_size, symmetric, activations, rotate)
+    policy = Policy(default, rules, embeddings)
     check_destination(device)
     if trainable and calibration is not None:
         raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
     batches = [] if calibration is None else read_batches(calibration)
     args = batches[0] if batches and not args else args
-    plan = plan_tree(fn, params, args, policy)
+    survey = Survey(fn, params, args)
+    findings, inputs = survey.find(), survey.find_inputs()
+    plan = plan_tree(survey, findings, policy)
+    # A table's look-ups have no norm before them.
+    gains = {i: g for i, g in inputs.gains.items() if i in findings and not findings[i].is_table}
     ready = _calibrate(fn, params, args, plan, batches) if batches else {}
-    packed = make_trainable(params, plan) if trainable else pack_leaves(params, plan, ready, device)
+    packed = (
+        make_trainable(params, plan)
+        if trainable
+        else pack_leaves(params, plan, ready, gains, device)
+    )
     if verbose:
         print(report(fn, packed, *args))
     return packed

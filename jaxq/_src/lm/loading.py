@@ -54,18 +54,21 @@ class Recipe:
     rules: Mapping[str, Rule] | None = None
     embeddings: Rule = "int8"
     calibration: Any = None
+    rotate: bool = False
 
     def policy(self) -> Policy | None:
         if self.format is not None:
-            scheme = Scheme.create(self.format, self.group_size, self.symmetric, self.activations)
+            scheme = Scheme.create(
+                self.format, self.group_size, self.symmetric, self.activations, self.rotate
+            )
             is_all_int8 = self.activations == self.embeddings == "int8"
             return Policy(scheme, self.rules, _INT8_TABLE if is_all_int8 else self.embeddings)
-        self.refuse(["rules", "calibration", "activations"], "format is None")
+        self.refuse(["rules", "calibration", "activations", "rotate"], "format is None")
         return None
 
     def refuse(self, names: Iterable[str], reason: str) -> None:
         for name in names:
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not getattr(Recipe, name):
                 raise ValueError(f"{name} cannot be used, because {reason}")
 
 
@@ -80,6 +83,7 @@ def load(
     group_size: int | None = None,
     symmetric: bool = True,
     activations: str | None = None,
+    rotate: bool = False,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Any = None,
@@ -96,7 +100,7 @@ def load(
         cache: the format of the `KVCache`; by default `dtype`.
         mesh: a mesh, or a number of devices. Its axes split the matrices, the experts and the
             caches' heads, except that one named "data" splits the rows of a batch.
-        group_size: as in `jaxq.pack`, and so are `symmetric`, `embeddings` and `verbose`.
+        group_size: as in `jaxq.pack`, and so are `symmetric`, `rotate`, `embeddings` and `verbose`.
         activations: as in `jaxq.matmul`. They also apply to a quantized checkpoint's layers.
             "int8" includes a head that has groups, and gives int8 embeddings groups of 32.
         rules: as in `jaxq.pack`, over names such as "model.layers.0.mlp.down_proj.weight".
@@ -105,7 +109,9 @@ def load(
         revision: the branch, tag or commit of a name on the Hub.
         token: for a gated or private model on the Hub.
     """
-    recipe = Recipe(format, group_size, symmetric, activations, rules, embeddings, calibration)
+    recipe = Recipe(
+        format, group_size, symmetric, activations, rules, embeddings, calibration, bool(rotate)
+    )
     # Checked before a download that may take long.
     dataclasses.replace(recipe, activations=None).policy()
     mesh = check_mesh(mesh)
@@ -133,7 +139,7 @@ def load_checkpoint(
     schemes: Mapping[str, Scheme] = {}
     activations: Mapping[str, str] = {}
     if checkpoint.is_quantized:
-        recipe.refuse(["rules", "calibration"], "the checkpoint is quantized already")
+        recipe.refuse(["rules", "calibration", "rotate"], "the checkpoint is quantized already")
         activations = stored_activations(checkpoint, recipe.activations)
     elif (policy := recipe.policy()) is not None:
         schemes = choose_schemes(checkpoint, policy)

@@ -45,7 +45,13 @@ class Rounding:
         table: jax.Array = self._fit(w[..., :: survey.sample_stride(*w.shape[-2:])])
         return table
 
-    def on_device(self, w: jax.Array, table: jax.Array | None, split_over: MeshAxes = ()) -> QArray:
+    def on_device(
+        self,
+        w: jax.Array,
+        table: jax.Array | None,
+        gains: jax.Array | None = None,
+        split_over: MeshAxes = (),
+    ) -> QArray:
         """Under jit. Under shard_map, the devices along `split_over` hold the other channels."""
         k, n = w.shape
         runs = channel_runs(k, n)
@@ -66,13 +72,13 @@ class Rounding:
         channels = n
         if split_over:
             energy, channels = jax.lax.psum((energy, n), split_over)
-        found = survey.Survey(survey.discounts_from(energy, channels), table)
+        found = survey.Survey(survey.discounts_from(energy, channels, gains), table)
         if len(runs) == 1:
             qw: QArray = self._round(w, found)
             return qw
         return _join(jax.lax.map(lambda start: self._round(piece(start), found), starts), n)
 
-    def from_host(self, w: Any, fetch: Callable[[Any], jax.Array]) -> QArray:
+    def from_host(self, w: Any, fetch: Callable[[Any], jax.Array], gains: Any = None) -> QArray:
         """With NumPy leaves. Only the pieces that `fetch` puts there are ever on a device."""
         k, n = w.shape
         runs = channel_runs(k, n)
@@ -85,7 +91,7 @@ class Rounding:
             table = self._fit(fetch(w[:, :: survey.sample_stride(k, n)]))
         # Waiting for each result keeps the host from queueing every piece at once.
         energies = np.stack([jax.device_get(self._energy(piece(run))) for run in runs])
-        found = survey.Survey(_discounts(energies, n), table)
+        found = survey.Survey(_discounts(energies, n, gains), table)
         pieces = [jax.device_get(self._round(piece(run), found)) for run in runs]
         return _join(join_matrices(pieces, (len(runs),)), n)
 
@@ -137,8 +143,8 @@ def _add_up(energies: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _discounts(energies: jax.Array, channels: int) -> jax.Array:
-    return survey.discounts_from(_add_up(energies), channels)
+def _discounts(energies: jax.Array, channels: int, gains: jax.Array | None) -> jax.Array:
+    return survey.discounts_from(_add_up(energies), channels, gains)
 
 
 def _join(pieces: QArray, n: int) -> QArray:

@@ -67,15 +67,20 @@ def check_arguments(
     return w, codec, group_size
 
 
-def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool) -> QArray:
-    """`quantize` for arguments that are known to be valid, without its warning."""
+def round_weights(
+    w: jax.Array, codec: Format, group_size: int, symmetric: bool, gains: Any = None
+) -> QArray:
+    """`quantize` for arguments that are known to be valid, without its warning.
+
+    `gains` [..., K] are those of a norm before each matrix, and say which inputs are large.
+    """
     sharding = known_sharding(w)
     if isinstance(codec, TileFormat):
         rounding = Rounding(codec, group_size, symmetric)
         if sharding is None or not any(sharding.spec):
-            qw: QArray = _quantize_whole(w, rounding)
+            qw: QArray = _quantize_whole(w, rounding, gains)
         else:
-            qw = _quantize_shards(w, rounding, sharding)
+            qw = _quantize_shards(w, rounding, sharding, gains)
         return qw
     require_concrete(w, "weights")
     with jax.ensure_compile_time_eval():
@@ -84,22 +89,28 @@ def round_weights(w: jax.Array, codec: Format, group_size: int, symmetric: bool)
 
 
 def round_from_host(
-    w: Any, codec: Format, group_size: int, symmetric: bool, fetch: Callable[[Any], jax.Array]
+    w: Any,
+    codec: Format,
+    group_size: int,
+    symmetric: bool,
+    fetch: Callable[[Any], jax.Array],
+    gains: Any = None,
 ) -> QArray:
     """`round_weights` for weights that need not fit a device. The result has NumPy leaves.
 
     `w` [..., K, N] is only indexed, and `fetch` puts each part that is taken on a device.
     """
 
-    def round_matrix(matrix: Any) -> QArray:
+    def round_matrix(matrix: Any, own_gains: Any) -> QArray:
         if isinstance(codec, TileFormat):
-            return Rounding(codec, group_size, symmetric).from_host(matrix, fetch)
+            return Rounding(codec, group_size, symmetric).from_host(matrix, fetch, own_gains)
         qw: QArray = jax.device_get(pack_streams(*round_to_extremes(fetch(matrix))))
         return qw
 
     if not (stack := w.shape[:-2]):
-        return round_matrix(w)
-    return join_matrices([round_matrix(w[index]) for index in np.ndindex(stack)], stack)
+        return round_matrix(w, gains)
+    matrices = [round_matrix(w[i], None if gains is None else gains[i]) for i in np.ndindex(stack)]
+    return join_matrices(matrices, stack)
 
 
 def compare_with_ternary(qw: QArray) -> str | None:
@@ -142,15 +153,17 @@ def round_to_extremes(w: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _quantize_whole(w: jax.Array, rounding: Rounding) -> QArray:
-    w = jax.lax.stop_gradient(w)
-    return _each_matrix(w, rounding.table_for(w), rounding)
+def _quantize_whole(w: jax.Array, rounding: Rounding, gains: jax.Array | None = None) -> QArray:
+    w, gains = jax.lax.stop_gradient((w, gains))
+    return _each_matrix(w, rounding.table_for(w), gains, rounding)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _quantize_shards(w: jax.Array, rounding: Rounding, sharding: NamedSharding) -> QArray:
+def _quantize_shards(
+    w: jax.Array, rounding: Rounding, sharding: NamedSharding, gains: jax.Array | None
+) -> QArray:
     """Each device quantizes whole channels, so a split of K becomes one of N for a while."""
-    w, mesh = jax.lax.stop_gradient(w), sharding.mesh
+    (w, gains), mesh = jax.lax.stop_gradient((w, gains)), sharding.mesh
     abstract = _quantize_whole.eval_shape(jax.ShapeDtypeStruct(w.shape, w.dtype), rounding)
     *stack, inputs, channels = mesh_axes(sharding.spec, w.ndim)
     if abstract._blocks[1] % count_shards(channels + inputs, mesh) == 0:
@@ -159,23 +172,30 @@ def _quantize_shards(w: jax.Array, rounding: Rounding, sharding: NamedSharding) 
     by_channels = jax.P(*stack, None, channels)
     specs = leaf_specs(abstract, by_channels)
     table = None if specs.levels is None else with_auto_axes(rounding.table_for, specs.levels, w)
+    of_gains = None if gains is None else jax.P(*stack, None)
+    if gains is not None:
+        gains = constrain(gains, sharding.update(spec=of_gains))
     qw = jax.shard_map(
-        lambda own, table: _each_matrix(own, table, rounding, channels),
+        functools.partial(_each_matrix, rounding=rounding, split_over=channels),
         mesh=mesh,
-        in_specs=(by_channels, specs.levels),
+        in_specs=(by_channels, specs.levels, of_gains),
         out_specs=specs,
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
-    )(constrain(w, sharding.update(spec=by_channels)), table)
+    )(constrain(w, sharding.update(spec=by_channels)), table, gains)
     return shard(qw, sharding)
 
 
 def _each_matrix(
-    w: jax.Array, table: jax.Array | None, rounding: Rounding, split_over: MeshAxes = ()
+    w: jax.Array,
+    table: jax.Array | None,
+    gains: jax.Array | None,
+    rounding: Rounding,
+    split_over: MeshAxes = (),
 ) -> QArray:
     if w.ndim == 2:
-        return rounding.on_device(w, table, split_over)
+        return rounding.on_device(w, table, gains, split_over)
     # One matrix at a time, so that the search's temporaries stay small.
     quantize_one = functools.partial(_each_matrix, rounding=rounding, split_over=split_over)
-    qw: QArray = jax.lax.map(lambda one: quantize_one(*one), (w, table))
+    qw: QArray = jax.lax.map(lambda one: quantize_one(*one), (w, table, gains))
     return qw

@@ -28,6 +28,7 @@ class Scheme:
     group_size: int
     symmetric: bool
     activations: str | None
+    rotate: bool = False
 
     @classmethod
     def create(
@@ -36,25 +37,32 @@ class Scheme:
         group_size: int | None = None,
         symmetric: bool = True,
         activations: str | None = None,
+        rotate: bool = False,
     ) -> "Scheme":
         codec = get_format(format)
         check_symmetric(codec, symmetric)
         check_activations(activations, codec)
-        return cls(format, codec.resolve_group_size(group_size), bool(symmetric), activations)
+        group_size = codec.resolve_group_size(group_size)
+        return cls(format, group_size, bool(symmetric), activations, bool(rotate))
 
     @property
     def weights_only(self) -> "Scheme":
         return dataclasses.replace(self, activations=None)
 
+    @property
+    def for_tables(self) -> "Scheme":
+        """What a table inherits."""
+        return dataclasses.replace(self, activations=None, rotate=False)
+
     def __str__(self) -> str:
         groups = "" if self.group_size == PER_CHANNEL else f"/{self.group_size}"
         zeros = "" if self.symmetric else " with zeros"
         activations = "" if self.activations is None else f", {self.activations} activations"
-        return self.format + groups + zeros + activations
+        return self.format + groups + zeros + ", rotated" * self.rotate + activations
 
 
 def parse_rule(rule: Rule, default: Scheme, name: str) -> Scheme | None:
-    """A rule inherits the default's activations, and the rest only if it has the same format."""
+    """A rule inherits the activations and the rotation, and the rest only with the same format."""
     if rule is None:
         return None
     fields = dataclasses.asdict(default)
@@ -65,7 +73,7 @@ def parse_rule(rule: Rule, default: Scheme, name: str) -> Scheme | None:
             f"{', '.join(fields)}; got {rule!r}"
         )
     same_format = options.get("format", default.format) == default.format
-    inherited = fields if same_format else {"activations": default.activations}
+    inherited = fields if same_format else {key: fields[key] for key in ("activations", "rotate")}
     try:
         return Scheme.create(**{**inherited, **options})
     except ValueError as error:
@@ -106,7 +114,7 @@ class Policy:
         for pattern, rule in rules.items():
             parse_rule(rule, default.weights_only, label.format(pattern))
         self.default, self.rules, self._label = default, rules, label
-        self.embeddings = parse_rule(embeddings, default.weights_only, "embeddings")
+        self.embeddings = parse_rule(embeddings, default.for_tables, "embeddings")
 
     def choose(self, weights: Mapping[Key, Weight], kind: str) -> dict[Key, Choice]:
         """For all of a model's weights. A rule that matches none is an error that names `kind`."""
@@ -123,7 +131,7 @@ class Policy:
     def _choose(self, weight: Weight, tied: Sequence[Weight], patterns: Patterns) -> Choice:
         is_embedding = any(other.is_embedding for other in tied)
         # A tied head quantizes its input only if its rule names the activations.
-        inherited = self.default.weights_only if is_embedding else self.default
+        inherited = self.default.for_tables if is_embedding else self.default
         # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
         for paths in (weight.paths, [path for other in tied for path in other.paths]):
             if (pattern := patterns.first_match(paths)) is not None:

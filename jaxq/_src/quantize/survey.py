@@ -13,6 +13,8 @@ from jaxq._src.quantize.search import divide, in_peaks
 _NOISY_CHANNELS = 32
 # Keeps a dead input, whose row is nearly zero, from outweighing the rest of its group.
 _ENERGY_FLOOR = 1 / 16
+# Trained norms also shrink the inputs that are huge, so a tiny gain does not prove a tiny input.
+_GAIN_FLOOR = 1 / 64
 
 _SAMPLE_WEIGHTS = 2**17  # A table of 16 levels gains nothing from more.
 _FITTING_STEPS = 24
@@ -46,10 +48,20 @@ def sum_energy(groups: jax.Array, codec: TileFormat) -> jax.Array:
     return jnp.square(jnp.where(jnp.isfinite(unit), unit, 0)).sum(axis=2, keepdims=True)
 
 
-def discounts_from(energy: jax.Array, channels: int) -> jax.Array:
+def discounts_from(energy: jax.Array, channels: int, gains: jax.Array | None) -> jax.Array:
+    """`gains` [K] are those of the norm that the inputs come from, if they come from one."""
     energy = energy / channels
     relative = divide(energy, energy.mean(axis=1, keepdims=True))
-    return jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / channels)
+    discounts = jnp.square(relative + _ENERGY_FLOOR + _NOISY_CHANNELS / channels)
+    if gains is None:
+        return discounts
+    gains = jnp.where(jnp.isfinite(gains), gains, 0)
+    squares = jnp.square(divide(gains, jnp.abs(gains).max()))
+    shares = divide(squares, squares.mean()) + _GAIN_FLOOR
+    # Equal gains give exactly 1 here, and so the result of having none.
+    shares = jnp.where(shares == shares.max(), 1, shares / shares.max())
+    padded = jnp.pad(shares, (0, discounts.size - len(shares)), constant_values=1)
+    return discounts / padded.reshape(discounts.shape)
 
 
 def sample_stride(k: int, n: int) -> int:

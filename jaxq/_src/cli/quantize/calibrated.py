@@ -2,7 +2,9 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxq._src.cli.common import read_text
 from jaxq._src.cli.quantize.plan import Plan
@@ -11,6 +13,7 @@ from jaxq._src.io.source import Source
 from jaxq._src.lm.language_model import LanguageModel
 from jaxq._src.lm.loading import Recipe, choose_types, load_checkpoint
 from jaxq._src.lm.sources.checkpoint import as_checkpoint
+from jaxq._src.lm.sources.gains import find_gains
 from jaxq._src.lm.sources.saving import companion_files
 from jaxq._src.lm.sources.weights import choose_schemes
 from jaxq._src.quantize.rules import Policy
@@ -26,6 +29,7 @@ def calibrate(source: Source, policy: Policy, plan: Plan, text: Path) -> Languag
         rules=policy.rules,
         embeddings=None if table is None else table.format,
         calibration=read_text(text),
+        rotate=scheme.rotate,
     )
     checkpoint = as_checkpoint(source)
     model = load_checkpoint(checkpoint, recipe, *choose_types(None, None, None))
@@ -42,6 +46,13 @@ def calibrate(source: Source, policy: Policy, plan: Plan, text: Path) -> Languag
             stacklevel=1,
         )
     return model
+
+
+def gains_in(source: Source) -> Mapping[str, Callable[[], Any]]:
+    """As `lm.load` finds them. Only in a model that it knows do names tell where the norms are."""
+    with contextlib.suppress(BadFileError, FileNotFoundError):
+        return find_gains(as_checkpoint(source))
+    return {}
 
 
 def files_of_gguf(source: Source) -> dict[str, bytes]:

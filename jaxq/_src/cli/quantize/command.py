@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from jaxq._src.accelerate.packing import round_on_host
 from jaxq._src.array.qarray import QArray
 from jaxq._src.cli.common import (
     add_format_arguments,
@@ -21,7 +23,7 @@ from jaxq._src.cli.common import (
     format_bytes,
     print_table,
 )
-from jaxq._src.cli.quantize.calibrated import calibrate, files_of_gguf
+from jaxq._src.cli.quantize.calibrated import calibrate, files_of_gguf, gains_in
 from jaxq._src.cli.quantize.companions import Companions
 from jaxq._src.cli.quantize.destination import Destination
 from jaxq._src.cli.quantize.plan import Plan, make_plan
@@ -35,7 +37,7 @@ from jaxq._src.io.reading import open_source
 from jaxq._src.io.repack import decoding
 from jaxq._src.io.source import Source, copy_from_file
 from jaxq._src.lm.sources.saving import write_weights
-from jaxq._src.quantize.rounding import round_from_host
+from jaxq._src.quantize.rotation import check_rotatable
 from jaxq._src.quantize.rules import Policy, Scheme
 from jaxq._src.runtime.checks import is_finite_float32, require
 
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .safetensors file, or a folder, which also gets all of SRC that is not weights",
     )
     add_format_arguments(parser)
+    parser.add_argument("--rotate", action="store_true", help="spread the outliers of each input")
     parser.add_argument(
         "--embeddings", choices=[*FORMATS, _FLOAT], default="int8", help="default: int8"
     )
@@ -127,7 +130,9 @@ def _split_rule(text: str) -> tuple[str, str]:
 
 
 def _policy(arguments: argparse.Namespace) -> Policy:
-    default = Scheme.create(arguments.format, arguments.group_size, not arguments.asymmetric)
+    default = Scheme.create(
+        arguments.format, arguments.group_size, not arguments.asymmetric, rotate=arguments.rotate
+    )
     rules: dict[str, str | None] = {}
     for pattern, format in arguments.rule:
         rules.setdefault(pattern, None if format == _FLOAT else format)
@@ -139,10 +144,10 @@ def _write_weights(path: Path, source: Source, plan: Plan) -> None:
     total = sum(entry.nbytes for entry in source.entries.values())
     progress = tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None)
     with progress, write_own_file(path) as writer:
-        names = {}
+        names, gains = {}, gains_in(source)
         for name, entry in source.entries.items():
             progress.set_description(printable(name, 40))
-            names[name] = writer.add(name, _convert(source, name, plan))
+            names[name] = writer.add(name, _convert(source, name, plan, gains.get(name)))
             progress.update(entry.nbytes)
         flat = {name: Stored(name) for name in names}
         writer.tree = _renamed(flat if source.tree is None else source.tree, names)
@@ -157,15 +162,20 @@ def _renamed(tree: Any, names: dict[str, str]) -> Any:
     return dataclasses.replace(tree, name=names[tree.name]) if isinstance(tree, Stored) else tree
 
 
-def _convert(source: Source, name: str, plan: Plan) -> QArray | np.ndarray:
+def _convert(
+    source: Source, name: str, plan: Plan, read_gains: Callable[[], Any] | None
+) -> QArray | np.ndarray:
     tensor = source.entries[name].load()
     if (scheme := plan.schemes.get(name)) is None or isinstance(tensor, QArray):
         return tensor
     if name in plan.transposed:
         tensor = tensor.mT
+    if scheme.rotate:
+        check_rotatable(tensor.shape[-2], f"'{printable(name)}'")
+    gains = read_gains and read_gains()
+    fits = gains is not None and gains.shape == tensor.shape[:-1]  # Unless --stack-axes disagrees.
     with decoding(source.path, name):
-        codec = get_format(scheme.format)
-        return round_from_host(tensor, codec, scheme.group_size, scheme.symmetric, _fetch)
+        return round_on_host(tensor, scheme, _fetch, gains if fits else None)
 
 
 def _fetch(part: np.ndarray) -> jax.Array:

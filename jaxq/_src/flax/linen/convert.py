@@ -36,6 +36,7 @@ def quantize_model(
     group_size: int | None = None,
     symmetric: bool = True,
     activations: str | None = None,
+    rotate: bool = False,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     trainable: bool = False,
@@ -60,7 +61,8 @@ def quantize_model(
         raise TypeError(
             "variables must be what model.init gives; for bare params, pass {'params': params}"
         )
-    policy = Policy(Scheme.create(format, group_size, symmetric, activations), rules, embeddings)
+    default = Scheme.create(format, group_size, symmetric, activations, rotate)
+    policy = Policy(default, rules, embeddings)
     check_destination(device)
     result = with_quantized_layers(model)
     try:

@@ -31,6 +31,7 @@ def quantize_model(
     group_size: int | None = None,
     symmetric: bool = True,
     activations: str | None = None,
+    rotate: bool = False,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Iterable[Any] | None = None,
@@ -51,8 +52,9 @@ def quantize_model(
         symmetric: likewise.
         activations: as in `jaxq.matmul`, for the layers of every format, unless their rule says
             otherwise. An embedding's tied head takes them only from its own rule.
+        rotate: as in `jaxq.pack`.
         rules: maps glob patterns over paths, such as "layers/0/down", to a format, to None for
-            float, or to a dict with any of "format", "group_size", "symmetric" and "activations".
+            float, or to a dict with any of the five options above as its keys.
             The first match wins. A pattern that matches no layer is an error.
         embeddings: the rule for the Embed layers that `rules` does not match.
         calibration: batches of sample data, each the model's input or a tuple of its inputs.
@@ -64,7 +66,8 @@ def quantize_model(
             default device.
         verbose: print a table of the layers, with their formats, sizes and errors.
     """
-    policy = Policy(Scheme.create(format, group_size, symmetric, activations), rules, embeddings)
+    default = Scheme.create(format, group_size, symmetric, activations, rotate)
+    policy = Policy(default, rules, embeddings)
     check_destination(device)
     if trainable and calibration is not None:
         raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")

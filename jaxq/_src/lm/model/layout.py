@@ -58,6 +58,11 @@ class Slot(NamedTuple):
     kind: Kind
     shape: tuple[int, ...]
 
+    @property
+    def layer(self) -> int:
+        """Its index, for a weight that is in one."""
+        return int(self.name.split(".")[2])
+
 
 def name_of(config: Config, index: int, role: str) -> str:
     """Of a weight of the layer with that index."""
@@ -84,7 +89,7 @@ def by_role(config: Config, params: Mapping[str, Any]) -> tuple[Weights, list[We
     layers: list[Weights] = [{} for _ in config.layers]
     outer: Weights = {}
     for slot in slots(config, params):
-        home = outer if slot.role in _OUTER_NAMES else layers[int(slot.name.split(".")[2])]
+        home = outer if slot.role in _OUTER_NAMES else layers[slot.layer]
         home[slot.role] = params[slot.name]
     return outer, layers
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -25,6 +25,7 @@ from jaxq._src.io.errors import printable
 from jaxq._src.lm.model.config import Config
 from jaxq._src.lm.model.layout import Kind, Slot
 from jaxq._src.lm.sources.checkpoint import Checkpoint
+from jaxq._src.lm.sources.gains import find_gains
 from jaxq._src.lm.sources.tensors import Stored, read
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.rules import Policy, Scheme, Weight
@@ -134,10 +135,11 @@ def _read_ahead(
 ) -> Generator[Any, None, None]:
     """Each tensor in turn. Small ones overlap, since one alone does not keep the cores busy."""
     default_device = jax.config.jax_default_device  # A thread does not inherit it.
+    gains = find_gains(checkpoint)
 
     def work(part: Stored, slot: Slot) -> Any:
         with jax.default_device(default_device):
-            return _read_part(part, slot, schemes.get(slot.name), dtype)
+            return _read_part(part, slot, schemes.get(slot.name), dtype, gains.get(part.name))
 
     pool, pending = ThreadPoolExecutor(_THREADS), collections.deque[tuple[Future[Any], int]]()
     try:
@@ -153,7 +155,13 @@ def _read_ahead(
         pool.shutdown(cancel_futures=True)
 
 
-def _read_part(part: Stored, slot: Slot, scheme: Scheme | None, dtype: np.dtype) -> Any:
+def _read_part(
+    part: Stored,
+    slot: Slot,
+    scheme: Scheme | None,
+    dtype: np.dtype,
+    read_gains: Callable[[], Any] | None,
+) -> Any:
     tensor = read(part)
     if isinstance(tensor, QArray) and slot.kind not in _PACKABLE:
         tensor = np.asarray(dequantize(tensor))  # Experts' biases, which a rule had packed.
@@ -162,8 +170,9 @@ def _read_part(part: Stored, slot: Slot, scheme: Scheme | None, dtype: np.dtype)
     if scheme is None:
         return tensor.astype(np.float32 if slot.kind == Kind.VECTOR else dtype, copy=False)
     folding, name = Folding(tensor.shape[-2:], (0,)), f"'{printable(part.name)}'"
+    packed = pack_kernel_quietly(tensor, folding, scheme, name, gains=read_gains and read_gains())
     # Without waiting, the host would send every float tensor to the device at once.
-    return jax.block_until_ready(pack_kernel_quietly(tensor, folding, scheme, name).matrix)
+    return jax.block_until_ready(packed.matrix)
 
 
 def _stacked(experts: list[Any], slot: Slot) -> Any:
