@@ -29,11 +29,13 @@ __device__ __forceinline__ T scan_lanes(T value, Add add) {
   return value;
 }
 
-__device__ __forceinline__ Batch dense_batch(const Matmul& matmul, int matrix, int index, int tokens) {
+__device__ __forceinline__ Batch dense_batch(const Matmul& matmul, int matrix, int index,
+                                             int tokens) {
   return {matrix, matrix, index * tokens, min(int(matmul.m) - index * tokens, tokens)};
 }
 
-// Each group is cut into batches of `tokens`, and the rows after the last group make one more group.
+// Each group is cut into batches of `tokens`, and the rows after the last group make one more
+// group.
 __device__ __forceinline__ Batch find_ragged_batch(const Matmul& matmul, int index, int tokens) {
   constexpr int kPerLane = 4;
   const int m = matmul.m, experts = matmul.weights.stack;

@@ -69,7 +69,8 @@ class ScaledIntegers : public DequantizerBase {
   __device__ void fragment(uint32_t (&a)[4], const AnyCodes& codes, int step) const {
     using P = Pair<bf16>;
     auto times_power_of_two = [&](int exponent, uint32_t sign) {
-      return PerChannel<bf16>{__hmul2(scales_, bit_cast<P>((sign | (127 + exponent) << 7) * 0x10001))};
+      return PerChannel<bf16>{
+          __hmul2(scales_, bit_cast<P>((sign | (127 + exponent) << 7) * 0x10001))};
     };
     const auto factor = times_power_of_two(133 - 8 - AnyCodes::place(step), 0);
     const auto addend = times_power_of_two(Decoder::kCodeBits - 1 - 8, 0x8000);

@@ -41,7 +41,7 @@ struct Workload {
   int parts = 1;        // Of a fused call without a gate. They share out n, in whole tiles.
   bool gated = false;   // Whether two matrices of n channels give one result.
   bool chosen = false;  // Whether the stack stands for rows that each choose an expert.
-  int part_channels[kMaxParts] = {};  // Of a fused call.
+  int part_channels[kMaxParts] = {};   // Of a fused call.
   int64_t exchange_bytes = INT64_MAX;  // The most that a GEMM may have for its partial sums.
 
   // How many tiles of `channels` lie across the result.

@@ -32,7 +32,7 @@ class Exchange {
         first_mailbox_(params.exchange +
                        unsigned(job.first_mailbox + row) * params.geometry.mailbox_bytes) {}
 
-  // sum(j, i) is element i of tile j.
+  // sum(j, i) is element i of tile j. It posts whole chunks.
   template <int kTiles, class Sum>
   __device__ void post(Sum sum) const {
     char* terms = first_mailbox_ + own_offset() + rank_ * kTermBytes;
@@ -60,7 +60,8 @@ class Exchange {
 
   __device__ void add_up_and_write(const Output& output) const {
     constexpr int kAtOnce = kMaxSplit;  // Loads in flight.
-    const auto* terms = reinterpret_cast<const Sums*>(first_mailbox_ + rank_ * pitch_ + own_offset());
+    const auto* terms =
+        reinterpret_cast<const Sums*>(first_mailbox_ + rank_ * pitch_ + own_offset());
     auto own_terms = [&](int tile) { return tile < tiles_ ? split_ : 0; };
     auto finish = [&](int tile, const Sums* held, int count) {
       Total total[4] = {};
@@ -103,14 +104,16 @@ class Exchange {
 
 // Ends a job for a warp that holds kRows rows from `row` on, by kTiles tiles of 8 tokens.
 // sum(r, j, i) is element i of tile j in the r-th of them, and lacks the power of two `factor`.
-template <int kRows, int kTiles, class Sum, class Outbox = NoOutbox>
+template <int kRows, int kTiles, class Sum>
 __device__ __forceinline__ void finish_job(const Params& params, const Job& job, int row,
-                                           float factor, Sum sum, const Outbox& outbox = {}) {
-  auto output = [&](int r) { return Output(job.operands(params), job.first_row + row + r, factor); };
+                                           float factor, Sum sum) {
+  auto output = [&](int r) {
+    return Output(job.operands(params), job.first_row + row + r, factor);
+  };
   if (job.rank == Job::kWhole) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      output(r).template write<kTiles>([&](int j, int i) { return float(sum(r, j, i)); }, outbox);
+      output(r).template write<kTiles>([&](int j, int i) { return float(sum(r, j, i)); });
     }
     return;
   }

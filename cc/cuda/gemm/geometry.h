@@ -13,6 +13,7 @@ constexpr int kFlagBytes = 128;  // Of a mailbox in the exchange.
 // A job is one tile of the result. The last tiles would leave some of the GPU idle, so each of them
 // is `split` jobs, which share out K.
 struct Geometry {
+  int shape;         // Which of the kernel's instances runs.
   int tokens, rows;  // Of a tile. A row is 16 channels.
   int peers = 1;     // Blocks of a cluster that share x, for neighbouring tiles of one job.
   int split = 1;
@@ -22,17 +23,20 @@ struct Geometry {
   int blocks, threads;
   int depth;          // Stages in the ring.
   int mailbox_bytes;  // For one row of a split job.
-  int outbox_chunks;  // Of a job, that wgmma may hand to the copy engine.
+  int box_tokens;     // That wgmma's loaders copy at a time.
   bool reads_once;    // Whether most weights meet only one tile of tokens.
 
   JAXQ_INLINE int job_rows() const { return rows * peers; }
   // Exact below 2^13. A true division would delay a block's first copy.
-  JAXQ_INLINE unsigned divide_by_split(unsigned value) const { return value * split_reciprocal >> 16; }
-  int64_t exchange_bytes() const { return int64_t{mailbox_bytes} * job_rows() * (jobs - whole_jobs); }
+  JAXQ_INLINE unsigned divide_by_split(unsigned value) const {
+    return value * split_reciprocal >> 16;
+  }
+  int64_t exchange_bytes() const {
+    return int64_t{mailbox_bytes} * job_rows() * (jobs - whole_jobs);
+  }
 };
 
-// Byte offsets. Shared memory holds the stages, and for wgmma an outbox, a table of levels
-// and barriers.
+// Byte offsets. Shared memory holds the stages, and for wgmma a table of levels and barriers.
 struct Layout {
   // In a stage, after x:
   int codes;     // [K tile][row][tile]
@@ -41,7 +45,6 @@ struct Layout {
   int x_scales;  // [group][token]
   int stage_bytes;
 
-  int outbox;  // [row][chunk]
   int levels;
   int control;
   int bytes;
@@ -54,15 +57,27 @@ namespace wgmma {
 
 constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
 constexpr int kMaxDepth = 12, kQueuedJobs = 4, kControlBytes = 512;
-constexpr int kOutboxChunkBytes = 2 * kTileN * gemm::kChunkTokens;
 
-// The registers hold a wide tile, of up to 128 tokens by 16 rows, or a tall one of 256 by 8.
-constexpr int kWideTokens = 128, kTallTokens = 256;
-JAXQ_INLINE constexpr int max_rows(int tokens) { return tokens <= kWideTokens ? 16 : 8; }
+// The largest tile that a kernel's registers hold.
+struct Shape {
+  int tokens, rows;
+
+  // Whether there is room to decode one line while the one before is multiplied.
+  constexpr bool overlaps() const { return rows <= 8; }
+};
+
+// The first two serve all activations. The others would double the build, so they are for bfloat16.
+constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16}, {64, 16},
+                             {128, 8},  {176, 8}, {64, 8},  {32, 8}};
+constexpr int kMaxTokens = 256;
+
+constexpr bool has_shape(int shape, bool is_bf16, Span span) {
+  return shape == 0 || (shape == 1 && span != Span::kSmall) || is_bf16;
+}
 
 // Short tiles need two lines to cover the cost of the barriers.
 JAXQ_INLINE constexpr int stage_lines(int tokens, int input_bits) {
-  return input_bits == 16 && tokens <= kWideTokens ? 2 : 1;
+  return input_bits == 16 && tokens <= 128 ? 2 : 1;
 }
 
 JAXQ_INLINE constexpr int stage_inputs(int tokens, int input_bits) {
@@ -76,14 +91,18 @@ namespace mma {
 
 constexpr int kWarps = 8, kWarpRows = 2, kRows = kWarps * kWarpRows, kThreads = 32 * kWarps;
 constexpr int kMaxDepth = 6;
+constexpr int kStaggeredDepth = 4;  // From here on, half of the warps run half a stage behind.
 
-// Further sums take the registers of half the tokens, as do Turing's loads.
-JAXQ_INLINE constexpr int max_tokens(int architecture, int planes, Span span) {
+// Shape 0 is general, and shape 1 for one chunk of tokens in floats. Further sums take the
+// registers of half the tokens, as do Turing's loads.
+JAXQ_INLINE constexpr int max_tokens(int shape, int architecture, int planes, Span span) {
+  if (shape == 1) return gemm::kChunkTokens;
   return architecture >= 80 && planes == 1 && span == Span::kAll ? 128 : 64;
 }
 
-JAXQ_INLINE constexpr int stage_inputs(int tile_k, int plane_bits) {
-  return plane_bits == 16 ? tile_k : 128;
+// With one chunk of tokens, it takes a longer stage to cover the cost of the barrier.
+JAXQ_INLINE constexpr int stage_inputs(int tokens, int tile_k, int plane_bits) {
+  return plane_bits == 16 && tokens > gemm::kChunkTokens ? tile_k : 128;
 }
 
 // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.

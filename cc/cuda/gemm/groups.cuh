@@ -8,13 +8,20 @@ namespace jaxq::cuda::gemm {
 
 // For activations that have no scales. Copying these spares the consumers a branch.
 struct UnitScales {
-  float of_token[wgmma::kTallTokens];
+  float of_token[wgmma::kMaxTokens];
 
   constexpr UnitScales() : of_token() {
     for (float& scale : of_token) scale = 1;
   }
 };
 static __device__ const UnitScales kUnitScales;
+
+// SpanScales whose tokens always have scales.
+struct StageScales : SpanScales {
+  __device__ float2 of_tokens(int tile) const {
+    return bit_cast<float2>(ptx::load_words(tokens + 32 * tile + threadIdx.x % 4 * 8));
+  }
+};
 
 // A stage holds kStageK inputs, and has room for kMaxRows rows.
 template <class Decoder, class Encoder, int kStageK, int kMaxRows>
@@ -46,13 +53,12 @@ class StageGroups {
   }
 
   // For the sums of the span that begins with mma number `step`, or for its sum of x.
-  __device__ SpanScales span_scales(uint32_t stage, int step, bool for_zeros, int row = 0) const {
+  __device__ StageScales span_scales(uint32_t stage, int step, bool for_zeros, int row = 0) const {
     const Layout& layout = params_.layout;
     const uint32_t tokens = stage + layout.x_scales + 4 * group_of(step) * params_.geometry.tokens;
-    __builtin_assume(tokens != 0);
     const SpanScales scales{
         load_scales<Decoder, float, true>(weights_, own(stage + layout.scales, step, row)), tokens};
-    return for_zeros ? scales.for_zeros(own(stage + layout.zeros, step, row)) : scales;
+    return {for_zeros ? scales.for_zeros(own(stage + layout.zeros, step, row)) : scales};
   }
 
  private:
@@ -71,11 +77,14 @@ class StageGroups {
 class InputScales {
  public:
   __device__ InputScales(const Operands& operands, int token)
-      : first_((operands.staged.group_scales ? operands.x_scales(0) : kUnitScales.of_token) + token),
+      : first_((operands.staged.group_scales ? operands.x_scales(0) : kUnitScales.of_token) +
+               token),
         pitch_(operands.staged.group_scales ? operands.staged.scale_pitch : 0) {}
 
   // The next tokens' follow it.
-  __device__ const float* of_group(unsigned group) const { return first_ + uint64_t{group} * pitch_; }
+  __device__ const float* of_group(unsigned group) const {
+    return first_ + uint64_t{group} * pitch_;
+  }
 
  private:
   const float* first_;

@@ -13,7 +13,7 @@ struct Params {
   char* exchange;
   // A column is the channels of a job. Each part has its own, and absent parts have none.
   unsigned first_columns[kMaxParts], columns;
-  int rank_steps;  // Of kPadK inputs, in a split job. The first ranks may have one more.
+  int rank_steps;           // Of kPadK inputs, in a split job. The first ranks may have one more.
   unsigned batches;         // Of one matrix of x.
   Matmul parts[kMaxParts];  // A plain matmul is the first. What they share is read there.
 };
@@ -63,7 +63,8 @@ __device__ __forceinline__ Job find_job(const Params& params, unsigned index, in
     tile = g.whole_jobs + shared_tile;
     job.rank = index - g.whole_jobs - shared_tile * g.split;
     auto first_input = [&](int rank) {
-      return (rank * params.rank_steps + min(rank, int(steps) - params.rank_steps * g.split)) * kPadK;
+      return (rank * params.rank_steps + min(rank, int(steps) - params.rank_steps * g.split)) *
+             kPadK;
     };
     job.first_input = first_input(job.rank), job.end_input = first_input(job.rank + 1);
     job.first_mailbox = shared_tile * g.split * g.job_rows() + peer * g.rows;

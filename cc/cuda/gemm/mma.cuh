@@ -1,7 +1,8 @@
 // The GEMM for every card with tensor cores: ldmatrix and mma.sync.
 //
-// A block does one job, of 256 channels by up to 128 tokens. Its eight warps all load, and each then
-// decodes 32 channels in registers, as the A operand, and multiplies them by all of the tokens.
+// A block does one job, of 256 channels by up to 128 tokens. Its eight warps all load, and each
+// then decodes 32 channels in registers, as the A operand, and multiplies them by all of the
+// tokens.
 #pragma once
 
 #include <algorithm>
@@ -12,9 +13,9 @@
 
 namespace jaxq::cuda::mma {
 
-template <class Decoder, class Encoder, Span kSpan>
+template <class Decoder, class Encoder, Span kSpan, int kShape>
 class Block {
-  static constexpr int kTokens = max_tokens(kArchitecture, Encoder::kPlanes, kSpan);
+  static constexpr int kTokens = max_tokens(kShape, kArchitecture, Encoder::kPlanes, kSpan);
   static constexpr int kChunks = kTokens / gemm::kChunkTokens, kTiles = gemm::kChunkTiles;
   using StageLoader = Loader<Decoder, Encoder, kTokens, kSpan != Span::kAll>;
   static constexpr int kStageK = StageLoader::kStageK, kSteps = kStageK / Encoder::kMmaK;
@@ -44,15 +45,18 @@ class Block {
         using Dequantizer = typename decltype(tag)::Type;
         shortfall = Dequantizer::kShortfall;
         if (Dequantizer::kOftenInLargeGroups && StageLoader::Groups::count(weights_) == 1) {
-          for_each_stage([&](uint32_t stage) { add_directly<Dequantizer, 1>(sums, stage, levels); });
+          add_directly<Dequantizer, 1>(sums, levels);
         } else {
-          for_each_stage([&](uint32_t stage) { add_directly<Dequantizer, kSteps>(sums, stage, levels); });
+          add_directly<Dequantizer, kSteps>(sums, levels);
         }
       });
-      finish(shortfall, [&](int row, int tile, int i) { return sums[tile / kTiles].at(row, tile % kTiles, i); });
+      finish(shortfall, [&](int row, int tile, int i) {
+        return sums[tile / kTiles].at(row, tile % kTiles, i);
+      });
     } else {
       float totals[kWarpRows][kChunks * kTiles][4] = {};
-      for_each_stage([&](uint32_t stage) { add_by_spans(totals, stage, levels); });
+      for_each_stage(
+          [&](uint32_t stage, auto midway) { add_by_spans(totals, stage, levels, midway); });
       finish(1, [&](int row, int tile, int i) { return totals[row][tile][i]; });
     }
   }
@@ -73,29 +77,32 @@ class Block {
 
   // A stage needs kSpans dequantizers.
   template <class Dequantizer, int kSpans>
-  __device__ void add_directly(ChunkSums (&sums)[kChunks], uint32_t stage,
-                               const Table& levels) const {
+  __device__ void add_directly(ChunkSums (&sums)[kChunks], const Table& levels) const {
     constexpr int kAtOnce = std::min(kSteps, 4);
-    auto dequantizers_of = [&](int row) {
-      return groups_.template dequantizers<Dequantizer, kSpans>(stage, threadIdx.x, row);
-    };
-    const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
-    const decltype(dequantizers_of(0)) dequantizers[] = {dequantizers_of(0), dequantizers_of(1)};
+    for_each_stage([&](uint32_t stage, auto midway) {
+      auto dequantizers_of = [&](int row) {
+        return groups_.template dequantizers<Dequantizer, kSpans>(stage, threadIdx.x, row);
+      };
+      const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
+      const decltype(dequantizers_of(0)) dequantizers[] = {dequantizers_of(0), dequantizers_of(1)};
 #pragma unroll
-    for (int first = 0; first < kSteps; first += kAtOnce) {
-      uint32_t a[kWarpRows][kAtOnce][4];
+      for (int first = 0; first < kSteps; first += kAtOnce) {
+        uint32_t a[kWarpRows][kAtOnce][4];
 #pragma unroll
-      for (int i = 0; i < kWarpRows * kAtOnce; ++i) {
-        const int row = i % kWarpRows, step = first + i / kWarpRows;
-        dequantizers[row][step % kSpans].fragment(a[row][step - first], codes[row], step);
+        for (int i = 0; i < kWarpRows * kAtOnce; ++i) {
+          const int row = i % kWarpRows, step = first + i / kWarpRows;
+          dequantizers[row][step % kSpans].fragment(a[row][step - first], codes[row], step);
+        }
+        if (first == 0) midway();
+        for_each_chunk([&](int chunk) { multiply(sums[chunk], a, stage, chunk, first); });
       }
-      for_each_chunk([&](int chunk) { multiply(sums[chunk], a, stage, chunk, first); });
-    }
+    });
   }
 
   // With zeros, a second pass with fragments of ones gives the sums of x.
+  template <class Midway>
   __device__ void add_by_spans(float (&totals)[kWarpRows][kChunks * kTiles][4], uint32_t stage,
-                               const Table& levels) const {
+                               const Table& levels, Midway midway) const {
     constexpr int kSpanSteps =
         kSpan == Span::kSmall ? kSmallestQuantizedGroup / Encoder::kMmaK : kSteps;
     const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
@@ -104,7 +111,7 @@ class Block {
 #pragma unroll
       for (int first = 0; first < kSteps; first += kSpanSteps) {
         uint32_t a[kWarpRows][kSpanSteps][4];
-        SpanScales scales[kWarpRows];
+        gemm::StageScales scales[kWarpRows];
 #pragma unroll
         for (int row = 0; row < kWarpRows; ++row) {
           scales[row] = groups_.span_scales(stage, first, for_zeros, row);
@@ -114,6 +121,7 @@ class Block {
             if (for_zeros) StageCodes::ones(a[row][step]);
           }
         }
+        if (first == 0 && !for_zeros) midway();
         for_each_chunk([&](int chunk) {
           ChunkSums sums;
           multiply(sums, a, stage, chunk, first);
@@ -131,7 +139,6 @@ class Block {
     }
   }
 
-  // The first chunk has no branch before it, so its mmas overlap the decoding.
   template <class Body>
   __device__ void for_each_chunk(Body body) const {
 #pragma unroll
@@ -155,8 +162,8 @@ class Block {
 
   template <class Sum>
   __device__ void finish(float shortfall, Sum sum) const {
-    gemm::finish_job<kWarpRows, kChunks * kTiles>(params_, job_, row_,
-                                                  shortfall * missing_factor<Decoder, Encoder>(weights_), sum);
+    gemm::finish_job<kWarpRows, kChunks * kTiles>(
+        params_, job_, row_, shortfall * missing_factor<Decoder, Encoder>(weights_), sum);
   }
 
   __device__ StageCodes codes_of(uint32_t stage, int row, const Table& levels) const {
@@ -178,11 +185,12 @@ constexpr int kLeastArchitecture = std::is_same_v<Element, e4m3>   ? 89
                                    : std::is_same_v<Element, bf16> ? 80
                                                                    : 75;
 
-template <class Decoder, class Encoder, Span kSpan>
-__global__ void __launch_bounds__(kThreads, 1) kernel(JAXQ_GRID_CONSTANT const gemm::Params params) {
+template <class Decoder, class Encoder, Span kSpan, int kShape = 0>
+__global__ void __launch_bounds__(kThreads, 1)
+    kernel(JAXQ_GRID_CONSTANT const gemm::Params params) {
   if constexpr (kArchitecture >= kLeastArchitecture<typename Encoder::Element>) {
     extern __shared__ __align__(128) char shared[];
-    Block<Decoder, Encoder, kSpan>(params, ptx::uniform(ptx::shared_address(shared))).run();
+    Block<Decoder, Encoder, kSpan, kShape>(params, ptx::uniform(ptx::shared_address(shared))).run();
   }
 }
 

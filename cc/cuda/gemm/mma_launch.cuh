@@ -16,6 +16,9 @@ Function select_kernel(const Plan& plan) {
       encoding, [&](auto tag) -> Function {
         using Encoder = typename decltype(tag)::Type;
         if constexpr (takes<Decoder>(Encoder::kActivations)) {
+          if constexpr (!Encoder::kQuantized) {
+            if (plan.gemm.shape == 1) return kernel<Decoder, Encoder, Span::kAll, 1>;
+          }
           if constexpr (Encoder::kActivations != Activations::kFp8) {
             if (plan.span == Span::kAll) return kernel<Decoder, Encoder, Span::kAll>;
           }

@@ -6,17 +6,14 @@
 
 namespace jaxq::cuda::mma {
 
-#ifndef STAGGER
-#define STAGGER 1
-#endif
 // One thread's share of the copies. Tokens and rows that do not exist are left stale, since their
 // results are dropped. Past K, x and the codes are zeros.
 template <class Decoder, class Encoder, int kTokens, bool kScalesSpans>
 class Loader {
  public:
-  static constexpr int kStageK = stage_inputs(Decoder::kTileK, Encoder::kBits);
+  static constexpr int kStageK = stage_inputs(kTokens, Decoder::kTileK, Encoder::kBits);
   static constexpr int kPlaneBytes = Encoder::bytes(kStageK);
-  static constexpr int kPitch = x_pitch(kStageK, Encoder::kPlanes * Encoder::kBits);
+  static constexpr int kPitch = x_pitch(kStageK, Encoder::kPlanes* Encoder::kBits);
   using Groups = gemm::StageGroups<Decoder, Encoder, kStageK, kRows>;
 
  private:
@@ -37,7 +34,8 @@ class Loader {
       : params_(params), k_(job.first_input), input_scales_(operands, threadIdx.x % kTokens) {
     const int rows = min(kRows, operands.rows() - job.first_row), tokens = operands.batch.tokens;
     const int groups = Groups::count(operands.weights), token = threadIdx.x / kTokenThreads;
-    const int x_byte = threadIdx.x * 16 % kPlaneBytes, group_byte = threadIdx.x % kGroupThreads * 16;
+    const int x_byte = threadIdx.x * 16 % kPlaneBytes,
+              group_byte = threadIdx.x % kGroupThreads * 16;
     const int plane = threadIdx.x * 16 / kPlaneBytes % Encoder::kPlanes;
 
     codes_ = operands.codes<Decoder>(k_ / Decoder::kTileK, job.first_row) + 4 * threadIdx.x;
@@ -45,7 +43,8 @@ class Loader {
     codes_target_ = params.layout.codes + 16 * threadIdx.x;
     code_bytes_left_ = rows * kTileBytes - 16 * threadIdx.x;
 
-    x_ = operands.staged_x(token) + plane * params.staged.row_bytes + k_ / kStageK * kPlaneBytes + x_byte;
+    x_ = operands.staged_x(token) + plane * params.staged.row_bytes + k_ / kStageK * kPlaneBytes +
+         x_byte;
     x_stride_ = kTokensAtOnce * params.staged.pitch;
     x_target_ = token * kPitch + threadIdx.x % kTokenThreads * 16;
     x_end_ = (params.staged.row_bytes - x_byte) * 8 / Encoder::kBits;
@@ -54,7 +53,8 @@ class Loader {
     scales_ = operands.group_scales<Decoder>(0, job.first_row) + group_byte;
     zeros_ = operands.zeros(0, job.first_row) + group_byte;
     group_pitch_ = operands.group_pitch<Decoder>();
-    copies_group_ = threadIdx.x / kGroupThreads < groups && group_byte < rows * kTileN * Decoder::kScaleBytes;
+    copies_group_ =
+        threadIdx.x / kGroupThreads < groups && group_byte < rows * kTileN * Decoder::kScaleBytes;
     copies_input_scale_ = threadIdx.x / kTokens < groups && threadIdx.x % kTokens < tokens;
     ptx::keep(codes_target_), ptx::keep(x_target_), ptx::keep(x_end_), ptx::keep(x_stride_);
   }
@@ -70,15 +70,17 @@ class Loader {
     const gemm::Layout& layout = params_.layout;
     const Weights& w = params_.parts[0].weights;
     auto vector = [](const void* source) { return static_cast<const uint4*>(source); };
-    auto group = [&](int in_stage) -> unsigned { return min((k_ >> w.group_shift) + in_stage, w.groups - 1); };
+    auto group = [&](int in_stage) -> unsigned {
+      return min((k_ >> w.group_shift) + in_stage, w.groups - 1);
+    };
     int index = 0;
 
 #pragma unroll
     for (int i = 0; i < kRuns * kRunCopies; ++i, ++index) {
       const int run = i / kRunCopies, byte = i % kRunCopies * 16 * kThreads;
       if (byte < code_bytes_left_) {
-        copy(index, codes_target_ + run * kRunBytes + byte, vector(codes_ + run * run_words_ + byte / 4),
-             k_ + run * Decoder::kTileK < w.k);
+        copy(index, codes_target_ + run * kRunBytes + byte,
+             vector(codes_ + run * run_words_ + byte / 4), k_ + run * Decoder::kTileK < w.k);
       }
     }
     const char* x = x_;
@@ -90,7 +92,8 @@ class Loader {
       const uint64_t offset = uint64_t{group(threadIdx.x / kGroupThreads)} * group_pitch_;
       const int byte = 16 * threadIdx.x;
       if (w.group_scales) copy(index, layout.scales + byte, vector(scales_ + offset), true);
-      if (has_zeros<Decoder>(w)) copy(index + 1, layout.zeros + byte, vector(zeros_ + offset), true);
+      if (has_zeros<Decoder>(w))
+        copy(index + 1, layout.zeros + byte, vector(zeros_ + offset), true);
     }
     if (kScalesSpans && copies_input_scale_) {
       const int span = threadIdx.x / kTokens, token = threadIdx.x % kTokens;
@@ -122,37 +125,51 @@ __device__ __forceinline__ void wait_copies(int groups_in_flight) {
   }
 }
 
-// Calls body(stage) for each stage of a job, while cp.async fills the next ones.
+// Calls body(stage, midway) for each stage of a job, while cp.async fills the next ones. The body
+// calls midway() once, between decoding and multiplying.
+//
+// Warps that left a barrier together would all decode at once, while the tensor cores idle. So, of
+// the two warps that share a scheduler, one meets the barrier midway, and runs half a stage behind.
 template <class AnyLoader, class Body>
-__device__ __forceinline__ void stream_through_ring(const gemm::Params& params, const gemm::Job& job,
-                                                    AnyLoader loader, uint32_t shared, Body body) {
+__device__ __forceinline__ void stream_through_ring(const gemm::Params& params,
+                                                    const gemm::Job& job, AnyLoader loader,
+                                                    uint32_t shared, Body body) {
   const int depth = params.geometry.depth, stage_bytes = params.layout.stage_bytes;
-  auto load = [&](uint32_t stage) {
+  const bool staggered = depth >= kStaggeredDepth;
+  const bool behind = staggered && ptx::warp_index() >= kWarps / 2;
+  const int ahead = depth - 1 - staggered;  // Stages in flight.
+  const uint32_t last = shared + (depth - 1) * stage_bytes;
+  auto next = [&](uint32_t stage) { return stage == last ? shared : stage + stage_bytes; };
+
+  uint32_t free = shared;
+  auto load = [&] {
     if (loader.input() < job.end_input) {
       loader.for_each_copy([&](int, int offset, auto* source, bool valid) {
-        if constexpr (sizeof(*source) == 16) ptx::copy_async(stage + offset, source, valid);
-        if constexpr (sizeof(*source) == 4) ptx::copy_word_async(stage + offset, source, valid);
+        if constexpr (sizeof(*source) == 16) ptx::copy_async(free + offset, source, valid);
+        if constexpr (sizeof(*source) == 4) ptx::copy_word_async(free + offset, source, valid);
       });
     }
     ptx::commit_copies();
     loader.advance();
+    free = next(free);
+  };
+  auto wait_for_stage = [&] {
+    wait_copies<kMaxDepth - 3>(ahead - 1);
+    ptx::sync_warps(0, kWarps);
   };
 
-  uint32_t free = shared;
 #pragma unroll 1
-  for (int i = 1; i < depth; ++i, free += stage_bytes) load(free);
-  const uint32_t last = free;
-  // Of the two warps that share a scheduler, one loads while the other multiplies.
-  const bool loads_first = depth < 3 || threadIdx.x < kThreads / 2 || !STAGGER;
+  for (int i = 0; i < ahead; ++i) load();
+  if (behind) wait_for_stage();
+  uint32_t full = shared;
 #pragma unroll 1
-  for (int k = job.first_input; k < job.end_input; k += AnyLoader::kStageK) {
-    const uint32_t full = free == last ? shared : free + stage_bytes;
-    wait_copies<kMaxDepth - 2>(depth - 2);
-    __syncthreads();
-    if (loads_first) load(free);
-    body(full);
-    if (!loads_first) load(free);
-    free = full;
+  for (int left = job.end_input - job.first_input; left > 0; full = next(full)) {
+    left -= AnyLoader::kStageK;
+    if (!behind) wait_for_stage();
+    load();
+    body(full, [&] {
+      if (behind && left > 0) wait_for_stage();
+    });
   }
 }
 
@@ -183,7 +200,7 @@ __device__ __forceinline__ void stream_through_registers(const gemm::Job& job, A
     __syncthreads();
     loader.advance();
     if (loader.input() < job.end_input) fetch();
-    body(stage);
+    body(stage, [] {});
   }
 }
 

@@ -10,15 +10,6 @@ namespace jaxq::cuda::gemm {
 
 constexpr int kChunkTiles = kChunkTokens / 8;
 
-// A lane's results for a chunk, as pairs of 16 bits: [tile of 8 tokens][token].
-using PackedChunk = uint32_t[kChunkTiles][2];
-
-// For a kernel that stores all its results itself.
-struct NoOutbox {
-  __device__ bool takes(int) const { return false; }
-  __device__ void put(int, const PackedChunk&) const {}
-};
-
 // One lane's view of a row and a batch. Sums are laid out as mma's: of a tile of 8 tokens, element
 // i is for channel 2g + i / 2 and token 2t + i % 2.
 class Output {
@@ -52,8 +43,8 @@ class Output {
   }
 
   // Writes the batch, of at most kTiles tiles. sum(j, i) is element i of tile j.
-  template <int kTiles, class Sum, class Outbox>
-  __device__ void write(Sum sum, const Outbox& outbox) const {
+  template <int kTiles, class Sum>
+  __device__ void write(Sum sum) const {
     if (!packs_) return write_singly<kTiles>(sum);
     constexpr int kChunks = kTiles / kChunkTiles;
     float token_scales[kChunks];  // Each lane loads one of a chunk's.
@@ -70,18 +61,11 @@ class Output {
         const float scale = __shfl_sync(~0u, token_scales[c], i / 2 * 8 + first_token() + i % 2);
         y[i] = {epilogues_[0](sum(j, i % 2), scale), epilogues_[1](sum(j, 2 + i % 2), scale)};
       }
-      PackedChunk words;
-#pragma unroll
-      for (int i = 0; i < 2 * kChunkTiles; ++i) words[i / 2][i % 2] = narrow_pair(y[i], dtype_);
-      if (outbox.takes(c)) {
-        outbox.put(c, words);
-        continue;
-      }
       // Stores are predicated, since branches would double the time.
 #pragma unroll
       for (int i = 0; i < 2 * kChunkTiles; ++i) {
         const int token = c * kChunkTokens + i / 2 * 8 + i % 2;
-        ptx::store_if(token < own_tokens_, out_ + token * pitch_, words[i / 2][i % 2]);
+        ptx::store_if(token < own_tokens_, out_ + token * pitch_, narrow_pair(y[i], dtype_));
       }
     }
   }
@@ -89,7 +73,8 @@ class Output {
   // For any type and alignment of the result.
   __device__ void write_tile(int tile, float4 sums) const {
     const int token = 8 * tile;
-    const float scales[] = {token_scale(token + first_token()), token_scale(token + first_token() + 1)};
+    const float scales[] = {token_scale(token + first_token()),
+                            token_scale(token + first_token() + 1)};
     const float2 y[] = {{epilogues_[0](sums.x, scales[0]), epilogues_[1](sums.z, scales[0])},
                         {epilogues_[0](sums.y, scales[1]), epilogues_[1](sums.w, scales[1])}};
     char* out = out_ + token * pitch_;

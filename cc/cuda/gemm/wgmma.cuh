@@ -18,11 +18,11 @@ __device__ __forceinline__ void init_ring(Ring at, int first, int stride, int fi
   }
 }
 
-template <class Decoder, class Encoder, int kTokens, Span kSpan>
-__global__ void __launch_bounds__(128 + 32 * max_rows(kTokens), 1)
+template <class Decoder, class Encoder, int kShape, Span kSpan>
+__global__ void __launch_bounds__(128 + 32 * kShapes[kShape].rows, 1)
     kernel(JAXQ_GRID_CONSTANT const Params params) {
   if constexpr (kHasWgmma) {
-    using AnyConsumer = Consumer<Decoder, Encoder, kTokens, kSpan>;
+    using AnyConsumer = Consumer<Decoder, Encoder, kShape, kSpan>;
     using Groups = typename AnyConsumer::Groups;
     constexpr int kStageK = AnyConsumer::kStageK;
     constexpr bool kScalesSpans = AnyConsumer::kScalesSpans;
@@ -47,16 +47,19 @@ __global__ void __launch_bounds__(128 + 32 * max_rows(kTokens), 1)
     // The weights do not depend on the kernel before.
     if (warp == 1 || warp >= 4) ptx::wait_for_previous_kernel();
 
-    constexpr bool kTall = kTokens == kTallTokens;
+    // The consumers of the larger shapes take registers from the loaders.
+    constexpr bool kTall = AnyConsumer::kRows <= 8, kTrades = kTall || AnyConsumer::kTokens >= 128;
     if (warp < 4) {
-      ptx::give_up_registers<kTall ? 40 : 32>();
+      if constexpr (kTrades) ptx::give_up_registers<kTall ? 40 : 32>();
       if (warp == 3) queue_later_jobs(block);
       if (warp == 0) load_codes<Decoder, kStageK>(block);
-      if (warp == 1) load_inputs<Groups, kStageK, AnyConsumer::kLines, kScalesSpans ? kTokens : 0>(block);
+      if (warp == 1)
+        load_inputs<Groups, kStageK, AnyConsumer::kLines, kScalesSpans ? AnyConsumer::kTokens : 0>(
+            block);
       if (warp == 2) load_groups<Decoder, Groups, kStageK>(block);
     } else {
       ptx::let_next_kernel_start();
-      ptx::claim_registers<kTall ? 232 : 112>();
+      if constexpr (kTrades) ptx::claim_registers<kTall ? 232 : 112>();
       AnyConsumer consumer(block, warp - 4);
       block.for_each_job([&](const Job& job) { consumer.run(job); });
       consumer.finish();

@@ -4,43 +4,32 @@
 #include <algorithm>
 
 #include "cuda/gemm/exchange.cuh"
-#include "cuda/gemm/wgmma_outbox.cuh"
+#include "cuda/gemm/wgmma_loaders.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace jaxq::cuda::wgmma {
 
-#ifndef TURNS
-#define TURNS true
-#define AT 16
-#define AHEAD 0
-#define EARLY 2
-#endif
-
-// kTokens is kWideTokens or kTallTokens.
-template <class Decoder, class Encoder, int kTokens, Span kSpan>
+// kShape is an index into kShapes.
+template <class Decoder, class Encoder, int kShape, Span kSpan>
 class Consumer {
  public:
+  static constexpr int kTokens = kShapes[kShape].tokens, kRows = kShapes[kShape].rows;
   static constexpr int kLines = stage_lines(kTokens, Encoder::kBits);
   static constexpr int kStageK = stage_inputs(kTokens, Encoder::kBits);
   static constexpr bool kScalesSpans = kSpan == Span::kScaled || kSpan == Span::kSmall;
-  using Groups = gemm::StageGroups<Decoder, Encoder, kStageK, max_rows(kTokens)>;
+  using Groups = gemm::StageGroups<Decoder, Encoder, kStageK, kRows>;
 
  private:
   using Element = typename Encoder::Element;
   // A stage that is half as long as a tile holds the whole tile.
   using StageCodes = Codes<Decoder, Encoder, std::max(kStageK, Decoder::kTileK)>;
-  static constexpr bool kTall = kTokens == kTallTokens;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
-  static constexpr int kChunkTiles = gemm::kChunkTiles;
-  // Left alone, two warpgroups' wgmmas interleave and end together, and then both scale their sums
-  // while the tensor cores idle.
-  static constexpr bool kTakesTurns = kTall && kSpan != Span::kAll && TURNS;
-  static constexpr int kFirstTurn = 1;  // The barrier that warpgroup 0 waits on, before 1's.
-  static constexpr int kLevelsBarrier = 3;
-  // A tall tile's codes are read while the line before still runs. If reading them finishes the
-  // fragments, ptxas 13.0 puts those in the very registers that the line is using. Scaling them, if
-  // only by 1, makes each line's registers anew once they are free.
-  static constexpr bool kAlwaysScaled = kTall && StageCodes::kHoldsFragments;
+  static constexpr int kLevelsBarrier = 1;
+  static constexpr bool kOverlaps = kShapes[kShape].overlaps();
+  // Codes are read while the line before still runs. If reading them finishes the fragments, ptxas
+  // 13.0 puts those in the very registers that the line is using. Scaling them, if only by 1, makes
+  // each line's registers anew once they are free.
+  static constexpr bool kAlwaysScaled = kOverlaps && StageCodes::kHoldsFragments;
   using Total = std::conditional_t<kSpan == Span::kAll, typename Encoder::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
@@ -58,7 +47,6 @@ class Consumer {
         groups_(block.params, row),
         levels_(block.shared + block.params.layout.levels) {
     ptx::keep(lane_);
-    if (kTakesTurns && row >= 4) pass_turn();
   }
 
   __device__ void run(const Job& job) {
@@ -78,25 +66,25 @@ class Consumer {
       visit_dequantizer<Decoder, Encoder, kAlwaysScaled>(weights_, [&](auto tag) {
         using Dequantizer = typename decltype(tag)::Type;
         shortfall = Dequantizer::kShortfall;
-        if constexpr (kTall) {
-          sum_tall<Dequantizer>(totals, stages);
-        } else if (Dequantizer::kOftenInLargeGroups && Groups::count(weights_) == 1) {
-          sum_wide<Dequantizer, 1>(totals, stages, tokens);
+        if (kLines > 1 && Dequantizer::kOftenInLargeGroups && Groups::count(weights_) == 1) {
+          sum_directly<Dequantizer, 1>(totals, stages, tokens);
         } else {
-          sum_wide<Dequantizer, kLines * kSteps>(totals, stages, tokens);
+          sum_directly<Dequantizer, kLines * kSteps>(totals, stages, tokens);
         }
       });
+    } else if (kScalesSpans && has_zeros<Decoder>(weights_)) {
+      sum_by_spans<2>(totals, stages, tokens);
     } else {
-      sum_by_spans(totals, stages, tokens);
+      sum_by_spans<1>(totals, stages, tokens);
     }
-    gemm::finish_job<1, kTiles>(block_.params, job, row_, shortfall * missing_factor<Decoder, Encoder>(weights_),
-                                [&](int, int j, int i) { return totals[j][i]; }, Outbox(block_, job, row_));
+    constexpr int kWholeChunks = ceil_div(kTiles, gemm::kChunkTiles) * gemm::kChunkTiles;
+    gemm::finish_job<1, kWholeChunks>(
+        block_.params, job, row_, shortfall * missing_factor<Decoder, Encoder>(weights_),
+        [&](int, int j, int i) { return j < kTiles ? totals[j][i] : 0; });
   }
 
-  // Takes any last turn, and waits for the peer, which may still be releasing this block's stages.
+  // Waits for the peer, which may still be releasing this block's stages.
   __device__ void finish() {
-    ptx::wait_for_box_reads();
-    if (kTakesTurns && row_ < 4) ptx::sync_warps(kFirstTurn, 8);
     if (geometry_.peers == 1) return;
     for (int i = 0; i < ring_.depth; ++i, ring_.advance()) ring_.wait_empty();
   }
@@ -111,11 +99,20 @@ class Consumer {
     ptx::sync_warps(kLevelsBarrier, warps);
   }
 
-  // The tensor cores sum all of K, and serve the other warpgroups while this one decodes. A stage
-  // needs kSpans dequantizers.
+  // The tensor cores sum all of K. A stage needs kSpans dequantizers.
   template <class Dequantizer, int kSpans>
-  __device__ void sum_wide(Totals& totals, int stages, int tokens) {
+  __device__ void sum_directly(Totals& totals, int stages, int tokens) {
     ptx::pin(totals);
+    if constexpr (kOverlaps) {
+      sum_overlapped<Dequantizer, kSpans>(totals, stages);
+    } else {
+      sum_in_turns<Dequantizer, kSpans>(totals, stages, tokens);
+    }
+  }
+
+  // The tensor cores serve the other warpgroups while this one decodes.
+  template <class Dequantizer, int kSpans>
+  __device__ void sum_in_turns(Totals& totals, int stages, int tokens) {
 #pragma unroll 1
     for (; stages > 0; --stages, ring_.advance()) {
       const uint32_t stage = block_.stage(ring_);
@@ -124,78 +121,93 @@ class Consumer {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         Fragments a;
-#pragma unroll
-        for (int step = 0; step < kSteps; ++step) {
-          const int in_stage = line * kSteps + step;
-          dequantizers[in_stage % kSpans].fragment(a[step], codes, in_stage);
+        decode<kSpans>(a, codes, dequantizers, line * kSteps, line * kSteps);
+        if constexpr (kTokens >= 128) {
+          add_line(totals, a, x_of(stage, line), tokens);
+        } else {
+          multiply<kSteps, kTiles>(totals, a, x_of(stage, line), true);
         }
-        add_line(totals, a, stage + line * geometry_.tokens * kLineBytes, tokens);
       }
+      if constexpr (kTokens < 128) ptx::wgmma_wait<0>(), ptx::pin(totals);
       release(ring_.empty());
     }
   }
 
   // With the narrowest instruction that holds `tokens`.
-  template <int kUsed = kChunkTiles>
+  template <int kUsed = gemm::kChunkTiles>
   __device__ void add_line(Totals& totals, const Fragments& a, uint32_t x, int tokens) const {
     if constexpr (kUsed < kTiles) {
-      if (tokens > 8 * kUsed) return add_line<kUsed + kChunkTiles>(totals, a, x, tokens);
+      if (tokens > 8 * kUsed) return add_line<kUsed + gemm::kChunkTiles>(totals, a, x, tokens);
     }
     multiply<kSteps, kUsed>(totals, a, x, true);
     ptx::wgmma_wait<0>();
     ptx::pin(totals);
   }
 
-  // The tensor cores sum all of K. One stage is decoded while they work on the one before.
-  template <class Dequantizer>
-  __device__ void sum_tall(Totals& totals, int stages) {
-    Fragments even, odd;
+  // One line is decoded while the tensor cores work on the one before. Here ptxas allows only one
+  // width of instruction in a kernel.
+  template <class Dequantizer, int kSpans>
+  __device__ void sum_overlapped(Totals& totals, int stages) {
+    Fragments a[2];
     uint32_t previous = 0;
-    auto do_stage = [&](Fragments& a, int parity) {
+    auto do_stage = [&](int parity) {
       const int skipped = kStageK < Decoder::kTileK ? parity * kSteps : 0;
-      const uint32_t stage = block_.stage(ring_);
+      const uint32_t stage = ptx::uniform(block_.stage(ring_));
       const StageCodes codes = wait_for_codes();
-      const auto dequantizers = groups_.template dequantizers<Dequantizer, kSteps>(stage, lane_);
+      const auto dequantizers = groups_.template dequantizers<Dequantizer, kSpans>(stage, lane_);
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        dequantizers[step].fragment(a[step], codes, skipped + step);
-      multiply<kSteps, kTiles>(totals, a, stage, true);
-      ptx::wgmma_wait<1>();
-      if (previous) release(previous);
+      for (int line = 0; line < kLines; ++line) {
+        decode<kSpans>(a[parity + line], codes, dequantizers, line * kSteps,
+                       skipped + line * kSteps);
+        multiply<kSteps, kTiles>(totals, a[parity + line], x_of(stage, line), true);
+        ptx::wgmma_wait<1>();
+        if (line == 0 && previous) release(previous);
+      }
       previous = ring_.empty();
       ring_.advance();
     };
 
-    ptx::pin(totals);
 #pragma unroll 1
-    for (; stages >= 2; stages -= 2) do_stage(even, 0), do_stage(odd, 1);
-    if (kStageK == kPadK && stages) do_stage(even, 0);  // Shorter stages come in pairs.
+    for (; stages * kLines >= 2; stages -= 2 / kLines) {
+      do_stage(0);
+      if constexpr (kLines == 1) do_stage(1);
+    }
+    if (kLines == 1 && kStageK == kPadK && stages) do_stage(0);  // Shorter stages come in pairs.
     ptx::wgmma_wait<0>();
     ptx::pin(totals);
     release(previous);
   }
 
+  // The fragments of a line, whose first step is `in_stage` of the stage and `in_codes` of `codes`.
+  template <int kSpans, class Dequantizers>
+  __device__ static void decode(Fragments& a, const StageCodes& codes,
+                                const Dequantizers& dequantizers, int in_stage, int in_codes) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      dequantizers[(in_stage + step) % kSpans].fragment(a[step], codes, in_codes + step);
+  }
+
   // Each span's sums are scaled and added to float32 totals, while other warpgroups have the tensor
   // cores. With zeros, a second pass with fragments of ones gives the sums of x.
+  template <int kPasses>
   __device__ void sum_by_spans(Totals& totals, int stages, int tokens) {
     constexpr int kSpanSteps = kSpan == Span::kSmall ? 1 : kSteps;
-    const int passes = kScalesSpans && has_zeros<Decoder>(weights_) ? 2 : 1;
 #pragma unroll 1
     for (; stages > 0; --stages, ring_.advance()) {
-      const uint32_t stage = block_.stage(ring_);
+      const uint32_t stage = ptx::uniform(block_.stage(ring_));
       const StageCodes codes = wait_for_codes();
       Fragments a;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) codes.fragment(a[step], step);
 #pragma unroll 1
-      for (int for_zeros = 0; for_zeros < passes; ++for_zeros) {
+      for (int for_zeros = 0; for_zeros < kPasses; ++for_zeros) {
 #pragma unroll
         for (int step = 0; step < kSteps; step += kSpanSteps) {
-          SpanScales scales{};
+          gemm::StageScales scales{};
           if constexpr (kScalesSpans) scales = groups_.span_scales(stage, step, for_zeros);
           add_span<kSpanSteps>(totals, a + step, stage + 32 * step, scales, tokens);
         }
-        if (for_zeros + 1 == passes) break;
+        if (for_zeros + 1 == kPasses) break;
 #pragma unroll
         for (auto& fragment : a) StageCodes::ones(fragment);
       }
@@ -203,35 +215,31 @@ class Consumer {
     }
   }
 
-  // It takes as many tokens at a time as the registers can hold sums for, beside the totals.
+  // It takes as many tokens at a time as the registers can hold sums for, beside the totals. If
+  // there is room, the next ones are multiplied meanwhile.
   template <int kCount>
   __device__ void add_span(Totals& totals, const uint32_t (*a)[4], uint32_t x,
-                           const SpanScales& scales, int tokens) const {
-    constexpr int kAtOnce = kTall ? AT : kChunkTiles, kAhead = kTall ? AHEAD : 0;
+                           const gemm::StageScales& scales, int tokens) const {
+    constexpr int kAtOnce = kOverlaps ? 8 : 4, kAhead = kOverlaps;
     typename Encoder::Sum buffers[1 + kAhead][kAtOnce][4];
+    auto sums_from = [&](int first) -> auto& { return buffers[first / kAtOnce % (1 + kAhead)]; };
     auto start = [&](int first) {
-      multiply<kCount, kAtOnce>(buffers[first / kAtOnce % (1 + kAhead)], a, x + 8 * first * kLineBytes, false);
+      multiply<kCount, kAtOnce>(sums_from(first), a, x + 8 * first * kLineBytes, false);
     };
     if (kAhead) start(0);
 #pragma unroll
     for (int first = 0; first < kTiles; first += kAtOnce) {
-      if (!kTall && first > 0 && 8 * first >= tokens) break;
-      auto& sums = buffers[first / kAtOnce % (1 + kAhead)];
+      if (!kOverlaps && first > 0 && 8 * first >= tokens) break;
       const bool more = first + kAhead * kAtOnce < kTiles;
       if (more) start(first + kAhead * kAtOnce);
-      constexpr int kEarly = kTall ? EARLY : 2;
-      float2 early[kEarly];
-      if constexpr (kScalesSpans) {
-#pragma unroll
-        for (int j = 0; j < kEarly; ++j) early[j] = scales.of_tokens(first + j);
-      }
       more ? ptx::wgmma_wait<kAhead>() : ptx::wgmma_wait<0>();
+      auto& sums = sums_from(first);
       ptx::pin(sums);
 #pragma unroll
       for (int j = 0; j < kAtOnce; ++j) {
         auto sum = [&](int i) { return sums[j][i]; };
         if constexpr (kScalesSpans) {
-          scales.add_tile(totals[first + j], j < kEarly ? early[j] : scales.of_tokens(first + j), sum);
+          scales.add_tile(totals[first + j], scales.of_tokens(first + j), sum);
         } else {
 #pragma unroll
           for (int i = 0; i < 4; ++i) totals[first + j][i] += sum(i);
@@ -244,16 +252,16 @@ class Consumer {
   template <int kCount, int kUsed, class Sum>
   __device__ void multiply(Sum (*sums)[4], const uint32_t (*a)[4], uint32_t x,
                            bool accumulate) const {
-    if constexpr (kTakesTurns) ptx::sync_warps(kFirstTurn + row_ / 4, 8);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       ptx::wgmma<Element, kUsed>(sums, a[i], ptx::swizzled_rows(x, 32 * i), accumulate || i > 0);
     ptx::wgmma_commit();
-    if constexpr (kTakesTurns) pass_turn();
   }
 
-  __device__ void pass_turn() const { ptx::arrive_warps(kFirstTurn + 1 - row_ / 4, 8); }
+  __device__ uint32_t x_of(uint32_t stage, int line) const {
+    return stage + line * geometry_.tokens * kLineBytes;
+  }
 
   __device__ StageCodes wait_for_codes() const {
     ring_.wait_full();

@@ -10,18 +10,22 @@ namespace jaxq::cuda::wgmma {
 
 using Function = void (*)(Params);
 
-template <class Decoder, class Encoder, Span kSpan>
-Function select_size(int tokens) {
-  if constexpr (kSpan != Span::kSmall) {
-    if (tokens == kTallTokens) return kernel<Decoder, Encoder, kTallTokens, kSpan>;
+template <class Decoder, class Encoder, Span kSpan, int kShape = 0>
+Function select_shape(int shape) {
+  if constexpr (kShape < std::size(kShapes)) {
+    constexpr bool kIsBF16 = std::is_same_v<typename Encoder::Element, bf16>;
+    if constexpr (has_shape(kShape, kIsBF16, kSpan)) {
+      if (shape == kShape) return kernel<Decoder, Encoder, kShape, kSpan>;
+    }
+    return select_shape<Decoder, Encoder, kSpan, kShape + 1>(shape);
   }
-  return kernel<Decoder, Encoder, kWideTokens, kSpan>;
+  return nullptr;
 }
 
 template <class Decoder>
 Function select_kernel(const Plan& plan) {
   using E = Encoding;
-  const int tokens = plan.gemm.tokens;
+  const int shape = plan.gemm.shape;
   const E encoding = plan.encoding == E::kScaledF16 ? E::kF16 : plan.encoding;
   return visit_encoding<E::kBF16, E::kF16, E::kInt8, E::kE4m3>(encoding, [&](auto tag) -> Function {
     using Encoder = typename decltype(tag)::Type;
@@ -29,25 +33,16 @@ Function select_kernel(const Plan& plan) {
         Encoder::kActivations == Activations::kFp8 ? Span::kPlain : Span::kAll;
     if constexpr (takes<Decoder>(Encoder::kActivations)) {
       if constexpr (Encoder::kQuantized) {
-        if (plan.span == Span::kScaled) return select_size<Decoder, Encoder, Span::kScaled>(tokens);
-        if (plan.span == Span::kSmall) return select_size<Decoder, Encoder, Span::kSmall>(tokens);
+        if (plan.span == Span::kScaled) return select_shape<Decoder, Encoder, Span::kScaled>(shape);
+        if (plan.span == Span::kSmall) return select_shape<Decoder, Encoder, Span::kSmall>(shape);
       }
-      return select_size<Decoder, Encoder, kUnscaled>(tokens);
+      return select_shape<Decoder, Encoder, kUnscaled>(shape);
     }
     return nullptr;
   });
 }
 
-// A matrix for the copy engine. Widths count elements.
-struct Boxes {
-  CUtensorMapDataType type;
-  const void* address;
-  cuuint64_t sizes[2], pitch;
-  cuuint32_t box[2];
-  CUtensorMapSwizzle swizzle;
-};
-
-inline cudaError_t describe(CUtensorMap& map, const Boxes& boxes) {
+inline cudaError_t describe_inputs(Params& params) {
   // Looked up at run time, so that the module loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -56,27 +51,18 @@ inline cudaError_t describe(CUtensorMap& map, const Boxes& boxes) {
   }();
   if (!encode) return cudaErrorInsufficientDriver;
 
-  const cuuint32_t unit_strides[] = {1, 1};
-  const CUresult result =
-      encode(&map, boxes.type, 2, const_cast<void*>(boxes.address), boxes.sizes, &boxes.pitch,
-             boxes.box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, boxes.swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-inline cudaError_t describe_inputs_and_result(Params& params) {
-  gemm::Geometry& g = params.geometry;
   const Matmul& matmul = params.parts[0];
   const Staged& staged = params.staged;
-  const cuuint64_t tokens = matmul.x_stack() * matmul.m, n = matmul.weights.n;
-  // Ragged batches are often short, and then load only the chunks that they have.
-  params.box_tokens = matmul.group_sizes ? gemm::kChunkTokens : g.tokens / g.peers;
-  const Boxes x{CU_TENSOR_MAP_DATA_TYPE_UINT8, staged.x, {cuuint64_t(staged.row_bytes), tokens}, cuuint64_t(staged.pitch), {kLineBytes, cuuint32_t(params.box_tokens)}, CU_TENSOR_MAP_SWIZZLE_128B};
-  if (auto error = describe(params.x, x)) return error;
-
-  if (matmul.out_dtype == DType::kF32 || (2 * n | uintptr_t(matmul.out)) % 16) g.outbox_chunks = 0;
-  if (g.outbox_chunks == 0) return cudaSuccess;
-  return describe(params.out, {CU_TENSOR_MAP_DATA_TYPE_UINT16, matmul.out, {n, tokens}, 2 * n, {kTileN, gemm::kChunkTokens}, CU_TENSOR_MAP_SWIZZLE_NONE});
+  const cuuint64_t sizes[] = {cuuint64_t(staged.row_bytes),
+                              cuuint64_t(matmul.x_stack() * matmul.m)};
+  const cuuint64_t pitch = staged.pitch;
+  const cuuint32_t box[] = {kLineBytes, cuuint32_t(params.geometry.box_tokens)};
+  const cuuint32_t unit_strides[] = {1, 1};
+  const CUresult result =
+      encode(&params.x, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<char*>(staged.x), sizes,
+             &pitch, box, unit_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 template <class Decoder>
@@ -84,7 +70,7 @@ cudaError_t run(const gemm::Params& shared_params, const Plan& plan, const Devic
                 cudaStream_t stream) {
   const gemm::Geometry& g = plan.gemm;
   Params params{shared_params};
-  if (auto error = describe_inputs_and_result(params)) return error;
+  if (auto error = describe_inputs(params)) return error;
   const LaunchShape shape{dim3(g.blocks), g.threads, plan.gemm_layout.bytes,
                           g.peers > 1 ? g.peers : 0, plan.follows_own_kernel()};
   return launch(select_kernel<Decoder>(plan), params, shape, device, stream);

@@ -12,15 +12,10 @@ namespace jaxq::cuda::wgmma {
 
 using gemm::Job;
 
-#ifndef PREFETCH
-#define PREFETCH 4
-#endif
 constexpr int kLoaders = 3;
 
 struct Params : gemm::Params {
-  int box_tokens;
   CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of `box_tokens` tokens.
-  CUtensorMap out;  // For an outbox. A box is a chunk of one row.
 };
 
 // What a block's warps coordinate through.
@@ -82,7 +77,7 @@ __device__ __forceinline__ Job nth_job(const Block& block, unsigned n) {
 // Memory would idle until the barriers are ready, so this also sends for the job's first weights.
 template <class Decoder>
 __device__ __forceinline__ void queue_first_job(const Block& block) {
-  constexpr int kPrefetchedTiles = PREFETCH * 64 / Decoder::kTileK;
+  constexpr int kPrefetchedTiles = 256 / Decoder::kTileK;
   if (block.params.parts[0].group_sizes) ptx::wait_for_previous_kernel();
   const Job job = nth_job(block, 0);
   if (!ptx::elect_one()) return;
@@ -172,7 +167,8 @@ __device__ __forceinline__ void load_groups(const Block& block) {
       ring.wait_empty();
 #pragma unroll 1
       for (int i = lane / kGroupLanes; i < groups; i += 32 / kGroupLanes) {
-        const uint64_t source = uint64_t{unsigned(min((k >> w.group_shift) + i, w.groups - 1))} * pitch;
+        const uint64_t source =
+            uint64_t{unsigned(min((k >> w.group_shift) + i, w.groups - 1))} * pitch;
         const uint32_t target = block.stage(ring) + i * Groups::kGroupBytes + byte;
         if (w.group_scales) ptx::copy_async(target + layout.scales, scales + source);
         if (has_zeros<Decoder>(w)) ptx::copy_async(target + layout.zeros, zeros + source);
@@ -190,7 +186,7 @@ __device__ __forceinline__ void load_inputs(const Block& block) {
   const Params& params = block.params;
   const gemm::Geometry& g = params.geometry;
   const Weights& w = params.parts[0].weights;
-  const int box = params.box_tokens, lane = threadIdx.x % 32;
+  const int box = g.box_tokens, lane = threadIdx.x % 32;
 
   Ring ring = block.ring();
   block.for_each_job([&](const Job& job) {
@@ -210,7 +206,8 @@ __device__ __forceinline__ void load_inputs(const Block& block) {
 #pragma unroll
           for (int i = 0; i < kLines; ++i) {
             ptx::copy_box(stage + (i * g.tokens + token) * kLineBytes, &params.x,
-                          (k / kStageK * kLines + i) * kLineBytes, row + token, ring.full(), g.peers);
+                          (k / kStageK * kLines + i) * kLineBytes, row + token, ring.full(),
+                          g.peers);
           }
         }
         ptx::arrive_expecting(ring.full(), kLines * loaded * kLineBytes);
@@ -222,7 +219,8 @@ __device__ __forceinline__ void load_inputs(const Block& block) {
           const uint32_t target = stage + params.layout.x_scales + 4 * (i * g.tokens + lane);
 #pragma unroll
           for (int token = 0; token < kScaledTokens; token += 32) {
-            if (token < tokens - lane) ptx::copy_word_async(target + 4 * token, source + token, true);
+            if (token < tokens - lane)
+              ptx::copy_word_async(target + 4 * token, source + token, true);
           }
         }
         ptx::arrive_after_copies(ring.full());

@@ -42,25 +42,6 @@ __device__ __forceinline__ void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Before the copy engine reads shared memory that this thread has written.
-__device__ __forceinline__ void show_writes_to_copy_engine() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Copies a box from shared memory into a matrix, but for what overhangs.
-__device__ __forceinline__ void store_box(const void* map, int column, int row, uint32_t source) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
-      "cp.async.bulk.commit_group;" ::"l"(map),
-      "r"(column), "r"(row), "r"(source)
-      : "memory");
-}
-
-// Waits until the sources of this thread's store_box calls are free again.
-__device__ __forceinline__ void wait_for_box_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-
 // A multiple of 16 bytes.
 __device__ __forceinline__ void prefetch_to_l2(const void* source, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
@@ -79,24 +60,29 @@ __device__ __forceinline__ uint64_t plain_rows(uint32_t address, int stride) {
 }
 
 // clang-format off
-#define JAXQ_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAXQ_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define JAXQ_NAMES_32 JAXQ_NAMES_16 \
+  ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXQ_NAMES_64 JAXQ_NAMES_32 \
   ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXQ_NAMES_96 JAXQ_NAMES_64 \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 #define JAXQ_NAMES_128 JAXQ_NAMES_96 \
   ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define JAXQ_NAMES_256 JAXQ_NAMES_128 \
-  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
-  ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105" \
-  ",%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123" \
-  ",%124,%125,%126,%127"
+#define JAXQ_NAMES_176 JAXQ_NAMES_128 \
+  ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+  ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define JAXQ_NAMES_256 JAXQ_NAMES_176 \
+  ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103" \
+  ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119" \
+  ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define JAXQ_SUMS_8(c, i) c(d[i][0]), c(d[i][1]), c(d[i][2]), c(d[i][3])
 #define JAXQ_SUMS_16(c, i) JAXQ_SUMS_8(c, i), JAXQ_SUMS_8(c, i + 1)
 #define JAXQ_SUMS_32(c, i) JAXQ_SUMS_16(c, i), JAXQ_SUMS_16(c, i + 2)
 #define JAXQ_SUMS_64(c, i) JAXQ_SUMS_32(c, i), JAXQ_SUMS_32(c, i + 4)
 #define JAXQ_SUMS_96(c, i) JAXQ_SUMS_64(c, i), JAXQ_SUMS_32(c, i + 8)
 #define JAXQ_SUMS_128(c, i) JAXQ_SUMS_64(c, i), JAXQ_SUMS_64(c, i + 8)
+#define JAXQ_SUMS_176(c, i) JAXQ_SUMS_128(c, i), JAXQ_SUMS_32(c, i + 16), JAXQ_SUMS_16(c, i + 20)
 #define JAXQ_SUMS_256(c, i) JAXQ_SUMS_128(c, i), JAXQ_SUMS_128(c, i + 16)
 
 #define JAXQ_WGMMA(n, inputs, flag, types, options, constraint)                                \
@@ -124,7 +110,9 @@ __device__ __forceinline__ uint64_t plain_rows(uint32_t address, int stride) {
 template <class T, int kTiles, class Sum>
 __device__ __forceinline__ void wgmma(Sum (*d)[4], const uint32_t (&a)[4], uint64_t b,
                                       bool accumulate) {
-  if constexpr (kTiles == 4) {
+  if constexpr (kTiles == 2) {
+    JAXQ_WGMMA_OF_ANY_TYPE(16, "{%8,%9,%10,%11}, %12", "%13")
+  } else if constexpr (kTiles == 4) {
     JAXQ_WGMMA_OF_ANY_TYPE(32, "{%16,%17,%18,%19}, %20", "%21")
   } else if constexpr (kTiles == 8) {
     JAXQ_WGMMA_OF_ANY_TYPE(64, "{%32,%33,%34,%35}, %36", "%37")
@@ -132,8 +120,10 @@ __device__ __forceinline__ void wgmma(Sum (*d)[4], const uint32_t (&a)[4], uint6
     JAXQ_WGMMA_OF_ANY_TYPE(96, "{%48,%49,%50,%51}, %52", "%53")
   } else if constexpr (kTiles == 16) {
     JAXQ_WGMMA_OF_ANY_TYPE(128, "{%64,%65,%66,%67}, %68", "%69")
+  } else if constexpr (kTiles == 22) {
+    JAXQ_WGMMA_OF_ANY_TYPE(176, "{%88,%89,%90,%91}, %92", "%93")
   } else {
-    static_assert(kTiles == 32, "a wgmma here has 32, 64, 96, 128 or 256 columns");
+    static_assert(kTiles == 32, "add a macro for this many columns");
     JAXQ_WGMMA_OF_ANY_TYPE(256, "{%128,%129,%130,%131}, %132", "%133")
   }
 }
