@@ -29,7 +29,7 @@ include_directories(cc "${generated}")
 include_directories(SYSTEM "${jaxlib_dir}/include")
 
 add_library(jaxq_shared OBJECT cc/ffi/cached.cc cc/ffi/fused.cc cc/ffi/validate.cc
-  cc/cuda/plan.cc cc/cuda/decode/plan.cc cc/cuda/gemm/plan.cc)
+  cc/cuda/plan.cc cc/cuda/decode/plan.cc cc/cuda/gemm/cost.cc cc/cuda/gemm/plan.cc)
 
 # The Python module jaxq._<backend>, around the kernels in cc/<backend>.
 function(add_backend backend)

@@ -16,6 +16,7 @@ constexpr int kMaxFusedTokens = 2;
 static_assert(kMaxFusedTokens <= 4, "shared memory holds no more sums of squares");
 
 constexpr int kMaxGridZ = 65535;
+constexpr int kMostTokensToDecode = 96;
 
 bool is_gemm(Kernel kernel) { return kernel == Kernel::kWgmma || kernel == Kernel::kMma; }
 
@@ -34,6 +35,15 @@ const char* obstacle(Kernel kernel, const Workload& work, const Device& device) 
   return nullptr;
 }
 
+// Whether unpacking for XLA's dot beats the mma kernel. In float32 the dot takes three passes. The
+// data-centre cards from sm_90 on have faster instructions than mma, which only the dot uses.
+bool dot_is_faster(const Workload& work, const Device& device) {
+  if (work.ragged || work.activations != Activations::kFloat || work.x_dtype == DType::kF32) {
+    return false;
+  }
+  return work.m >= (device.architecture >= 90 && device.architecture < 120 ? 512 : 1024);
+}
+
 std::pair<Kernel, const char*> choose_kernel(const Workload& work, const Device& device) {
   const bool few_tokens = work.m <= decode::kMaxTokens;
   if (work.format == kSub1) {
@@ -47,17 +57,18 @@ std::pair<Kernel, const char*> choose_kernel(const Workload& work, const Device&
     return {Kernel::kDequantize, "before sm_80, XLA's dot serves many float tokens"};
   }
   if (few_tokens) return {Kernel::kDecode, "up to 16 tokens are bound by reading the weights"};
+  const bool is_hopper = !obstacle(Kernel::kWgmma, work, device);
   if (work.ragged && work.tokens_per_matrix() <= decode::kMaxTokens / 2 &&
       work.batches(decode::kMaxTokens) <= kMaxGridZ) {
-    return {Kernel::kDecode, "a few tokens for each expert are bound by reading the weights"};
+    // wgmma has fewer steps for each weight, but cannot split an expert's K.
+    const int64_t tiles = work.likely_batches(decode::kMaxTokens) * work.columns(256);
+    if (!is_hopper || 2 * tiles < 3 * device.multiprocessors) {
+      return {Kernel::kDecode, "a few tokens for each expert are bound by reading the weights"};
+    }
   }
-  if (!obstacle(Kernel::kWgmma, work, device)) {
-    return {Kernel::kWgmma, "more than 16 tokens take the fused GEMM for Hopper"};
-  }
-  // The mma kernel cannot split K, so a few tokens would leave most of the GPU idle.
-  const int64_t mma_blocks = work.batches(64) * ceil_div(work.n, 128);
-  if (work.m <= 4 * decode::kMaxTokens && 2 * mma_blocks <= device.multiprocessors) {
-    return {Kernel::kDecode, "a GEMM of this size would not fill the GPU"};
+  if (is_hopper) return {Kernel::kWgmma, "more than 16 tokens take the fused GEMM for Hopper"};
+  if (dot_is_faster(work, device)) {
+    return {Kernel::kDequantize, "for this many tokens, XLA's dot repays unpacking the weights"};
   }
   return {Kernel::kMma, "more than 16 tokens take the fused GEMM"};
 }
@@ -160,7 +171,14 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
     plan.workspace_per_token = workspace_per_token(plan.encoding, work.k, groups);
   }
   if (plan.kernel == Kernel::kDecode) plan_decode(plan, work, device);
-  if (is_gemm(plan.kernel)) plan_gemm(plan, work, device);
+  if (!is_gemm(plan.kernel)) return plan;
+
+  plan_gemm(plan, work, device);
+  if (forced == Kernel::kAuto && !work.ragged && work.m <= kMostTokensToDecode &&
+      estimate_decode(work, device) < plan.nanoseconds) {
+    plan = plan_matmul(work, device, Kernel::kDecode);
+    plan.reason = "a GEMM of this size would be mostly start and end";
+  }
   return plan;
 }
 

@@ -1,6 +1,7 @@
 // Chooses a kernel and its geometry. Pure host code, so it is tested without a GPU.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -59,6 +60,15 @@ struct Workload {
   int64_t batches(int tokens) const {
     return x_stack() * count_batches(m, ragged ? stack : 0, tokens);
   }
+
+  // A ragged call's groups are known only on the device. Routing is never even, so half of
+  // the groups are taken to have 1.5 times the mean.
+  int64_t likely_batches(int tokens) const {
+    if (!ragged || m == 0) return batches(tokens);
+    const int64_t experts = std::min(m, stack), mean = tokens_per_matrix();
+    if (mean >= tokens) return m / tokens + experts / 2;
+    return experts / 2 + ceil_div(experts, 2) * ceil_div(3 * mean, 2 * tokens);
+  }
 };
 
 Workload workload_of(const Matmul& matmul);
@@ -76,6 +86,7 @@ struct Plan {
   gemm::Geometry gemm;
   gemm::Layout gemm_layout;
   gather::Geometry gather;
+  double nanoseconds;  // A GEMM's estimate.
 
   // For a caller to set, if the kernel before is ours, and writes only x or the group sizes.
   bool starts_early = false;
@@ -98,8 +109,9 @@ Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device, int64_t e
 void plan_decode(Plan& plan, const Workload& work, const Device& device);
 void plan_gemm(Plan& plan, const Workload& work, const Device& device);
 
-// The rest of a GEMM's geometry, given its tiles, its peers and the most that K may be split.
-void complete_gemm(Plan& plan, const Workload& work, const Device& device);
+// Nanoseconds, without the pass that prepares x. The GEMM's jobs must be set.
+double estimate_gemm(const Plan& plan, const Workload& work, const Device& device);
+double estimate_decode(const Workload& work, const Device& device);
 
 // Why the plan was chosen, for users.
 std::string describe(const Plan& plan);

@@ -34,14 +34,15 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
 }
 
 // A program that was exported for another GPU may not suit this one's plan. The decode kernel
-// needs no workspace, and dp4a or gather serves wherever the plan would dequantize.
+// needs no workspace, and a fused kernel serves wherever the plan would dequantize.
 cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
                          int64_t workspace_bytes) {
   cuda::Workload work = cuda::workload_of(matmul);
   cuda::Plan plan = cuda::plan_matmul(work, device, forced);
   if (plan.kernel == cuda::Kernel::kDequantize) {
-    const auto fused = work.format == kSub1 ? cuda::Kernel::kGather : cuda::Kernel::kDp4a;
-    return cuda::plan_matmul(work, device, fused);
+    if (work.format == kSub1) return cuda::plan_matmul(work, device, cuda::Kernel::kGather);
+    if (device.architecture < 80) return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
+    plan = cuda::plan_matmul(work, device, cuda::Kernel::kMma);
   }
   if (const int64_t lacking = plan.workspace_bytes(work) - workspace_bytes; lacking > 0) {
     work.exchange_bytes = std::max<int64_t>(0, plan.gemm.exchange_bytes() - lacking);

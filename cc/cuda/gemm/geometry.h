@@ -56,7 +56,7 @@ struct Layout {
 namespace wgmma {
 
 constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
-constexpr int kMaxDepth = 12, kQueuedJobs = 4, kControlBytes = 512;
+constexpr int kMaxDepth = 6, kQueuedJobs = 4, kControlBytes = 512;
 
 // The largest tile that a kernel's registers hold.
 struct Shape {
@@ -67,8 +67,7 @@ struct Shape {
 };
 
 // The first two serve all activations. The others would double the build, so they are for bfloat16.
-constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16}, {64, 16},
-                             {128, 8},  {176, 8}, {64, 8},  {32, 8}};
+constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16}, {64, 16}, {128, 8}, {176, 8}};
 constexpr int kMaxTokens = 256;
 
 constexpr bool has_shape(int shape, bool is_bf16, Span span) {

@@ -1,4 +1,4 @@
-// Chooses a GEMM's tiles and schedule, by estimating the cycles of each.
+// Chooses a GEMM's tiles and schedule, by estimating the time of each.
 #include <algorithm>
 #include <limits>
 
@@ -16,23 +16,31 @@ struct Stage {
   int inputs, x_bytes, max_rows;
 };
 
-Stage stage_of(const Plan& plan, const Workload& work) {
-  const int bits = encoded_bits(plan.encoding), tokens = plan.gemm.tokens;
+Stage stage_of(const Plan& plan, const Workload& work, const Device& device) {
+  const int bits = encoded_bits(plan.encoding), planes = planes_of(plan.encoding);
+  const Geometry& g = plan.gemm;
   if (plan.kernel == Kernel::kWgmma) {
-    const wgmma::Shape shape = wgmma::kShapes[plan.gemm.shape];
+    const wgmma::Shape shape = wgmma::kShapes[g.shape];
     const int inputs = wgmma::stage_inputs(shape.tokens, bits);
-    return {inputs, tokens * inputs * bits / 8, shape.rows};
+    return {inputs, g.tokens * inputs * bits / 8, shape.rows};
   }
-  const int tile_k = format_info(work.format).tile_k;
-  const int inputs =
-      mma::stage_inputs(plan.gemm.shape ? 32 : 64, tile_k, bits / planes_of(plan.encoding));
-  return {inputs, tokens * mma::x_pitch(inputs, bits), mma::kRows};
+  const int most_tokens = mma::max_tokens(g.shape, device.architecture, planes, plan.span);
+  const int inputs = mma::stage_inputs(most_tokens, format_info(work.format).tile_k, bits / planes);
+  return {inputs, g.tokens * mma::x_pitch(inputs, bits), mma::kRows};
+}
+
+// A block's first stage arrives later the more that are asked for with it. A deeper ring pays for
+// short stages, and to keep memory busy between an expert's short jobs.
+int wanted_depth(const Plan& plan, const Workload& work, const Device& device) {
+  if (plan.kernel == Kernel::kMma) return device.architecture >= 80 ? mma::kMaxDepth : 1;
+  const int tokens = plan.gemm.tokens;
+  return tokens > 128 ? wgmma::kMaxDepth : work.ragged && tokens <= 64 ? 5 : 4;
 }
 
 void lay_out(Plan& plan, const Workload& work, const Device& device) {
   const bool is_wgmma = plan.kernel == Kernel::kWgmma;
   const FormatInfo format = format_info(work.format);
-  const Stage stage = stage_of(plan, work);
+  const Stage stage = stage_of(plan, work, device);
   Geometry& g = plan.gemm;
   gemm::Layout& layout = plan.gemm_layout;
 
@@ -51,71 +59,94 @@ void lay_out(Plan& plan, const Workload& work, const Device& device) {
 
   const int level_bytes = is_wgmma && format.has_table ? kSharedLevelsBytes : 0;
   const int control_bytes = is_wgmma ? wgmma::kControlBytes : 0;
-  const int deepest = is_wgmma ? wgmma::kMaxDepth : device.architecture >= 80 ? mma::kMaxDepth : 1;
-  g.depth = std::min(g.depth ? std::min(g.depth, deepest) : deepest,
-                     (device.shared_bytes - level_bytes - control_bytes) / layout.stage_bytes);
+  const int room = device.shared_bytes - level_bytes - control_bytes;
+  g.depth = std::min(wanted_depth(plan, work, device), room / layout.stage_bytes);
   layout.levels = g.depth * layout.stage_bytes;
   layout.control = layout.levels + level_bytes;
   layout.bytes = layout.control + control_bytes;
 }
 
-double estimate_cycles(const Plan& plan, const Workload& work, const Device& device) {
-  const Geometry& g = plan.gemm;
-  const double waves =
-      ceil_div(g.whole_jobs * g.peers, device.multiprocessors) + (g.split > 1 ? 1.0 / g.split : 0);
-  const double lines = work.k / 64.0;
-  return waves * lines * std::max(350.0, 0.5 * g.rows * g.tokens) + (g.split > 1 ? 5000 : 0);
+// The tiles that a kernel has. Calls body(shape, tokens, rows) for each.
+template <class Body>
+void for_each_tile(const Plan& plan, const Workload& work, const Device& device, Body body) {
+  constexpr int kChunk = gemm::kChunkTokens;
+  if (plan.kernel == Kernel::kMma) {
+    if (work.activations == Activations::kFloat) body(1, kChunk, mma::kRows);
+    const int most = mma::max_tokens(0, device.architecture, planes_of(plan.encoding), plan.span);
+    for (int tokens = kChunk; tokens <= most; tokens += kChunk) body(0, tokens, mma::kRows);
+    return;
+  }
+  const bool is_bf16 = plan.encoding == Encoding::kBF16;
+  for (int shape = 0; shape < int(std::size(wgmma::kShapes)); ++shape) {
+    const auto [most, most_rows] = wgmma::kShapes[shape];
+    if (!wgmma::has_shape(shape, is_bf16, plan.span) || (most < kChunk && !work.ragged)) continue;
+    // The general shape has any whole number of chunks. Where others exist, they are faster.
+    const int least = shape > 0 ? most : is_bf16 ? 3 * kChunk : kChunk;
+    for (int tokens = least; tokens <= most; tokens += kChunk) {
+      for (int rows = most_rows; rows > 0; rows -= 4) body(shape, tokens, rows);
+    }
+  }
 }
 
-}  // namespace
-
-void complete_gemm(Plan& plan, const Workload& work, const Device& device) {
+// Cuts the work into jobs, given the tile, the peers and the most that K may be split.
+void schedule(Plan& plan, const Workload& work, const Device& device) {
   Geometry& g = plan.gemm;
-  const bool is_wgmma = plan.kernel == Kernel::kWgmma;
   const int64_t tiles = work.batches(g.tokens) * work.columns(kTileN * g.job_rows());
   const int resident = device.multiprocessors / g.peers;
   // The last wave's jobs wait for each other, so they must all fit at once.
   const int last_wave = work.ragged ? 0 : tiles % resident;
   g.split = last_wave ? std::min({g.split, resident / last_wave, ceil_div(work.k, kPadK)}) : 1;
   const int shared_tiles = g.split > 1 ? last_wave : 0;
-  g.split_reciprocal = ceil_div(1 << 16, g.split);
   g.whole_jobs = tiles - shared_tiles;
   g.jobs = g.whole_jobs + shared_tiles * g.split;
 
-  g.blocks = is_wgmma ? std::min<int64_t>(g.jobs, resident) * g.peers : g.jobs;
-  g.threads = is_wgmma ? 128 + 32 * g.rows : mma::kThreads;
   const int sum_bytes = plan.span == Span::kAll ? 4 * planes_of(plan.encoding) : 4;
   const int posted_tiles = ceil_div(g.tokens, gemm::kChunkTokens) * gemm::kChunkTokens / 8;
   g.mailbox_bytes =
       gemm::kFlagBytes + ceil_div(posted_tiles, g.split) * g.split * 8 * kTileN * sum_bytes;
-  // Ragged batches are often short, and then load only the boxes that they have.
-  g.box_tokens = work.ragged ? std::min(gemm::kChunkTokens, g.tokens) : g.tokens / g.peers;
-  g.reads_once = work.tokens_per_matrix() <= g.tokens;
-  lay_out(plan, work, device);
 }
 
-void plan_gemm(Plan& plan, const Workload& work, const Device& device) {
-  const bool is_wgmma = plan.kernel == Kernel::kWgmma;
-  const int most_tokens =
-      is_wgmma ? 128 : mma::max_tokens(0, device.architecture, planes_of(plan.encoding), plan.span);
+// Sharing x spares L2 and power. Over a few waves, that does not repay a cluster's slower start.
+void add_peers(Plan& plan, const Workload& work, const Device& device) {
+  const Geometry alone = plan.gemm;
+  if (plan.kernel != Kernel::kWgmma || work.ragged || alone.tokens < wgmma::kMaxTokens) return;
+  if (alone.whole_jobs < 3 * unsigned(device.multiprocessors)) return;
+  plan.gemm.peers = 2;
+  schedule(plan, work, device);
+  const bool adds_work = plan.gemm.jobs * 2 != alone.jobs;
+  if (adds_work || plan.gemm.exchange_bytes() > work.exchange_bytes) plan.gemm = alone;
+}
 
+}  // namespace
+
+void plan_gemm(Plan& plan, const Workload& work, const Device& device) {
   Plan trial = plan;
   double least = std::numeric_limits<double>::infinity();
-  for (int tokens : {32, 64, 96, 128, 256}) {
-    for (int rows : {16, 12, 8, 4}) {
-      const bool exists = !is_wgmma ? rows == mma::kRows : tokens <= 128 || rows == 8;
-      if (!exists || tokens > most_tokens) continue;
-      for (int split = 1; split <= gemm::kMaxSplit; ++split) {
-        trial.gemm = {0, tokens, rows, 1, split};
-        complete_gemm(trial, work, device);
-        if (trial.gemm.split < split || trial.gemm.exchange_bytes() > work.exchange_bytes) break;
-        if (trial.gemm.depth < (device.architecture >= 80 ? 2 : 1)) break;
-        if (const double cycles = estimate_cycles(trial, work, device); cycles < least) {
-          least = cycles, plan = trial;
-        }
+  for_each_tile(plan, work, device, [&](int shape, int tokens, int rows) {
+    trial.gemm = {shape, tokens, rows};
+    lay_out(trial, work, device);
+    if (trial.gemm.depth < (device.architecture >= 80 ? 2 : 1)) return;
+    for (int split = 1; split <= gemm::kMaxSplit; ++split) {
+      trial.gemm.split = split;
+      schedule(trial, work, device);
+      if (trial.gemm.split < split || trial.gemm.exchange_bytes() > work.exchange_bytes) break;
+      if (const double time = estimate_gemm(trial, work, device); time < least) {
+        least = time, plan = trial;
       }
     }
-  }
+  });
+  plan.nanoseconds = least;
+  add_peers(plan, work, device);
+
+  Geometry& g = plan.gemm;
+  const bool is_wgmma = plan.kernel == Kernel::kWgmma;
+  g.split_reciprocal = ceil_div(1 << 16, g.split);
+  g.blocks =
+      is_wgmma ? std::min<int64_t>(g.jobs, device.multiprocessors / g.peers) * g.peers : g.jobs;
+  g.threads = is_wgmma ? 128 + 32 * g.rows : mma::kThreads;
+  // Ragged batches are often short, and then load only the boxes that they have.
+  g.box_tokens = !work.ragged ? g.tokens / g.peers : g.tokens % 32 ? 16 : 32;
+  g.reads_once = work.tokens_per_matrix() <= g.tokens;
 }
 
 }  // namespace jaxq::cuda

@@ -2,8 +2,8 @@
 //
 // Up to four warpgroups each decode 64 channels in registers, as the A operand of wgmma, while the
 // copy engine brings codes and activations into a ring. Blocks are persistent, and the ring runs on
-// from one job to the next. A wide tile has the most warps to hide latency, and reads x least
-// often. A tall one decodes each weight least often.
+// from one job to the next. A wide tile, of 16 rows, has the most warps to hide latency, and reads
+// x least often. A tall one, of 8, has the registers for more tokens and so decodes least often.
 #pragma once
 
 #include "cuda/gemm/wgmma_consumer.cuh"

@@ -29,7 +29,7 @@ class Consumer {
   // Codes are read while the line before still runs. If reading them finishes the fragments, ptxas
   // 13.0 puts those in the very registers that the line is using. Scaling them, if only by 1, makes
   // each line's registers anew once they are free.
-  static constexpr bool kAlwaysScaled = kOverlaps && StageCodes::kHoldsFragments;
+  static constexpr bool kAlwaysScaled = kShape != 0 && StageCodes::kHoldsFragments;
   using Total = std::conditional_t<kSpan == Span::kAll, typename Encoder::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
@@ -110,7 +110,8 @@ class Consumer {
     }
   }
 
-  // The tensor cores serve the other warpgroups while this one decodes.
+  // The tensor cores serve the other warpgroups while this one decodes. Short tiles have the
+  // registers for a whole stage's fragments, and wait only at its end.
   template <class Dequantizer, int kSpans>
   __device__ void sum_in_turns(Totals& totals, int stages, int tokens) {
 #pragma unroll 1
@@ -122,13 +123,13 @@ class Consumer {
       for (int line = 0; line < kLines; ++line) {
         Fragments a;
         decode<kSpans>(a, codes, dequantizers, line * kSteps, line * kSteps);
-        if constexpr (kTokens >= 128) {
+        if constexpr (kShape == 0) {
           add_line(totals, a, x_of(stage, line), tokens);
         } else {
           multiply<kSteps, kTiles>(totals, a, x_of(stage, line), true);
         }
       }
-      if constexpr (kTokens < 128) ptx::wgmma_wait<0>(), ptx::pin(totals);
+      if constexpr (kShape != 0) ptx::wgmma_wait<0>(), ptx::pin(totals);
       release(ring_.empty());
     }
   }
