@@ -5,6 +5,7 @@ from jaxq._src import old_paths  # noqa: F401
 from jaxq._src.accelerate.placing import dequantize, shard
 from jaxq._src.accelerate.reporting import report
 from jaxq._src.accelerate.running import accelerate
+from jaxq._src.accelerate.scales import Scales
 from jaxq._src.accelerate.tree import quantize_tree
 from jaxq._src.array.codes import to_codes
 from jaxq._src.array.from_codes import from_codes
@@ -27,6 +28,7 @@ from jaxq._src.quantize.rounding import quantize
 __all__ = [
     "KVCache",
     "QArray",
+    "Scales",
     "accelerate",
     "cached_attention",
     "concatenate",

@@ -11,6 +11,7 @@ import jaxq.nnx
 import meshes
 import oracle
 from calibration_checks import assert_close, assert_saw
+from jaxq._src.calibrate import fitting
 
 WIDTH, TOKENS, EXPERTS = 32, 128, 3
 EVERYTHING = {"*": "int4"}  # These matrices are tiny, so that the tests share their compilations.
@@ -179,3 +180,69 @@ def test_bad_input_is_refused(rng):
         calibrate(fn, jax.eval_shape(lambda: params), samples)
     with pytest.raises(ValueError, match="leaf 'w' holds NaN"):
         calibrate(fn, {"w": params["w"] * np.nan}, samples)
+
+
+def mlp(params, x):
+    hidden = jnp.tanh(x @ params["gate"]) * (x @ params["up"])
+    return (x + hidden @ params["down"]) @ params["last"]
+
+
+def mlp_weights(rng):
+    wide = {name: np.hstack(matrices(rng, 2)) for name in ("gate", "up")}
+    return wide | {"down": np.vstack(matrices(rng, 2)), "last": matrices(rng)}
+
+
+def test_a_rotated_matrix_is_fitted_to_rotated_inputs(rng, hessians):
+    w, samples = matrices(rng), batches(rng)
+    leaf = calibrate(lambda p, x: x @ p["w"], {"w": w}, samples, rotate=True)["w"]
+    signs = np.diag(np.asarray(leaf.matrix.transform.signs))
+    hadamard = [[(-1) ** (i & j).bit_count() for j in range(WIDTH)] for i in range(WIDTH)]
+    assert_saw(hessians["w"], np.concatenate(samples) @ signs @ hadamard / WIDTH**0.5)
+    assert_close(values(leaf), w, 0.12)
+
+
+def test_wide_layers_are_computed_again_and_solved_in_parts(rng, hessians, monkeypatch):
+    live, solve = [], fitting.Fitter._solve
+
+    def count_wide_arrays(*arguments):
+        live.append(sum(array.shape == (TOKENS, 2 * WIDTH) for array in jax.live_arrays()))
+        solve(*arguments)
+
+    monkeypatch.setattr(fitting.Fitter, "_solve", count_wide_arrays)
+    monkeypatch.setattr(fitting, "KEPT_BYTES", 0)
+    monkeypatch.setattr(fitting, "SOLVED_WEIGHTS", WIDTH * WIDTH)
+    params, samples = mlp_weights(rng), batches(rng)
+    small = calibrate(lambda p, x: mlp(p, x)[:, :1], params, samples, {"down": None, "*": "int4"})
+    assert live == [live[0]] * 3
+    x, (gate, up) = (
+        oracle.float64(np.concatenate(samples)),
+        map(values, (small["gate"], small["up"])),
+    )
+    assert_close(gate, params["gate"], 0.12)
+    assert_saw(hessians["last"], x + np.tanh(x @ gate) * (x @ up) @ params["down"])
+
+
+def test_an_interrupted_run_resumes(rng, hessians, monkeypatch, tmp_path):
+    def fn(params, x):
+        return jnp.tanh(jnp.tanh(x @ params["a"]) @ params["b"]) @ params["c"]
+
+    def stop_at_c(self, matrix, *arguments):
+        if matrix.name == "c":
+            raise KeyboardInterrupt
+        solve(self, matrix, *arguments)
+
+    params, samples = dict(zip("abc", matrices(rng, 3), strict=True)), batches(rng)
+    whole, solve, folder = calibrate(fn, params, samples), fitting.Fitter._solve, tmp_path / "new"
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting.Fitter, "_solve", stop_at_c)
+        with pytest.raises(KeyboardInterrupt):
+            calibrate(fn, params, samples, resume=folder)
+    _, second = sorted(folder.iterdir())
+    second.write_bytes(second.read_bytes()[:100])
+    hessians.clear()
+    resumed = calibrate(fn, params, samples, resume=folder)
+    assert list(hessians) == ["b", "c"]
+    jax.tree.map(np.testing.assert_array_equal, resumed, whole)
+    hessians.clear()
+    calibrate(fn, params, samples[::-1], resume=folder)
+    assert list(hessians) == ["a", "b", "c"]

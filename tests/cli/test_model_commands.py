@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -159,6 +160,20 @@ def test_what_quantize_wrote_is_what_load_would_make(cli, tmp_path, name):
     # The two compile the search apart, so a scale's last bit may differ. A code may not.
     jax.tree.map(assert_alike, written.params, loaded.params)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+
+
+def test_bits_on_sampled_text_and_the_rules_that_it_prints(folder, cli, tmp_path):
+    rules = [f"--rule={others}=float" for others in ("*.[qkv]_proj", "*.mlp.*", "lm_head")]
+    options = "--bits=7.5", "--sample=2", "--tune", "--embeddings=float"
+    printed = cli("quantize", folder, tmp_path / "fitted", *options, *rules).partition("\n\n")[0]
+    assert [path.name for path in tmp_path.iterdir()] == ["fitted"]
+    cli("quantize", folder, tmp_path / "again", *shlex.split(printed.replace("\\\n", "")))
+    name = "model.layers.0.self_attn.o_proj.weight"
+    fitted, again = (jaxq.lm.load(tmp_path / part).params[name] for part in ("fitted", "again"))
+    assert fitted.scheme == again.scheme
+    assert fitted.matrix.bits_per_weight <= 7.5
+    assert not np.array_equal(fitted.matrix.codes, again.matrix.codes)
+    assert "needs calibration" in cli("quantize", folder, tmp_path / "new", "--tune", status=1)
 
 
 def test_the_examples(folder, cli, capsys):

@@ -107,3 +107,16 @@ def test_experts_whose_shapes_do_not_tell_are_never_guessed(quantize):
     assert "give --stack-axes" in quantize(shapes, "--rule", "experts.*=int4", status=1)[2]
     tensors, result, _ = quantize(shapes, "--stack-axes", "out-in")
     assert_packed(result["experts.up_proj"], tensors["experts.up_proj"].mT)
+
+
+def test_bits_and_rotation_for_a_checkpoint_that_cannot_be_run(cli, source, tensors, tmp_path):
+    assert "cannot be met" in cli("quantize", source, tmp_path / "out", "--bits=2", status=1)
+    printed = cli("quantize", source, tmp_path / "out", "--bits=6", "--rotate")
+    written = jaxq.io.read(tmp_path / "out")
+    layers = {name: written[name] for name in ("model.up.weight", "model.down.weight")}
+    assert sum(qw.bits_per_weight for qw in layers.values()) <= 2 * 6
+    for name, qw in layers.items():
+        assert f"--rule {name}={qw.format}/{qw.group_size}" in printed
+        assert qw.transform.hadamard_block == 64
+        w = np.float64(tensors[name]).T
+        assert np.linalg.norm(jaxq.dequantize(qw) - w) < 0.25 * np.linalg.norm(w)

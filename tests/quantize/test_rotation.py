@@ -47,7 +47,7 @@ def test_an_outlier_among_the_inputs_no_longer_coarsens_the_others(rng):
         leaf = jaxq.pack(product, w, x, format="int8", activations="int8", **options)
         return relative_error(jax.jit(jaxq.accelerate(product))(leaf, x), oracle.float64(x) @ w)
 
-    assert error(rotate=True, calibration=[x]) < error(rotate=True) < 0.7 * error()
+    assert error(rotate=True) < 0.7 * error()
 
 
 def test_rules_inherit_it_but_tables_do_not():

@@ -13,15 +13,16 @@ from jaxq._src.accelerate.adapters import Adapted, AdaptedMatrices
 from jaxq._src.accelerate.digits import CACHE_SIZE, Digit, Digits, count, flat, regroup
 from jaxq._src.accelerate.held import Held
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel
-from jaxq._src.accelerate.matrices import Matrices, PackedMatrices
+from jaxq._src.accelerate.matrices import Matrices, PackedMatrices, RescaledMatrices
 from jaxq._src.accelerate.views import Packing, View
 from jaxq._src.array.qarray import QArray, check_qarray
+from jaxq._src.array.rescaled import Rescaled
 from jaxq._src.array.transposed import Transposed
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.quantize.patterns import path_of
 from jaxq._src.runtime.meshes import MeshAxes, count_shards, mesh_axes
 
-Packed = QArray | Transposed | PackedKernel | Adapted
+Packed = QArray | Transposed | Rescaled | PackedKernel | Adapted
 Array = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 
 
@@ -48,7 +49,9 @@ def open_leaf(leaf: Packed, name: str) -> Opened:
         return _with_adapter(open_leaf(leaf.base, name), leaf)
     kernel = as_kernel(leaf)
     matrices: Any = kernel.matrix
-    if not isinstance(matrices, Matrices):
+    if isinstance(matrices, Rescaled):
+        matrices = RescaledMatrices(matrices, kernel.activations)
+    elif not isinstance(matrices, Matrices):
         matrices = PackedMatrices(matrices, kernel.activations)
     parts, structure = jax.tree.flatten(matrices)
     types = tuple(map(jax.typeof, parts))
@@ -90,7 +93,7 @@ def as_kernel(leaf: Packed) -> PackedKernel:
     if isinstance(leaf, PackedKernel):
         return leaf
     inputs = (1,) if isinstance(leaf, Transposed) else (0,)
-    qw = leaf.mT if isinstance(leaf, Transposed) else leaf
+    qw: Any = leaf.mT if isinstance(leaf, Transposed) else leaf
     return PackedKernel(qw, Folding(leaf.shape[-2:], inputs), leaf.dtype, None)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxq._src.array.codes import dequantize, dequantize_channels
 from jaxq._src.array.qarray import QArray
+from jaxq._src.array.rescaled import Rescaled
 from jaxq._src.array.sharding import leaf_specs
 from jaxq._src.formats.layout import TILE_N, TileFormat, ceil_div
 from jaxq._src.ops.matmul.api import matmul
@@ -113,3 +114,36 @@ class PackedMatrices(Matrices):
 
     def leaf_specs(self, spec: jax.P) -> Any:
         return dataclasses.replace(self, qw=leaf_specs(self.qw, spec))
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["weights"], meta_fields=["activations"]
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class RescaledMatrices(Matrices):
+    weights: Rescaled
+    activations: str | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weights.shape
+
+    def matmul(self, x: jax.Array, out_dtype: np.dtype) -> jax.Array:
+        return matmul(x, self.weights, activations=self.activations, out_dtype=out_dtype)
+
+    def ragged_dot(
+        self, x: jax.Array, sizes: jax.Array, out_dtype: np.dtype, precision: Any
+    ) -> jax.Array:
+        @jax.checkpoint
+        def multiply(x: jax.Array, weights: Rescaled) -> jax.Array:
+            floats = weights.dequantize().astype(x.dtype)
+            return jax.lax.ragged_dot(x, floats, sizes, precision, out_dtype)
+
+        y: jax.Array = multiply(x, self.weights)
+        return y
+
+    def dequantize(self, dtype: np.dtype) -> jax.Array:
+        return self.weights.dequantize().astype(dtype)
+
+    def channels(self, ids: jax.Array) -> jax.Array:
+        return self.weights.rows(ids)

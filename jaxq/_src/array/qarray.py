@@ -171,6 +171,11 @@ def check_qarray(qw: object, name: str = "qw") -> None:
     """Raises unless `qw` is a QArray whose leaves fit each other."""
     if isinstance(qw, Transposed):
         raise TypeError(f"{name} must be [K, N], but is {qw!r}; pass its .mT, or multiply with `@`")
+    if isinstance(getattr(qw, "base", None), QArray) and hasattr(qw, "changes"):
+        raise TypeError(
+            f"{name} has trainable scales attached, which only matmul and accelerate take; use "
+            "jax.lax.ragged_dot under accelerate, or the result of Scales.merge"
+        )
     if not isinstance(qw, QArray):
         raise TypeError(
             f"{name} must be a QArray, got {type(qw).__name__}; make one with jaxq.quantize"

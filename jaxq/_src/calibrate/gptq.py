@@ -21,14 +21,17 @@ _FALLBACK_DAMPING = 1e-2  # Times the mean energy, as in plain GPTQ.
 _dot = functools.partial(jnp.matmul, precision="highest")
 
 
-def round_matrix(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
-    """For float32 weights [K, N] and a positive definite `hessian` [K, K]."""
+def round_matrix(
+    w: jax.Array, hessian: jax.Array, scheme: Scheme, table: jax.Array | None = None
+) -> QArray:
+    """For float32 weights [K, N] and a positive definite `hessian` [K, K]. `table` is for lut4."""
     codec = get_format(scheme.format)
-    codes, grid, has_strayed = _solve(w, hessian, scheme.weights_only)
+    scheme = scheme.plain  # The rest would only compile the same solver again.
+    codes, grid, has_strayed = _solve(w, hessian, scheme, table)
     if has_strayed:
         # A huge input has bought its accuracy with all other weights, by chance correlations.
         ridge = _FALLBACK_DAMPING * hessian.diagonal().mean() * jnp.eye(len(w), dtype=jnp.float32)
-        codes, grid, _ = _solve(w, hessian + ridge, scheme.weights_only)
+        codes, grid, _ = _solve(w, hessian + ridge, scheme, table)
     if isinstance(codec, TileFormat):
         qw: QArray = pack(codes, grid.scales, grid.zeros, codec, scheme.group_size, grid.table)
         return qw
@@ -36,7 +39,9 @@ def round_matrix(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> QArray:
 
 
 @functools.partial(jax.jit, static_argnames="scheme")
-def _solve(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> tuple[jax.Array, Grid, jax.Array]:
+def _solve(
+    w: jax.Array, hessian: jax.Array, scheme: Scheme, table: jax.Array | None
+) -> tuple[jax.Array, Grid, jax.Array]:
     """The codes [K, N], a grid of arrays [groups, N], and whether the weights moved too far."""
     k, n = w.shape
     codec = get_format(scheme.format)
@@ -70,7 +75,7 @@ def _solve(w: jax.Array, hessian: jax.Array, scheme: Scheme) -> tuple[jax.Array,
         return jnp.sqrt(jnp.square(grouped(w) - grid.values(codes)).sum())
 
     importance = jnp.square(upper.diagonal())[places, None]
-    grid = search_grid(grouped(w), grouped(importance), codec, scheme.symmetric)
+    grid = search_grid(grouped(w), grouped(importance), codec, scheme.symmetric, table)
     limit = _FARTHEST * distance(grid.nearest(grouped(w)), grid)
     codes = sweep(upper.T, jnp.zeros_like(w), grid)
 

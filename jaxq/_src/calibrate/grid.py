@@ -77,16 +77,24 @@ class Grid:
         return dataclasses.replace(stored, tables=self.tables)
 
 
-def search_grid(groups: jax.Array, importance: jax.Array, codec: Format, symmetric: bool) -> Grid:
-    """For weights [groups, length, N], whose squared errors cost `importance` each."""
+def search_grid(
+    groups: jax.Array,
+    importance: jax.Array,
+    codec: Format,
+    symmetric: bool,
+    table: jax.Array | None,
+) -> Grid:
+    """For weights [groups, length, N], whose squared errors cost `importance` each.
+
+    lut4's `table` is fitted to them, unless it is given.
+    """
     if not isinstance(codec, TileFormat):  # QMoE's grid, which keeps most weights at zero.
         low = groups.min(axis=1, keepdims=True, initial=0)
         return Grid(codec, groups.max(axis=1, keepdims=True, initial=0), negative_scales=-low)
     count, length, n = groups.shape
-    table = tables = None
-    if codec.levels.has_own_table:
+    if codec.levels.has_own_table and table is None:
         table = survey.fit_table(groups[..., :: survey.sample_stride(count * length, n)], codec)
-        tables = jnp.broadcast_to(table, (count, len(table)))
+    tables = None if table is None else jnp.broadcast_to(table, (count, len(table)))
     found = search.search_grid(
         groups, codec, symmetric, lambda _: importance, table, is_guess=False
     )

@@ -13,13 +13,15 @@ from tqdm import tqdm
 
 from jaxq._src.accelerate.leaves import flatten
 from jaxq._src.accelerate.packing import pack_kernel_quietly
-from jaxq._src.accelerate.plan import Pack
+from jaxq._src.accelerate.plan import Keep, Pack
 from jaxq._src.accelerate.summary import list_some
+from jaxq._src.accelerate.survey import Finding, Survey, tie_of
 from jaxq._src.array.joining import stack
 from jaxq._src.array.qarray import QArray
+from jaxq._src.calibrate.deferred import Pair
 from jaxq._src.calibrate.fitting import Fitter, Matrix
+from jaxq._src.calibrate.journal import Folder, Journal
 from jaxq._src.calibrate.marker import replicate
-from jaxq._src.calibrate.run import Pair
 from jaxq._src.calibrate.tracing import Batch, Marked, MarkedFunction
 from jaxq._src.formats import get_format
 from jaxq._src.ops.contraction import Folding
@@ -38,8 +40,25 @@ class Target(NamedTuple):
     indices: list[int]  # Its places among the leaves of `flatten(params)`: several if tied.
 
 
+def targets_of(
+    survey: Survey, findings: Mapping[int, Finding], plan: Mapping[int, Pack | Keep]
+) -> dict[Hashable, Target]:
+    """Leaves that are one array, with one plan, are one target."""
+    targets: dict[Hashable, Target] = {}
+    for index, step in plan.items():
+        if isinstance(step, Pack):
+            name, key = survey.names[index], (tie_of(survey.leaves[index], index), step)
+            first = Target(name, f"leaf {name!r}", step, findings[index].is_table, [])
+            targets.setdefault(key, first).indices.append(index)
+    return targets
+
+
 def calibrate_leaves(
-    fn: Callable[..., Any], params: Any, targets: Mapping[Hashable, Target], batches: list[Batch]
+    fn: Callable[..., Any],
+    params: Any,
+    targets: Mapping[Hashable, Target],
+    batches: list[Batch],
+    resume: Folder | None,
 ) -> dict[Hashable, QArray]:
     """The matrices of the targets, except for those that are left to rounding."""
     abstract = jax.ShapeDtypeStruct, jax.core.Tracer
@@ -48,9 +67,15 @@ def calibrate_leaves(
             "calibration needs concrete weights and batches; it cannot take an abstract model, or "
             "run under jit, vmap, grad or eval_shape"
         )
+    if not targets:
+        return {}
     _, leaves, structure = flatten(params)
-    exact = list(map(_fetchable, leaves))
+    exact = list(map(fetchable, leaves))
     rounded = list(exact)
+    steps = (f"{target.name} {target.step}" for target in targets.values())
+    journal = (
+        None if resume is None else Journal(resume, [*steps, *jax.tree.leaves((exact, batches))])
+    )
     results: dict[Hashable, QArray] = {}
     matrices: list[Matrix] = []
     stacks: dict[Hashable, tuple[jax.Array, list[Matrix]]] = {}
@@ -59,7 +84,7 @@ def calibrate_leaves(
         if target.is_table:
             # A look-up wants the nearest codes. The layers after it can make up for its error.
             packed = pack_kernel_quietly(weights, folding, target.step.scheme, target.description)
-            pair = Pair(weights, packed.dequantize())
+            pair = Pair(jnp.asarray(weights), packed.dequantize())
             if not packed.matrix.codec.is_coarse:  # The caller warns of those when it rounds them.
                 results[key] = packed.matrix
         else:
@@ -75,7 +100,8 @@ def calibrate_leaves(
         for numbers, own in stacks.values():
             for matrix in own:
                 matrix.is_reused = id(numbers) in marked.reused
-        Fitter(matrices, progress.update).fit(runs)
+        del marked, exact, rounded, pair  # The runs let go of the tables once they are read.
+        Fitter(matrices, progress.update, journal).fit(runs)
 
     _warn_of_idle(matrices)
     for key, (numbers, own) in stacks.items():
@@ -85,7 +111,7 @@ def calibrate_leaves(
     return results
 
 
-def _fetchable(leaf: Any) -> Any:
+def fetchable(leaf: Any) -> Any:
     """JAX computes on NumPy's arrays, but not on its own in host memory."""
     is_offloaded = isinstance(leaf, jax.Array) and "host" in (leaf.sharding.memory_kind or "")
     return np.asarray(leaf) if is_offloaded else leaf

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from jaxq._src.calibrate.deferred import Pair
 from jaxq._src.calibrate.marker import replicate
 from jaxq._src.calibrate.novelty import Tokens, add_tokens, damping_for_novelty, no_tokens
-from jaxq._src.calibrate.run import Pair
+from jaxq._src.calibrate.run import Run
 from jaxq._src.formats.activations import quantize_groups
 from jaxq._src.formats.layout import PER_CHANNEL, pad_axis
 from jaxq._src.quantize.rotation import rotation_for
@@ -55,20 +56,19 @@ def measure_hessian(
     return Moments(hessian, tokens)
 
 
-def measure_drift(
-    w: jax.Array, samples: Sequence[tuple[Pair, Pair | None]], scheme: Scheme
-) -> jax.Array:
+def measure_drift(w: jax.Array, runs: Sequence[Run], number: int, scheme: Scheme) -> jax.Array:
     """The products of the inputs with the error that earlier layers cause in the outputs.
 
-    Takes each batch's input and residual, and gives [2, K, N] for two halves of the tokens.
+    For the runs' matrix of that number. It gives [2, K, N], for two halves of the tokens.
     """
     k, n = w.shape
     # For a wide matrix it is cheaper to multiply the sum by w than every token.
-    is_wide = n > k and all(residual is None for _, residual in samples)
+    is_wide = n > k and all(run.call.residual is None for run in runs)
     halves = [jnp.zeros((k, k if is_wide else n), jnp.float32) for _ in range(2)]
-    for index, (x, residual) in enumerate(samples):
+    for index, run in enumerate(runs):
+        x, residual = run.inputs(number), run.residual(number)
         rows, errors = _token_errors(x, residual, None if is_wide else w, k, scheme)
-        if index % 2 or index + 1 < len(samples):
+        if index % 2 or index + 1 < len(runs):
             halves[index % 2] = _add_product(halves[index % 2], rows, errors)
         else:  # A batch's tokens are alike, so only one without a partner is split.
             halves = list(map(_add_product, halves, _split_tokens(rows), (errors, errors)))

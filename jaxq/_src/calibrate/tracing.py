@@ -11,10 +11,12 @@ import numpy as np
 
 from jaxq._src.accelerate.kernels import PackedKernel
 from jaxq._src.accelerate.running import accelerate
+from jaxq._src.calibrate.compiled import describe_leaf, is_array
+from jaxq._src.calibrate.deferred import Pair
 from jaxq._src.calibrate.inline import Inliner
 from jaxq._src.calibrate.marker import MarkedMatrices, replicate
 from jaxq._src.calibrate.program import Step, count_uses, cut_into_steps
-from jaxq._src.calibrate.run import Pair, Run
+from jaxq._src.calibrate.run import Run
 from jaxq._src.calibrate.segments import Compiler
 from jaxq._src.ops.contraction import Folding
 from jaxq._src.runtime.jaxprs import open_jaxpr
@@ -67,7 +69,7 @@ class MarkedFunction:
 
     def start(self, batch: Batch) -> Run:
         leaves, structure = jax.tree.flatten(batch)
-        key = structure, tuple(map(_describe, leaves))
+        key = structure, tuple(map(describe_leaf, leaves))
         if key not in self._programs:
             self._programs[key] = self._trace(batch)
         flat, steps = self._programs[key]
@@ -80,7 +82,7 @@ class MarkedFunction:
 
         def forward(*traced: jax.Array) -> list[Any]:
             rest = iter(traced)
-            given = jax.tree.map(lambda leaf: next(rest) if _is_array(leaf) else leaf, arguments)
+            given = jax.tree.map(lambda leaf: next(rest) if is_array(leaf) else leaf, arguments)
             given = jax.tree.map(
                 lambda leaf: leaf.as_kernel() if _is_marked(leaf) else leaf,
                 given,
@@ -111,17 +113,5 @@ def _is_marked(node: Any) -> bool:
     return isinstance(node, Marked)
 
 
-def _is_array(leaf: Any) -> bool:
-    """Arrays are traced. Anything else, such as a flag, is a constant of the trace."""
-    return isinstance(leaf, jax.Array | np.ndarray)
-
-
 def _arrays(tree: Any) -> list[Any]:
-    return list(filter(_is_array, jax.tree.leaves(tree)))
-
-
-def _describe(leaf: Any) -> Hashable:
-    if _is_array(leaf):
-        aval: Hashable = jax.typeof(leaf)
-        return aval
-    return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)
+    return list(filter(is_array, jax.tree.leaves(tree)))

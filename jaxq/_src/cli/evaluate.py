@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxq._src.cli import models
 from jaxq._src.cli.common import print_table, read_text
-from jaxq._src.lm.loading import Recipe, choose_types, load_checkpoint
+from jaxq._src.lm.loading import choose_types, load_checkpoint
 from jaxq._src.lm.model.placement import check_mesh
+from jaxq._src.lm.recipe import Recipe
 from jaxq._src.lm.scoring import CHUNK_TOKENS, Scores, cut_into_chunks, score
 from jaxq._src.lm.sources.checkpoint import open_checkpoint
 

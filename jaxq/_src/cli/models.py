@@ -21,8 +21,9 @@ from jaxq._src.io.errors import printable
 from jaxq._src.lm.generation.batch import History
 from jaxq._src.lm.generation.replies import Options, Reply
 from jaxq._src.lm.language_model import LanguageModel, stream_reply
-from jaxq._src.lm.loading import Recipe, choose_types, load_checkpoint
+from jaxq._src.lm.loading import choose_types, load_checkpoint
 from jaxq._src.lm.model.placement import check_mesh
+from jaxq._src.lm.recipe import Recipe
 from jaxq._src.lm.sources.checkpoint import Checkpoint, open_checkpoint
 from jaxq._src.ops.cached.cache import DTYPES
 

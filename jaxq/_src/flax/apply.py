@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxq._src.accelerate.adapters import Adapter
 from jaxq._src.accelerate.kernels import Kernel, PackedKernel, TrainableKernel
 from jaxq._src.array.codes import dequantize_channels
+from jaxq._src.array.rescaled import Rescaled
 from jaxq._src.ops.contraction import Axes, Folding, contract, contract_einsum
 from jaxq._src.quantize.fake import fake_quantize_activations
 from jaxq._src.runtime.meshes import with_auto_axes
@@ -83,7 +84,9 @@ def _look_up(table: Kernel, ids: jax.Array, adapter: Adapter | None) -> jax.Arra
         ids = ids.astype(jnp.int32)
     ids = jnp.where(ids < 0, ids + count, ids)
     spec = jax.typeof(ids).sharding.spec
-    if isinstance(table, PackedKernel):
+    if isinstance(table, PackedKernel) and isinstance(rescaled := table.matrix, Rescaled):
+        rows = rescaled.rows(ids)
+    elif isinstance(table, PackedKernel):
         rows = dequantize_channels(table.matrix, ids)
     else:
         rows = with_auto_axes(_take_rows, spec, table.dequantize(), ids)

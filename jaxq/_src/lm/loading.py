@@ -1,8 +1,7 @@
 """`load`: from a model's name to its weights on the devices."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +11,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxq._src.accelerate.reporting import report
-from jaxq._src.calibrate.pack import pack
+from jaxq._src.calibrate.journal import Folder
+from jaxq._src.calibrate.tracing import read_batches
 from jaxq._src.io.errors import PathLike
+from jaxq._src.lm.fitting import FloatModel
 from jaxq._src.lm.language_model import LanguageModel
-from jaxq._src.lm.model.decoder import forward
 from jaxq._src.lm.model.layout import Slot
 from jaxq._src.lm.model.memory import first_device, needing_memory
 from jaxq._src.lm.model.placement import (
@@ -24,6 +24,8 @@ from jaxq._src.lm.model.placement import (
     place_weight,
     weight_shards,
 )
+from jaxq._src.lm.recipe import PACKING_OPTIONS, Recipe
+from jaxq._src.lm.samples import sample_chunks
 from jaxq._src.lm.scoring import calibration_batches
 from jaxq._src.lm.sources.checkpoint import Checkpoint, open_checkpoint
 from jaxq._src.lm.sources.weights import (
@@ -35,41 +37,11 @@ from jaxq._src.lm.sources.weights import (
     with_int8_head,
 )
 from jaxq._src.ops.cached.cache import format_name
+from jaxq._src.quantize.budget import print_rules
 from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 _DTYPES = [np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32)]
-# For a tied head with int8 inputs, whose outliers need scales of their own.
-_INT8_TABLE = {"format": "int8", "group_size": 32, "activations": "int8"}
 _SAMPLE_IDS = jax.ShapeDtypeStruct((1, 1), jnp.int32)
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """How to pack a float checkpoint: `pack`'s options."""
-
-    format: str | None = "int4"
-    group_size: int | None = None
-    symmetric: bool = True
-    activations: str | None = None
-    rules: Mapping[str, Rule] | None = None
-    embeddings: Rule = "int8"
-    calibration: Any = None
-    rotate: bool = False
-
-    def policy(self) -> Policy | None:
-        if self.format is not None:
-            scheme = Scheme.create(
-                self.format, self.group_size, self.symmetric, self.activations, self.rotate
-            )
-            is_all_int8 = self.activations == self.embeddings == "int8"
-            return Policy(scheme, self.rules, _INT8_TABLE if is_all_int8 else self.embeddings)
-        self.refuse(["rules", "calibration", "activations", "rotate"], "format is None")
-        return None
-
-    def refuse(self, names: Iterable[str], reason: str) -> None:
-        for name in names:
-            if getattr(self, name) is not getattr(Recipe, name):
-                raise ValueError(f"{name} cannot be used, because {reason}")
 
 
 @outside_the_callers_mesh()
@@ -87,6 +59,10 @@ def load(
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Any = None,
+    sample: int = 0,
+    bits: float | None = None,
+    tune: bool | int = False,
+    resume: Folder | None = None,
     verbose: bool = False,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -106,12 +82,17 @@ def load(
         rules: as in `jaxq.pack`, over names such as "model.layers.0.mlp.down_proj.weight".
         calibration: sample text, a list of texts, or batches of token ids [batch, tokens]. With
             this, the float model must fit in the host's memory.
+        sample: calibrate on this many chunks of 512 tokens that the model writes itself, besides
+            any `calibration`.
+        bits: as in `jaxq.pack`, and so are `tune` and `resume`. With `bits` or `tune`, the float
+            model must fit on the device. Without samples, `bits` probes it with random tokens.
         revision: the branch, tag or commit of a name on the Hub.
         token: for a gated or private model on the Hub.
     """
     recipe = Recipe(
         format, group_size, symmetric, activations, rules, embeddings, calibration, bool(rotate)
     )
+    recipe = dataclasses.replace(recipe, sample=sample, bits=bits, tune=tune, resume=resume)
     # Checked before a download that may take long.
     dataclasses.replace(recipe, activations=None).policy()
     mesh = check_mesh(mesh)
@@ -134,20 +115,35 @@ def choose_types(
 
 
 def load_checkpoint(
-    checkpoint: Checkpoint, recipe: Recipe, dtype: np.dtype, cache: str, mesh: Mesh | None = None
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    dtype: np.dtype,
+    cache: str,
+    mesh: Mesh | None = None,
+    announce: Callable[[Policy, Mapping[str, Scheme]], None] = print_rules,
 ) -> LanguageModel:
+    """`announce` gets the schemes that `bits` has chosen."""
     schemes: Mapping[str, Scheme] = {}
     activations: Mapping[str, str] = {}
+    fitted = None
     if checkpoint.is_quantized:
-        recipe.refuse(["rules", "calibration", "rotate"], "the checkpoint is quantized already")
+        recipe.refuse(PACKING_OPTIONS, "the checkpoint is quantized already")
         activations = stored_activations(checkpoint, recipe.activations)
     elif (policy := recipe.policy()) is not None:
         schemes = choose_schemes(checkpoint, policy)
+        if recipe.is_calibrated or recipe.bits is not None:
+            batches = _batches(checkpoint, recipe, dtype, cache)
+            floats = FloatModel(checkpoint, dtype, batches, recipe.effort)
+            if recipe.bits is not None:
+                announce(policy, chosen := floats.choose(policy, schemes))
+                schemes = {**schemes, **chosen}
+            fitted = floats.calibrated(schemes) if batches else None
+            del floats
 
     device, nbytes = first_device(mesh), estimate_bytes(checkpoint, schemes, dtype)
-    weights: Iterable[tuple[Slot, Any]] = read_weights(checkpoint, schemes, activations, dtype)
-    if recipe.calibration is not None:
-        weights = _calibrated(checkpoint, schemes, recipe.calibration, dtype)
+    weights: Iterable[tuple[Slot, Any]] = fitted or read_weights(
+        checkpoint, schemes, activations, dtype
+    )
     if recipe.activations == "int8" and checkpoint.is_quantized:
         weights = with_int8_head(checkpoint.config, weights)
     cure = "choose a smaller model or format, or a mesh of more devices"
@@ -158,16 +154,16 @@ def load_checkpoint(
     return LanguageModel(config, checkpoint.fields, params, tokenizer, cache, mesh)
 
 
-def _calibrated(
-    checkpoint: Checkpoint, schemes: Mapping[str, Scheme], samples: Any, dtype: np.dtype
-) -> list[tuple[Slot, Any]]:
-    batches = calibration_batches(samples, checkpoint.config, checkpoint.tokenizer)
-    nbytes = estimate_bytes(checkpoint, {}, dtype)
-    with needing_memory(nbytes, None, "the float weights", "quantize without calibration"):
-        floats = dict(read_weights(checkpoint, {}, {}, dtype))
-    # A rule for each weight, since `pack` has its own idea of which are too small to pack.
-    rules = {name: dataclasses.asdict(scheme) for name, scheme in schemes.items()} | {"*": None}
-    params = {slot.name: weight for slot, weight in floats.items()}
-    model = functools.partial(forward, checkpoint.config)
-    packed = pack(model, params, rules=rules, calibration=batches)
-    return [(slot, packed[slot.name]) for slot in floats]
+def _batches(
+    checkpoint: Checkpoint, recipe: Recipe, dtype: np.dtype, cache: str
+) -> list[np.ndarray]:
+    batches = []
+    if recipe.calibration is not None:
+        batches = calibration_batches(recipe.calibration, checkpoint.config, checkpoint.tokenizer)
+        read_batches(batches)  # Refuses an empty list.
+    if recipe.sample:
+        # In int8 it writes as the float model does, in less time and memory.
+        batches += sample_chunks(
+            load_checkpoint(checkpoint, Recipe("int8"), dtype, cache), recipe.sample
+        )
+    return batches

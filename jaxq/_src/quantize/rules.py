@@ -50,8 +50,8 @@ class Scheme:
         return dataclasses.replace(self, activations=None)
 
     @property
-    def for_tables(self) -> "Scheme":
-        """What a table inherits."""
+    def plain(self) -> "Scheme":
+        """Without what is done to the inputs. It is all that a table inherits."""
         return dataclasses.replace(self, activations=None, rotate=False)
 
     def __str__(self) -> str:
@@ -114,7 +114,11 @@ class Policy:
         for pattern, rule in rules.items():
             parse_rule(rule, default.weights_only, label.format(pattern))
         self.default, self.rules, self._label = default, rules, label
-        self.embeddings = parse_rule(embeddings, default.for_tables, "embeddings")
+        self.embeddings = parse_rule(embeddings, default.plain, "embeddings")
+
+    def is_default(self, scheme: Scheme) -> bool:
+        """Whether one that `choose` gave is the default itself, and not a rule's equal one."""
+        return scheme is self.default
 
     def choose(self, weights: Mapping[Key, Weight], kind: str) -> dict[Key, Choice]:
         """For all of a model's weights. A rule that matches none is an error that names `kind`."""
@@ -131,7 +135,7 @@ class Policy:
     def _choose(self, weight: Weight, tied: Sequence[Weight], patterns: Patterns) -> Choice:
         is_embedding = any(other.is_embedding for other in tied)
         # A tied head quantizes its input only if its rule names the activations.
-        inherited = self.default.for_tables if is_embedding else self.default
+        inherited = self.default.plain if is_embedding else self.default
         # Without a rule of its own a layer follows those that share its kernel, to keep one copy.
         for paths in (weight.paths, [path for other in tied for path in other.paths]):
             if (pattern := patterns.first_match(paths)) is not None:

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import functools
 import re
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from jaxq._src.accelerate.packing import round_on_host
 from jaxq._src.array.qarray import QArray
+from jaxq._src.calibrate.effort import Effort
 from jaxq._src.cli.common import (
     add_format_arguments,
     add_source_arguments,
@@ -23,10 +25,11 @@ from jaxq._src.cli.common import (
     format_bytes,
     print_table,
 )
-from jaxq._src.cli.quantize.calibrated import calibrate, files_of_gguf, gains_in
+from jaxq._src.cli.quantize.calibrated import files_of_gguf, fit_model, gains_in, is_language_model
 from jaxq._src.cli.quantize.companions import Companions
 from jaxq._src.cli.quantize.destination import Destination
 from jaxq._src.cli.quantize.plan import Plan, make_plan
+from jaxq._src.cli.quantize.rules import FLOAT, choose_by_weights, split_rule
 from jaxq._src.cli.quantize.stacks import AXIS_ORDERS
 from jaxq._src.formats import FORMATS, get_format
 from jaxq._src.io.errors import printable
@@ -38,10 +41,9 @@ from jaxq._src.io.repack import decoding
 from jaxq._src.io.source import Source, copy_from_file
 from jaxq._src.lm.sources.saving import write_weights
 from jaxq._src.quantize.rotation import check_rotatable
-from jaxq._src.quantize.rules import Policy, Scheme
+from jaxq._src.quantize.rules import Policy, Rule, Scheme
 from jaxq._src.runtime.checks import is_finite_float32, require
 
-_FLOAT = "float"
 _MOST_ALIKE = 4  # More tensors than this, which differ only in their numbers, are listed as one.
 
 
@@ -56,21 +58,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_format_arguments(parser)
     parser.add_argument("--rotate", action="store_true", help="spread the outliers of each input")
     parser.add_argument(
-        "--embeddings", choices=[*FORMATS, _FLOAT], default="int8", help="default: int8"
+        "--embeddings", choices=[*FORMATS, FLOAT], default="int8", help="default: int8"
     )
     parser.add_argument(
         "--rule",
         metavar="PATTERN=FORMAT",
-        type=_split_rule,
+        type=split_rule,
         action="append",
         default=[],
-        help="a format, or float, for the tensors that match a glob; the first match wins",
+        help="a format, as int4 or int4/32, or float, for a glob's tensors; the first match wins",
     )
     parser.add_argument(
         "--calibrate",
         metavar="TEXT",
         type=Path,
         help="a UTF-8 text file to fit the rounding to; for a model that `jaxq generate` runs",
+    )
+    parser.add_argument(
+        "--sample",
+        metavar="CHUNKS",
+        type=int,
+        default=0,
+        help="calibrate on so many chunks of 512 tokens that the model writes itself",
+    )
+    parser.add_argument(
+        "--tune", action="store_true", help="after calibrating, train the scales on the whole model"
+    )
+    parser.add_argument(
+        "--bits", type=float, help="choose each layer's format and group size, for this mean size"
     )
     parser.add_argument(
         "--stack-axes",
@@ -81,6 +96,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     policy = _policy(arguments)
+    is_calibrated = arguments.calibrate is not None or arguments.sample != 0
+    Effort(arguments.bits, arguments.tune).check_options(policy.default, is_calibrated)
     destination = Destination(arguments.destination)
     location = find_source(arguments)
     if is_one_of_several(location):
@@ -97,9 +114,11 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
     write = functools.partial(_write_weights, source=source, plan=plan)
-    if arguments.calibrate is not None:
-        model = calibrate(source, policy, plan, arguments.calibrate)
+    if is_calibrated or (arguments.bits is not None and is_language_model(source)):
+        model = fit_model(source, policy, plan, arguments, destination.progress)
         write = functools.partial(write_weights, config=model.config, params=model.params)
+    elif arguments.bits is not None:
+        choose_by_weights(arguments.bits, source, policy, plan)
 
     with destination.all_or_nothing():
         companions.copy()
@@ -108,6 +127,8 @@ def run(arguments: argparse.Namespace) -> None:
                 path.write_bytes(contents)
         with destination.writing(destination.weights.name) as path:
             write(path)
+    if is_calibrated:
+        shutil.rmtree(destination.progress, ignore_errors=True)
 
     _list_floats(source, plan)
     if companions.other_weights:
@@ -121,22 +142,14 @@ def run(arguments: argparse.Namespace) -> None:
     )
 
 
-def _split_rule(text: str) -> tuple[str, str]:
-    pattern, _, format = text.rpartition("=")
-    if not pattern or format not in (*FORMATS, _FLOAT):
-        formats = ", ".join([*FORMATS, _FLOAT])
-        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=FORMAT, with one of {formats}")
-    return pattern, format
-
-
 def _policy(arguments: argparse.Namespace) -> Policy:
     default = Scheme.create(
         arguments.format, arguments.group_size, not arguments.asymmetric, rotate=arguments.rotate
     )
-    rules: dict[str, str | None] = {}
-    for pattern, format in arguments.rule:
-        rules.setdefault(pattern, None if format == _FLOAT else format)
-    embeddings = None if arguments.embeddings == _FLOAT else arguments.embeddings
+    rules: dict[str, Rule] = {}
+    for pattern, rule in arguments.rule:
+        rules.setdefault(pattern, rule)
+    embeddings = None if arguments.embeddings == FLOAT else arguments.embeddings
     return Policy(default, rules, embeddings, "--rule {!r}")
 
 

@@ -23,6 +23,9 @@ class Destination:
         self.weights = self.folder / (NAME_IN_FOLDER if self.is_folder else given.name)
         if (index := self.folder / (self.weights.name + INDEX_SUFFIX)).exists():
             raise ValueError(f"{index} would hide the result; choose another DST")
+        # Calibration's. It is beside the destination, which an interrupted run leaves as it was.
+        whole = self.folder if self.is_folder else self.weights
+        self.progress = whole.parent / f".{whole.name}.jaxq-calibration"
         self._staged: dict[str, None] = {}  # In order, and each once.
 
     def refuse_to_harm(self, source: Source, location: Path, others: Mapping[str, Path]) -> None:

@@ -30,6 +30,7 @@ _UNKNOWN_AXES = "its shape does not tell inputs from outputs; give --stack-axes"
 class Plan:
     schemes: dict[str, Scheme] = dataclasses.field(default_factory=dict)
     transposed: set[str] = dataclasses.field(default_factory=set)  # Stored as [..., N, K].
+    tables: set[str] = dataclasses.field(default_factory=set)
     floats: dict[str, str] = dataclasses.field(default_factory=dict)  # Why each stays so.
 
 
@@ -40,7 +41,7 @@ def make_plan(source: Source, policy: Policy, stack_axes: str | None) -> Plan:
     survey = _Survey(source, stack_axes)
     weights = {name: survey.describe(name) for name in matrices}
 
-    plan, guessed = Plan(), []
+    plan, guessed = Plan(tables={name for name in weights if weights[name].is_embedding}), []
     for name, (scheme, pattern) in policy.choose(weights, "float matrix").items():
         if scheme is None:
             by_option = "--embeddings says so" if pattern is None else "a --rule says so"

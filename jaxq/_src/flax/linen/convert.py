@@ -11,6 +11,7 @@ from jaxq._src.accelerate.kernels import PackedKernel, TrainableKernel
 from jaxq._src.accelerate.packing import Destination, check_destination, place
 from jaxq._src.accelerate.plan import Pack, plan_layers
 from jaxq._src.accelerate.summary import print_report, warn_of_low_bits, warn_of_surprises
+from jaxq._src.flax.budget import adopt, choose_by_weights
 from jaxq._src.flax.linen.boxes import (
     convert_parameter,
     find_parameter_sharding,
@@ -20,6 +21,7 @@ from jaxq._src.flax.linen.boxes import (
 from jaxq._src.flax.linen.calls import with_quantized_layers
 from jaxq._src.flax.linen.serialization import register_kernels
 from jaxq._src.flax.linen.survey import find_sites
+from jaxq._src.quantize.budget import check_bits
 from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,6 +41,7 @@ def quantize_model(
     rotate: bool = False,
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
+    bits: float | None = None,
     trainable: bool = False,
     device: Destination = None,
     verbose: bool = False,
@@ -64,6 +67,7 @@ def quantize_model(
     default = Scheme.create(format, group_size, symmetric, activations, rotate)
     policy = Policy(default, rules, embeddings)
     check_destination(device)
+    check_bits(bits, default)
     result = with_quantized_layers(model)
     try:
         sites, bare = find_sites(result, variables, inputs, apply_kwargs or {})
@@ -72,6 +76,8 @@ def quantize_model(
         raise
     plan = plan_layers(sites, policy, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES, bare)
+    if bits is not None:
+        plan = adopt(choose_by_weights(bits, policy, plan), policy, plan)
     converted = {
         site: convert_parameter(site.parameter, step, trainable, site.description, device)
         for site, step in plan.items()

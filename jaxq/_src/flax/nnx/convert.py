@@ -12,7 +12,10 @@ from jaxq._src.accelerate.packing import Destination, check_destination, pack_ke
 from jaxq._src.accelerate.plan import Pack, plan_layers
 from jaxq._src.accelerate.summary import print_report, warn_of_low_bits, warn_of_surprises
 from jaxq._src.array.qarray import QArray
-from jaxq._src.flax.nnx.calibration import calibrate_model
+from jaxq._src.calibrate.effort import Effort
+from jaxq._src.calibrate.journal import Folder
+from jaxq._src.flax.budget import adopt, choose_by_weights
+from jaxq._src.flax.nnx.calibration import ModelFunction
 from jaxq._src.flax.nnx.install import install, make_trainable
 from jaxq._src.flax.nnx.layers import find_rounding
 from jaxq._src.flax.nnx.survey import KINDS, Site, clone_with_sites, find_bare_parameters
@@ -26,7 +29,7 @@ _KIND_NAMES = "Linear, LinearGeneral, Einsum or Embed layer"
 
 def quantize_model(
     model: Model,
-    format: str,
+    format: str = "int4",
     *,
     group_size: int | None = None,
     symmetric: bool = True,
@@ -35,6 +38,10 @@ def quantize_model(
     rules: Mapping[str, Rule] | None = None,
     embeddings: Rule = "int8",
     calibration: Iterable[Any] | None = None,
+    bits: float | None = None,
+    tune: bool | int = False,
+    loss: str = "kl",
+    resume: Folder | None = None,
     trainable: bool = False,
     device: Destination = None,
     verbose: bool = False,
@@ -59,6 +66,8 @@ def quantize_model(
         embeddings: the rule for the Embed layers that `rules` does not match.
         calibration: batches of sample data, each the model's input or a tuple of its inputs.
             The weights are then chosen to keep the layers' outputs on them.
+        bits: as in `jaxq.pack`, and so are `tune`, `loss` and `resume`. Without `calibration`,
+            only the weights tell what each layer needs.
         trainable: keep the float weights as Params, and round them on every call, with a
             straight-through gradient. `pack_model` packs them after training.
         device: a device for the whole result, or a mesh to shard it over by Flax's annotations.
@@ -69,13 +78,20 @@ def quantize_model(
     default = Scheme.create(format, group_size, symmetric, activations, rotate)
     policy = Policy(default, rules, embeddings)
     check_destination(device)
-    if trainable and calibration is not None:
-        raise ValueError("calibration gives packed weights, so it cannot go with trainable=True")
+    effort = Effort(bits, tune, loss, resume)
+    batches = effort.check(default, calibration, trainable)
     result, sites = clone_with_sites(model, KINDS)
     plan = plan_layers(sites, policy, _KIND_NAMES)
     warn_of_surprises(plan, _KIND_NAMES, find_bare_parameters(result))
+    if bits is not None and batches:
+        plan = adopt(ModelFunction(model, plan, batches, effort).choose(policy), policy, plan)
+    elif bits is not None:
+        plan = adopt(choose_by_weights(bits, policy, plan), policy, plan)
     steps = {site: step for site, step in plan.items() if isinstance(step, Pack)}
-    ready = {} if calibration is None else calibrate_model(model, steps, calibration)
+    ready, gains = ModelFunction(model, plan, batches, effort).calibrate() if batches else ({}, {})
+    for variable in _variables(result) if gains else ():
+        if id(value := variable.get_raw_value()) in gains:
+            variable.set_raw_value(gains[id(value)])
     packed = {} if trainable else _pack(steps, ready, device)
     kernels = {site: variable.get_value() for site, variable in packed.items()}
     warn_of_low_bits(

@@ -9,9 +9,11 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._src.array.qarray import QArray, check_qarray
+from jaxq._src.array.rescaled import Changes, Rescaled
 from jaxq._src.formats.activations import FLOAT, check_activations
 from jaxq._src.ops.matmul.operands import Operands, Options
 from jaxq._src.ops.matmul.primitive import matmul_op
+from jaxq._src.ops.matmul.rescaled import rescaled_matmul
 from jaxq._src.ops.override import forced_kernel
 from jaxq._src.runtime.checks import as_array, as_float_array
 from jaxq._src.runtime.meshes import explicit_sharding, mesh_axes, vary_with, with_auto_axes
@@ -22,7 +24,7 @@ _CODE_DTYPES = (jnp.int8, jnp.int16)
 
 def matmul(
     x: ArrayLike,
-    qw: QArray,
+    qw: QArray | Rescaled,
     bias: ArrayLike | None = None,
     activations: str | None = None,
     x_scale: ArrayLike | None = None,
@@ -33,7 +35,7 @@ def matmul(
     """`x @ dequantize(qw) + bias`, accumulated in float32, straight from the packed weights.
 
     Gradients reach a float `x`, `bias` and `x_scale`, and pass straight through the quantization
-    of activations. The weights are frozen: their gradient is zero.
+    of activations. The weights are frozen, unless `Scales.attach` has given them trainable scales.
 
     Args:
         x: floats [..., K]. bfloat16, float16 and float32 are used as they are; other float
@@ -55,6 +57,9 @@ def matmul(
     Returns:
         [..., N].
     """
+    changes = None
+    if isinstance(qw, Rescaled):
+        changes, qw = qw.changes, qw.base
     check_qarray(qw)
     x = as_array(x, "x")
     x_dtype, activations = resolve_activations(x.dtype, qw, activations)
@@ -73,7 +78,7 @@ def matmul(
     x, bias, x_scale = vary_with((x.astype(x_dtype), bias, x_scale), qw)
     options = Options(kernel_dtype(out_dtype), forced_kernel(), activations)
     multiply = _multiply if qw.ndim == 2 else _multiply_stack
-    y = multiply(Operands(x, qw, bias, x_scale), options).astype(out_dtype)
+    y = multiply(Operands(x, qw, bias, x_scale), options, changes).astype(out_dtype)
     return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
@@ -146,9 +151,11 @@ def _leave_to_channels(x: jax.Array, out_sharding: NamedSharding | jax.P) -> jax
     return gathered
 
 
-def _multiply(operands: Operands, options: Options) -> jax.Array:
+def _multiply(operands: Operands, options: Options, changes: Changes | None) -> jax.Array:
     """For x [*stack, *tokens, K]."""
     x, qw = operands.x, operands.qw
+    if changes is not None:
+        return rescaled_matmul(operands, changes, options)
     if qw.transform is not None:
         x = with_auto_axes(_transform, jax.typeof(x).sharding.spec, x, qw)
     return matmul_op(operands._replace(x=x, qw=dataclasses.replace(qw, transform=None)), options)
@@ -160,7 +167,7 @@ def _transform(x: jax.Array, qw: QArray) -> jax.Array:
     return qw.transform.apply(rows).reshape(x.shape)
 
 
-def _multiply_stack(operands: Operands, options: Options) -> jax.Array:
+def _multiply_stack(operands: Operands, options: Options, changes: Changes | None) -> jax.Array:
     """Broadcasts as `jnp.matmul` does, without copying weights: such axes of x become tokens."""
     x, qw, bias, x_scale = operands
     rows = jnp.atleast_2d(x)
@@ -173,15 +180,15 @@ def _multiply_stack(operands: Operands, options: Options) -> jax.Array:
     stack = (1,) * (len(batch) + 2 - qw.ndim) + qw.shape[:-2]
     paired = [axis for axis, size in enumerate(stack) if size != 1]
     single = [axis for axis, size in enumerate(qw.shape[:-2]) if size == 1]
-    qw, bias = jax.tree.map(lambda leaf: jnp.squeeze(leaf, single), (qw, bias))
+    qw, bias, changes = jax.tree.map(lambda leaf: jnp.squeeze(leaf, single), (qw, bias, changes))
 
     rows = jnp.broadcast_to(rows, (*batch, *rows.shape[-2:]))
     front = list(range(len(paired)))
     if x_scale is not None and x_scale.ndim:
         x_scale = jnp.moveaxis(jnp.broadcast_to(x_scale, rows.shape[:-1]), paired, front)
-    y = _multiply(Operands(jnp.moveaxis(rows, paired, front), qw, bias, x_scale), options)
+    y = _multiply(Operands(jnp.moveaxis(rows, paired, front), qw, bias, x_scale), options, changes)
     y = jnp.moveaxis(y, front, paired)
     return y[..., 0, :] if x.ndim == 1 else y
 
 
-QArray._matmul = matmul  # For `x @ qw`.
+QArray._matmul = Rescaled._matmul = matmul  # For `x @ qw`.
