@@ -123,6 +123,8 @@ void plan_gemm(Plan& plan, const Workload& work, const Device& device) {
   Plan trial = plan;
   double least = std::numeric_limits<double>::infinity();
   for_each_tile(plan, work, device, [&](int shape, int tokens, int rows) {
+    // Such a tile never wins, and leaving it out shortens the search.
+    if (tokens > 3 * gemm::kChunkTokens && tokens >= 2 * work.m) return;
     trial.gemm = {shape, tokens, rows};
     lay_out(trial, work, device);
     if (trial.gemm.depth < (device.architecture >= 80 ? 2 : 1)) return;

@@ -79,6 +79,14 @@ def test_a_few_small_calls(rng, kernel):
     check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+def test_small_calls_in_each_tile(rng, kernel):
+    """A stack gives each tile a block of its own, and so the widest tile that its tokens fill."""
+    weights = random_weights(rng, (70, 900, 16), Scheme("int4", 128))
+    check(kernel, [random_call(rng, weights, m) for m in (20, 60, 90, 120, 170, 250)])
+
+
 @every_kernel
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_scheme_and_input(rng, kernel, format):
@@ -197,7 +205,9 @@ def test_long_sums_in_few_tiles(rng, kernel, m, k, n):
     check(kernel, native_only(calls))
 
 
-@pytest.mark.parametrize(("m", "tokens"), [(20, 32), (60, 64), (120, 128), (250, 256)])
+@pytest.mark.parametrize(
+    ("m", "tokens"), [(20, 32), (60, 64), (90, 96), (120, 128), (170, 176), (250, 256)]
+)
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
     """Each loop decodes while the last product runs. The stack gives every tile a whole block."""
@@ -209,6 +219,23 @@ def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
     if native.cuda_device()[1::2] == (132, True):
         assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
     check("wgmma", calls)
+
+
+@pytest.mark.parametrize("kernel", ["wgmma", "mma"])
+@pytest.mark.parametrize(
+    ("m", "n"), [(17, 4400), (57, 3000), (125, 2100), (170, 2100), (250, 3000)]
+)
+def test_blocks_that_share_k_add_up_their_sums(rng, kernel, m, n):
+    """With a ragged last tile, and results that are stored in pairs and singly."""
+    calls = []
+    for format, activations in [("int4", None), ("int8", "int8"), ("int4", "int8")]:
+        weights = random_weights(rng, (8200, n - (format == "int8")), USUAL_SCHEMES[format])
+        call = random_call(rng, weights, m, activations, out_dtype=F32 if activations else BF16)
+        calls.append(call._replace(bias=normal(rng, weights.codes.shape[1])))
+    if native.cuda_device()[1] == 132:
+        with jaxq.use_kernel(kernel if native.cuda_device()[3] else "mma"):
+            assert "K is split" in jaxq.explain(calls[0].x, calls[0].weights.qw)
+    check(kernel, calls)
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ DEVICES = {
 
 
 def plan_cuda(card="H100", **changes):
-    """(kernel, reason, workspace per token)."""
+    """(kernel, reason, workspace per token, workspace for partial sums)."""
     usual = {"format": "int4", "x_dtype": "bfloat16", "activations": "float", "kernel": "auto"}
     usual |= {"stack": 1, "m": 1, "n": 4096, "k": 4096, "group_size": 128, "has_zeros": False}
     return native.module("cpu").plan_cuda(device=DEVICES[card], **usual | changes)
@@ -80,8 +80,8 @@ def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(card):
             plan_cuda(card, format=format, m=m, n=n, k=k, stack=stack)
             for m, stack in itertools.product((1, 8, 9, 16), (1, 1000))
         ]
-        assert {kernel for kernel, _, _ in plans} == {"decode"}, (format, n, k)
-        assert len({re.search(r"in (\d+) slices", reason)[1] for _, reason, _ in plans}) == 1
+        assert {kernel for kernel, *_ in plans} == {"decode"}, (format, n, k)
+        assert len({re.search(r"in (\d+) slices", reason)[1] for _, reason, *_ in plans}) == 1
 
 
 @pytest.mark.parametrize(
@@ -90,10 +90,12 @@ def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(card):
         ("T4", 1, "float", "dp4a"),
         ("T4", 512, "int8", "dp4a"),
         ("T4", 512, "float", "dequantize"),
-        ("A100", 32, "float", "decode"),
+        ("A100", 32, "float", "mma"),
         ("A100", 512, "float", "mma"),
+        ("A100", 4096, "float", "dequantize"),
+        ("A100", 4096, "int8", "mma"),
         ("RTX 4090", 512, "int8", "mma"),
-        ("RTX 5090", 512, "float", "mma"),
+        ("RTX 4090", 512, "float", "mma"),
         ("H100", 17, "float", "wgmma"),
         ("H100", 2**20, "int8", "wgmma"),
         ("H100", 512, "int16", "mma"),
@@ -107,6 +109,26 @@ def test_cuda_splits_k_only_when_tiles_are_few():
     assert "K is split" in plan_cuda(m=64)[1]
     assert "K is split" not in plan_cuda(m=4096)[1]
     assert "K is split" not in plan_cuda(m=64, k=64)[1]
+
+
+@pytest.mark.parametrize("card", ["H100", "A100"])
+def test_cuda_needs_room_for_partial_sums_only_if_it_splits_k(card):
+    plans = [plan_cuda(card, m=m, n=n) for m in (17, 100, 700) for n in (16, 4096, 10**5)]
+    assert {bool(plan[3]) for plan in plans} == {False, True}
+    assert all(("K is split" in reason) == (0 < room < 2**25) for _, reason, _, room in plans)
+
+
+@pytest.mark.parametrize("card", ["H100", "A100"])
+def test_cuda_decodes_a_few_more_tokens_if_the_matrix_is_small(card):
+    assert plan_cuda(card, m=32, n=1024, k=1024)[0] == "decode"
+    assert plan_cuda(card, m=32, n=8192, k=8192)[0] != "decode"
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(128, 16), (2048, 32), (4096, 64), (32768, 128)])
+def test_cuda_tiles_of_experts_suit_their_rows(rows, tokens):
+    _, reason, _, room = plan_cuda(stack=128, m=rows, k=2048, n=1536, ragged=True)
+    assert f"tiles have {tokens} tokens" in reason
+    assert room == 0
 
 
 def test_cuda_needs_a_workspace_only_to_encode_activations():
