@@ -10,12 +10,16 @@ namespace jaxq::cuda::attention {
 
 template <int kHeadDim, class Value>
 class MmaBlock {
-  using Rows = Softmax<kHeadDim, Value>;
+  // fp8 products need registers apart from the sums. With a large head, that leaves room for the
+  // scores of only half a tile.
+  static constexpr int kParts = std::is_same_v<Value, e4m3> ? kHeadDim / 64 : 1;
+  static constexpr int kPartKeys = kTileKeys / kParts;
+  using Rows = Softmax<kHeadDim, Value, kPartKeys>;
   static constexpr TileLayout kTile = Rows::kTile;
 
  public:
   static constexpr int kThreads = 256, kQueries = kThreads / 2, kSharedBytes = 2 * kTile.bytes();
-  static constexpr bool kCompiles = kArchitecture >= (std::is_same_v<Value, e4m3> ? 89 : 80);
+  static constexpr bool kCompiles = kArchitecture >= std::max(80, kFirstToMultiply<Value>);
 
   __device__ static void run(const Problem& problem, uint32_t shared) {
     const auto block = QueryBlock::of_this_block(problem, kQueries);
@@ -32,15 +36,18 @@ class MmaBlock {
     typename Rows::Queries queries;
     Rows rows(block, queries, [&] { ptx::wait_for_previous_kernel(), load(0); });
     typename Rows::Sums sums = {};
-    rows.for_each_tile(block, block.queries, [&](int tile, auto weigh) {
-      ptx::wait_all_copies();
-      __syncthreads();
-      load(tile + 1);
+    rows.for_each_tile(block, block.queries, [&](int part, auto weigh) {
+      const int tile = part / kParts, first_key = part % kParts * kPartKeys;
+      if (first_key == 0) {
+        ptx::wait_all_copies();
+        __syncthreads();
+        load(tile + 1);
+      }
 
-      Scores scores = {};
+      Scores<kPartKeys> scores = {};
 #pragma unroll
-      for (int j = 0; j < kTileKeys / 8; ++j) {
-        multiply<int8_t, kTileKeys>(scores[j], queries, stage(tile), j);
+      for (int j = 0; j < kPartKeys / 8; ++j) {
+        multiply<int8_t, kTileKeys>(scores[j], queries, stage(tile) + 16 * first_key, j);
       }
       const float key_scale =
           __uint_as_float(ptx::load_word(stage(tile) + kTile.scales() + threadIdx.x % 4 * 4));
@@ -49,11 +56,19 @@ class MmaBlock {
       weigh(weights, rescale, scores, key_scale);
       rows.add_weights(weights, rescale);
 
+      const uint32_t values =
+          stage(tile) + kTile.values() + first_key * kTile.value_bytes * kHeadDim;
 #pragma unroll
       for (int j = 0; j < kHeadDim / 8; ++j) {
-        float products[4] = {};
-        multiply<Value, kHeadDim>(products, weights, stage(tile) + kTile.values(), j);
-        accumulate(sums[j], rescale, products);
+        if constexpr (std::is_same_v<Value, half>) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[j][i] *= rescale[i / 2];
+          multiply<Value, kHeadDim>(sums[j], weights, values, j);
+        } else {
+          float products[4] = {};
+          multiply<Value, kHeadDim>(products, weights, values, j);
+          accumulate(sums[j], rescale, products);
+        }
       }
     });
     rows.write(block, sums);
@@ -63,11 +78,12 @@ class MmaBlock {
   // d += a times rows 8j to 8j + 7 of b, which has kRows rows.
   template <class T, int kRows, int kSteps, class Sum>
   __device__ static void multiply(Sum (&d)[4], const uint32_t (&a)[kSteps][4], uint32_t b, int j) {
-    const int lane = threadIdx.x % 32;
+    // With the lane's part apart, the addresses differ by constants and take one register.
+    const uint32_t own = b + 16 * (threadIdx.x % 32 / 8 * kRows + threadIdx.x % 8);
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
       uint32_t matrices[4];
-      ptx::load_matrices(matrices, b + 16 * ((2 * step + lane / 8) * kRows + 8 * j + lane % 8));
+      ptx::load_matrices(matrices, own + 16 * (2 * step * kRows + 8 * j));
       ptx::mma<T>(d, a[step], matrices[0], matrices[1]);
       ptx::mma<T>(d, a[step + 1], matrices[2], matrices[3]);
     }

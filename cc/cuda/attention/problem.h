@@ -53,7 +53,7 @@ inline Plan plan_attention(int keys, int head_dim, std::string_view pv, std::str
                                                           : Kernel::kAuto;
   const int tiles = ceil_div(keys, kTileKeys);
   return {kernel,
-          {head_dim, pv == "fp8" && device.architecture >= 89 ? 1 : 2},
+          {head_dim, pv == "fp8" && multiplies_fp8(device.architecture) ? 1 : 2},
           tiles,
           std::clamp(tiles / 2, 1, kMaxChunks)};
 }
