@@ -1,4 +1,5 @@
-# Enables CUDA with the chosen compiler and architectures, and sets `architecture_names`.
+# Enables CUDA with the chosen compiler and architectures, and sets `cuda_codes`, a list
+# such as `sm_80;compute_90`, and `architecture_names`.
 
 # JAXQ_NVCC, or else the build requirement's nvcc, or else the one on PATH.
 function(find_nvcc result)
@@ -34,25 +35,35 @@ function(find_native_architectures result)
   set(${result} "${capabilities}" PARENT_SCOPE)
 endfunction()
 
+# Compiles a target to each of the codes that follow it.
+function(compile_for target)
+  foreach(code IN LISTS ARGN)
+    string(REGEX REPLACE "^[a-z]+_" "" source ${code})
+    # No kernel uses an instruction that is newer than sm_90. So later cards share its PTX, and
+    # nvcc's front end runs once for them all.
+    if(code MATCHES "^sm_[0-9][0-9][0-9]$")
+      set(source 90)
+    endif()
+    target_compile_options(${target} PRIVATE --generate-code=arch=compute_${source},code=${code})
+  endforeach()
+endfunction()
+
 if(JAXQ_CUDA_ARCHITECTURES STREQUAL "native")
   find_native_architectures(JAXQ_CUDA_ARCHITECTURES)
 endif()
 string(REGEX MATCHALL "[^;, \n]+" architectures "${JAXQ_CUDA_ARCHITECTURES}")
 list(REMOVE_DUPLICATES architectures)
-set(CMAKE_CUDA_ARCHITECTURES "")
 foreach(architecture IN LISTS architectures)
   if(architecture MATCHES "^([0-9]+[af]?)-virtual$")
-    list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture})
-    list(APPEND architecture_names compute_${CMAKE_MATCH_1})
+    list(APPEND cuda_codes compute_${CMAKE_MATCH_1})
   elseif(architecture MATCHES "^([0-9]+[af]?)(-real)?$")
-    list(APPEND CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}-real)
-    list(APPEND architecture_names sm_${CMAKE_MATCH_1})
+    list(APPEND cuda_codes sm_${CMAKE_MATCH_1})
   else()
     message(FATAL_ERROR "JAXQ_CUDA_ARCHITECTURES holds '${architecture}'. It takes 'native', or "
                         "a list such as '80;90a;90-virtual'.")
   endif()
 endforeach()
-list(JOIN architecture_names ", " architecture_names)
+list(JOIN cuda_codes ", " architecture_names)
 
 find_nvcc(CMAKE_CUDA_COMPILER)
 message(STATUS "jaxq: compiling for ${architecture_names} with ${CMAKE_CUDA_COMPILER}")
@@ -64,6 +75,7 @@ if(EXISTS "${cuda_libraries}/libcudart_static.a")
   link_directories("${cuda_libraries}")
 endif()
 
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # compile_for names them.
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -13,5 +13,5 @@ endfunction()
 
 jaxq_option(JAXQ_CUDA "${LINUX}")
 # The PTX is for 90, since that of 90a would not run on newer cards.
-jaxq_option(JAXQ_CUDA_ARCHITECTURES "75;80;89;90a;90-virtual")
+jaxq_option(JAXQ_CUDA_ARCHITECTURES "75;80;89;90a;100;120;90-virtual")
 jaxq_option(JAXQ_NVCC "")
