@@ -18,7 +18,9 @@ cudaError_t query(int ordinal, Device& device) {
   // The code that the driver picks may be for an older architecture than the card's.
   cudaFuncAttributes attributes;
   if (auto error = cudaFuncGetAttributes(&attributes, probe)) return error;
-  device.architecture = attributes.ptxVersion;
+  // From sm_90 on, all cards share one source, and the planner wants to know which this is.
+  device.architecture =
+      attributes.ptxVersion < 90 ? attributes.ptxVersion : attributes.binaryVersion;
   device.has_wgmma = attributes.maxThreadsPerBlock == kWgmmaMark;
   if (auto error = cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount,
                                           ordinal)) {

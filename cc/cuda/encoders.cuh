@@ -143,6 +143,18 @@ struct Encoder<Encoding::kInt16> : EncoderBase<int8_t, int, 8, Activations::kInt
   }
 };
 
+// In the order of interleave.
+template <>
+struct Encoder<Encoding::kWholeInt16> : EncoderBase<int16_t, int, 16, Activations::kInt16> {
+  __device__ static void store(const Target& target, const float (&values)[8]) {
+    const uint2 low = interleave(integer_bytes(values, 0)),
+                high = interleave(integer_bytes(values, 1));
+    target.write(0, 2 * target.k,
+                 uint4{permute(low.x, high.x, 0x5140), permute(low.x, high.x, 0x7362),
+                       permute(low.y, high.y, 0x5140), permute(low.y, high.y, 0x7362)});
+  }
+};
+
 // As in the weights, a word's low nibbles are from the first 16 of 32 inputs.
 template <>
 struct Encoder<Encoding::kInt4> : EncoderBase<s4, int, 4, Activations::kInt4> {
@@ -163,8 +175,11 @@ struct Encoder<Encoding::kE4m3> : EncoderBase<e4m3, float, 8, Activations::kFp8>
   }
 };
 
+// Either type holds every e4m3.
+using WidenedE4m3 = std::conditional_t<(kArchitecture >= 80), bf16, half>;
+
 template <>
-struct Encoder<Encoding::kE4m3InBF16> : EncoderBase<bf16, float, 16, Activations::kFp8> {
+struct Encoder<Encoding::kE4m3InBF16> : EncoderBase<WidenedE4m3, float, 16, Activations::kFp8> {
   __device__ static void store(const Target& target, const float (&values)[8]) {
     float rounded[8];
 #pragma unroll
@@ -172,7 +187,7 @@ struct Encoder<Encoding::kE4m3InBF16> : EncoderBase<bf16, float, 16, Activations
       const half2 pair = __nv_cvt_fp8x2_to_halfraw2(e4m3_pair(values, i), __NV_E4M3);
       rounded[i] = __low2float(pair), rounded[i + 1] = __high2float(pair);
     }
-    target.write_rounded<bf16>(0, rounded);
+    target.write_rounded<WidenedE4m3>(0, rounded);
   }
 };
 

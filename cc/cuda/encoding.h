@@ -10,12 +10,13 @@ enum class Encoding {
   kBF16,
   kF16,
   kSplitFloat,  // float32 as two bfloat16 terms.
-  kScaledF16,   // float32 as float16, with a power of two per token.
+  kScaledF16,   // A wider float as float16, with a power of two per token.
   kInt8,
-  kInt16,  // A signed high byte and an unsigned low byte.
-  kInt4,   // Packed nibbles.
+  kInt16,       // A signed high byte and an unsigned low byte.
+  kWholeInt16,  // For dp2a.
+  kInt4,        // Packed nibbles.
   kE4m3,
-  kE4m3InBF16  // For multipliers that have no fp8.
+  kE4m3InBF16  // For multipliers that have no fp8. Before sm_80, in float16.
 };
 
 // Of one activation, over all its planes.
@@ -31,6 +32,11 @@ constexpr int encoded_bits(Encoding encoding) {
     default:
       return 16;
   }
+}
+
+// With mma.sync. sm_100 to sm_110 only emulate that. So does Hopper, where it serves for tests.
+constexpr bool multiplies_fp8(int architecture) {
+  return architecture >= 89 && (architecture < 100 || architecture >= 120);
 }
 
 constexpr int kSharedLevelsBytes = 256 * 32 * 4;  // Of a LevelsInShared.

@@ -82,7 +82,7 @@ cudaError_t stage_inputs(Problem& problem, Encoding encoding, void* workspace, c
   const int blocks = few ? std::min(8, ceil_div(w.k, 8 * threads)) : 1;
   const auto kernel =
       visit_encoding<E::kBF16, E::kF16, E::kSplitFloat, E::kScaledF16, E::kInt8, E::kInt16,
-                     E::kInt4, E::kE4m3, E::kE4m3InBF16>(encoding, [&](auto tag) {
+                     E::kWholeInt16, E::kInt4, E::kE4m3, E::kE4m3InBF16>(encoding, [&](auto tag) {
         using Encoder = typename decltype(tag)::Type;
         Staged& staged = problem.staged = {};
         staged.x = static_cast<char*>(workspace);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include "cuda/attention/launch.h"
 #include "cuda/cached/launch.h"
@@ -189,12 +190,12 @@ XLA_FFI_DEFINE_HANDLER(kDequantize, run_dequantize, bind_call<Stream>(),
 // The fields of cuda::Device. Raises if the kernels do not load on the device.
 nanobind::tuple describe_device(int ordinal) {
   cuda::Device device;
-  int previous;
-  cudaError_t error = cudaGetDevice(&previous);
-  if (!error && !(error = cudaSetDevice(ordinal))) {
-    error = cuda::current_device(device);
-    cudaSetDevice(previous);
-  }
+  cudaError_t error;
+  // The current device belongs to a thread. Setting the caller's back would create a context on it.
+  std::thread([&] {
+    error = cudaSetDevice(ordinal);
+    if (!error) error = cuda::current_device(device);
+  }).join();
   if (error) throw std::runtime_error(cudaGetErrorString(error));
   return nanobind::make_tuple(device.architecture, device.multiprocessors, device.shared_bytes,
                               device.has_wgmma);

@@ -8,7 +8,13 @@
 
 namespace jaxq::cuda::decode {
 
-constexpr int kConsumersBarrier = 1, kPeaksBarrier = 2, kSumsBarrier = 3;  // For ptx::sync_warps.
+// For ptx::sync_warps.
+constexpr int kConsumersBarrier = 1, kPeaksBarrier = 2, kFirstSliceBarrier = 3;
+
+// The shared addresses of one step's operands.
+struct Stage {
+  uint32_t weights, inputs;
+};
 
 struct Params {
   Problem problem;
@@ -100,6 +106,12 @@ struct Block : Operands {
   }
   __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
   __device__ int stage(int slot) const { return Layout::kStages + slot * layout.stage_bytes; }
+  __device__ int encoded_stage(int slot) const {
+    return kHasClusters ? stage(slot) : layout.encoded + slot * layout.encoded_bytes;
+  }
+
+  // The warps before them load.
+  __device__ int first_consumer() const { return kHasClusters ? 1 + geometry.loaders : 0; }
 
  private:
   template <class AnyParams>
@@ -122,7 +134,7 @@ struct Block : Operands {
         fused(its_fused),
         log_sides(std::is_same_v<AnyParams, FusedParams> ? geometry.log_sides : 0),
         tokens(batch.tokens),
-        rank(blockIdx.x & ((1 << geometry.log_cluster) - 1)),
+        rank(kHasClusters ? blockIdx.x & ((1 << geometry.log_cluster) - 1) : 0),
         first_row((cluster(params) - first_cluster) * geometry.rows),
         rows(min(geometry.rows, Operands::rows() - first_row)),
         steps(((weights.k - 1) / kStepK >> geometry.log_slices) + 1) {}

@@ -49,18 +49,24 @@ class Consumer {
     fill_in_registers(less_offset_, uint8_t(-StepCodes::kOffset) * 0x01010101u);
   }
 
-  __device__ void run() const {
+  // The feed hands out its steps in one or more runs, and prepares each.
+  template <class Feed>
+  __device__ void run(Feed&& feed) const {
     const Reducer<Total<kExact>, kTokenTiles> reducer(block_, row_, slice_);
     Totals totals = {};
-    if constexpr (kExact) {
-      for_each_step([&](uint32_t stage) { add_exactly(totals, stage); });
-    } else if (block_.geometry.log_spans == 0) {
-      add_steps<1>(totals);
-    } else if (Encoder::kQuantized || block_.geometry.log_spans == 2) {
-      add_steps<4>(totals);
-    } else if constexpr (!Encoder::kQuantized) {
-      add_steps<8>(totals);
-    }
+#pragma unroll 1
+    do {
+      feed.prepare();
+      if constexpr (kExact) {
+        feed.for_each_step([&](Stage stage) { add_exactly(totals, stage); });
+      } else if (block_.geometry.log_spans == 0) {
+        add_steps<1>(totals, feed);
+      } else if (Encoder::kQuantized || block_.geometry.log_spans == 2) {
+        add_steps<4>(totals, feed);
+      } else if constexpr (!Encoder::kQuantized) {
+        add_steps<8>(totals, feed);
+      }
+    } while (feed.has_more());
     reducer.finish(totals);
   }
 
@@ -92,28 +98,22 @@ class Consumer {
     for (int i = 0; i < 4; ++i) fragment[i] = block_.weights.n > -i ? word : word * threadIdx.x;
   }
 
-  template <class Body>
-  __device__ void for_each_step(Body body) const {
-    Ring ring = block_.ring();
-    ring.consume(block_.steps, [&] { body(block_.address(block_.stage(ring.slot))); });
-  }
-
-  template <int kSpans>
-  __device__ void add_steps(Totals& totals) const {
+  template <int kSpans, class Feed>
+  __device__ void add_steps(Totals& totals, Feed& feed) const {
     if constexpr (Decoder::kScaleBytes == 1) {
-      add_weights<kSpans, ScaledByBytes<Decoder, Element>>(totals);
+      add_weights<kSpans, ScaledByBytes<Decoder, Element>>(totals, feed);
     } else if (!has_zeros<Decoder>(block_.weights)) {
-      for_each_step([&](uint32_t stage) { add_spans<kSpans, false>(totals, stage); });
+      feed.for_each_step([&](Stage stage) { add_spans<kSpans, false>(totals, stage); });
     } else if constexpr (kMayRoundWeights && kSpans > 1) {
-      add_weights<kSpans, ScaledWithZeros<Decoder, Element, false>>(totals);
+      add_weights<kSpans, ScaledWithZeros<Decoder, Element, false>>(totals, feed);
     } else {
       uint32_t ones[4];
       fill_in_registers(ones, StepCodes::ones());
-      for_each_step([&](uint32_t stage) { add_spans<kSpans, true>(totals, stage, ones); });
+      feed.for_each_step([&](Stage stage) { add_spans<kSpans, true>(totals, stage, ones); });
     }
   }
 
-  __device__ void add_exactly(Totals& totals, uint32_t stage) const {
+  __device__ void add_exactly(Totals& totals, Stage stage) const {
     const StepCodes codes = codes_of(stage);
     add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
                    codes.template fragment<true>(a, i);
@@ -121,16 +121,18 @@ class Consumer {
   }
 
   // The scales go into the fragments, which for e2m1 rounds nothing.
-  template <int kSpans, class Dequantizer>
-  __device__ void add_weights(Totals& totals) const {
+  template <int kSpans, class Dequantizer, class Feed>
+  __device__ void add_weights(Totals& totals, Feed& feed) const {
     constexpr int kSpanMmas = kMmas / kSpans;
-    Sums<Encoder, 1, kTokenTiles> sums;
-    for_each_step([&](uint32_t stage) {
+    // The sums go on from one run to the next, since the lengths of those depend on M.
+    auto sums = bit_cast<Sums<Encoder, 1, kTokenTiles>>(totals);
+    feed.for_each_step([&](Stage stage) {
       const StepCodes codes = codes_of(stage);
       const SpanDequantizers<Dequantizer, kSpans> dequantizers(
           [&](int span) {
-            return Dequantizer(block_.weights, per_group(stage + block_.layout.scales, span),
-                               per_group(stage + block_.layout.zeros, span));
+            return Dequantizer(block_.weights,
+                               per_group(stage.weights + block_.layout.scales, span),
+                               per_group(stage.weights + block_.layout.zeros, span));
           },
           lane_);
       Dequantizer dequantizer;
@@ -139,13 +141,13 @@ class Consumer {
         dequantizer.fragment(a, codes, i);
       });
     });
-    add_unscaled(totals, sums);
+    memcpy(totals, &sums, sizeof(sums));
   }
 
   // Otherwise the codes stay exact, and each span's sums are scaled in float32. With zeros, a
   // second row of fragments, all ones, gives the sums of x.
   template <int kSpans, bool kZeros>
-  __device__ void add_spans(Totals& totals, uint32_t stage, const uint32_t* ones = nullptr) const {
+  __device__ void add_spans(Totals& totals, Stage stage, const uint32_t* ones = nullptr) const {
     constexpr int kSpanMmas = kMmas / kSpans;
     const StepCodes codes = codes_of(stage);
 #pragma unroll
@@ -153,7 +155,7 @@ class Consumer {
       const SpanScales scales = scales_of(stage, span, kSpans);
       float2 zeros{};
       if (kZeros)
-        zeros = unpack_halves(ptx::load_word(per_group(stage + block_.layout.zeros, span)));
+        zeros = unpack_halves(ptx::load_word(per_group(stage.weights + block_.layout.zeros, span)));
       const auto sums = multiply<1 + kZeros, kSpanMmas>(
           stage, span * kSpanMmas, [&](uint32_t (&a)[4], int row, int i) {
             if (row == 0) return codes.template fragment<true>(a, span * kSpanMmas + i);
@@ -173,15 +175,15 @@ class Consumer {
 
   // kCount of a step's mmas, from number `first` on, for each of kRows rows of fragments.
   template <int kCount, int kRows, class Fragment>
-  __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, uint32_t stage, int first,
+  __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, Stage stage, int first,
                                Fragment fragment) const {
-    auto token = [&](int tile) { return stage + x_[tile] + 32 * first; };
+    auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
     sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
                               StepCodes::kOffset ? less_offset_ : nullptr);
   }
 
   template <int kRows, int kCount, class Fragment>
-  __device__ auto multiply(uint32_t stage, int first, Fragment fragment) const {
+  __device__ auto multiply(Stage stage, int first, Fragment fragment) const {
     Sums<Encoder, kRows, kTokenTiles> sums;
     add_products<kCount>(sums, stage, first, fragment);
     return sums;
@@ -192,16 +194,17 @@ class Consumer {
     for (int i = 0; i < 4 * kTokenTiles; ++i) totals[i / 4][i % 4] += sums.span_sum(i / 4, i % 4);
   }
 
-  __device__ StepCodes codes_of(uint32_t stage) const {
-    return {stage + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_, int(lane_)};
+  __device__ StepCodes codes_of(Stage stage) const {
+    return {stage.weights + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_,
+            int(lane_)};
   }
 
-  __device__ SpanScales scales_of(uint32_t stage, int span, int spans) const {
+  __device__ SpanScales scales_of(Stage stage, int span, int spans) const {
     const uint32_t tokens =
-        stage + block_.layout.x_scales + (slice_ * spans + span) * 4 * kMaxTokens;
+        stage.inputs + block_.layout.x_scales + (slice_ * spans + span) * 4 * kMaxTokens;
     __builtin_assume(tokens != 0);
-    return {load_scales<Decoder, float, false>(block_.weights,
-                                               per_group(stage + block_.layout.scales, span)),
+    return {load_scales<Decoder, float, false>(
+                block_.weights, per_group(stage.weights + block_.layout.scales, span)),
             Encoder::kQuantized ? tokens : 0};
   }
 

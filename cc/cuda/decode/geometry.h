@@ -1,13 +1,25 @@
 // How the decode kernel divides its work and its shared memory.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/encoding.h"
 
 namespace jaxq::cuda::decode {
 
 constexpr int kMaxTokens = 16;
-constexpr int kMaxWarps = 32;
 constexpr int kMaxDepth = 31;
+constexpr int kMaxStreamDepth = 3;  // Of a ring that the consumers fill themselves, before sm_90.
+
+// A kernel's warps share the registers. It needs more to load without the copy engine, and the
+// code for cards after Hopper needs a few more.
+JAXQ_INLINE constexpr int max_warps(int architecture, bool is_hopper) {
+  return is_hopper ? 32 : architecture >= 90 ? 28 : 16;
+}
+
+// On Turing, a warp's registers hold no more than half of its slice's activations.
+JAXQ_INLINE constexpr int min_rows(int architecture) { return architecture >= 80 ? 1 : 2; }
+
 constexpr int kStepK = 128;  // The inputs that a warp multiplies at a time.
 
 // A row is one tile of channels over all of K. Its steps are dealt in turn to `slices` warps,
@@ -20,12 +32,13 @@ struct Geometry {
   int rows;       // Of each side, that a cluster works on.
   int depth;      // Stages in the ring. No more than a warp has steps.
   int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
+  int run_steps;  // Whose activations are encoded at once, without loaders. 0 if they are staged.
 
   JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }
   JAXQ_INLINE int log_stage_spans() const { return log_spans + log_local_slices(); }
   JAXQ_INLINE int span_inputs() const { return kStepK >> log_spans; }
   JAXQ_INLINE int consumers() const { return rows << (log_sides + log_local_slices()); }
-  JAXQ_INLINE int warps() const { return 1 + loaders + consumers(); }
+  JAXQ_INLINE int warps() const { return (loaders ? 1 + loaders : 0) + consumers(); }
 };
 
 // What the sizes in shared memory depend on, besides the geometry.
@@ -59,23 +72,32 @@ struct Layout {
   int epilogues;  // [side][row that this block finishes][channel]
   int partials;   // [row that this block finishes][side][slice][token][channel]
   int bytes;
+  int encoded, encoded_bytes;  // Without loaders: the stages of a run, which hold only x.
 
   Layout() = default;
   Layout(const Geometry& g, const Footprint& f) {
     const int scale_bytes = g.rows * kTileN * f.scale_bytes << (g.log_sides + g.log_stage_spans());
     scales = g.consumers() * f.step_code_bytes;
     zeros = scales + scale_bytes;
-    x_scales = zeros + (f.has_zeros ? scale_bytes : 0);
+    const int weight_bytes = zeros + (f.has_zeros ? scale_bytes : 0);
+    x_scales = g.run_steps ? 0 : weight_bytes;
     x = x_scales + (f.has_x_scales ? 4 * kMaxTokens << g.log_stage_spans() : 0);
     // The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
     x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
-    stage_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
-    levels = kStages + g.depth * stage_bytes;
-    epilogues = levels + (f.has_table ? kSharedLevelsBytes << g.log_sides : 0);
+    encoded_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
+    stage_bytes = g.run_steps ? weight_bytes : encoded_bytes;
+    encoded = kStages + g.depth * stage_bytes;
+    const int stages_end = encoded + g.run_steps * encoded_bytes;
+
     const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
-    partials = epilogues + (finished_rows * kTileN * kEpilogueBytes << g.log_sides);
-    bytes = partials +
-            (finished_rows << (g.log_sides + g.log_slices)) * f.tokens * kTileN * f.sum_bytes;
+    const int partial_bytes =
+        (finished_rows << (g.log_sides + g.log_slices)) * f.tokens * kTileN * f.sum_bytes;
+    // Without a cluster, whose other blocks may end sooner, the partial sums reuse the stages.
+    levels = g.loaders ? stages_end : std::max(stages_end, kStages + partial_bytes);
+    epilogues = levels + (f.has_table ? kSharedLevelsBytes << g.log_sides : 0);
+    const int epilogues_end = epilogues + (finished_rows * kTileN * kEpilogueBytes << g.log_sides);
+    partials = g.loaders ? epilogues_end : kStages;
+    bytes = epilogues_end + (g.loaders ? partial_bytes : 0);
   }
 };
 

@@ -1,16 +1,19 @@
 // The matmul for up to 16 tokens, which is bound by reading the weights.
 //
-// Weights are the A operand of mma.sync and tokens its B operand. Loader warps stream both through
-// a ring in shared memory, so a full memory queue never stalls a warp that has arithmetic to do.
-// Each consumer warp sums one slice of K for 16 channels, and the slices are added in a fixed
-// order by one block of the cluster. There is no workspace and no second launch.
+// Weights are the A operand of mma.sync and tokens its B operand. Each consumer warp sums one slice
+// of K for 16 channels, and the slices are added in a fixed order by one block of the cluster.
+// There is no workspace and no second launch.
+//
+// From sm_90 on, loader warps stream both operands through a ring in shared memory, so a full
+// memory queue never stalls a warp that has arithmetic to do. Older cards have no copy engine, and
+// a few warps cannot issue enough copies. There each consumer loads for itself.
 //
 // With FusedParams, the clusters are shared out among the parts of a fused call.
 #pragma once
 
 #include "cuda/decode/consumer.cuh"
 #include "cuda/decode/loaders.cuh"
-#include "cuda/norm.cuh"
+#include "cuda/decode/stream.cuh"
 
 namespace jaxq::cuda::decode {
 
@@ -23,7 +26,7 @@ __device__ __forceinline__ void init_other_barriers(const Block& block) {
     if (ring.slot > 0) ptx::init_barrier(ring.full(), kFillsPerStage);
     ptx::init_barrier(ring.empty(), 32 * block.geometry.consumers());
   }
-  if (kHasClusters && ring.slot == kMaxDepth) expect_partials<Total>(block);
+  if (ring.slot == kMaxDepth) expect_partials<Total>(block);
   ptx::publish_barriers();
 }
 
@@ -31,7 +34,7 @@ __device__ __forceinline__ void init_other_barriers(const Block& block) {
 __device__ __forceinline__ void meet() {
   __syncwarp();
   ptx::sync_block();
-  if constexpr (kHasClusters) ptx::cluster_arrive_relaxed();
+  ptx::cluster_arrive_relaxed();
 }
 
 __device__ __forceinline__ Batch batch_of(const Params& params) {
@@ -61,65 +64,98 @@ __device__ __forceinline__ NormedInputs inputs_of(const FusedParams& params) {
 }
 
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1)
+__device__ __forceinline__ void run_with_loaders(const AnyParams& params, const Batch& batch,
+                                                 char* shared, int warp) {
+  const Geometry& g = params.geometry;
+  // Memory idles until the first request, so the other warps keep out of warp 0's way till then.
+  if (warp == 0) {
+    const Block block(params, batch, shared);
+    if (ptx::elect_one()) {
+      ptx::init_barrier(block.ring().full(), kFillsPerStage);
+      ptx::publish_barriers();
+    }
+    __syncwarp();
+    CodeLoader<Decoder> codes(block);
+    codes.load(0);
+    meet();
+    for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
+    return ptx::wait_all_copies();
+  }
+  if (warp == g.loaders + 1) {
+    const Block block(params, batch, shared);
+    if (finds_peaks<Encoder>(block) && threadIdx.x % 32 < kMaxTokens)
+      block.peaks()[threadIdx.x % 32] = 0;
+    init_other_barriers<Total<kExact>>(block);
+  }
+  meet();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const Block block(params, batch, shared);
+  if (finds_peaks<Encoder>(block)) find_peaks(block, warp - 1, blockDim.x / 32 - 1);
+  // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
+  // tokens encode often enough to be worth the code.
+  constexpr bool kEncodesFirstLap = kTokenTiles == 1;
+  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
+  const auto x = inputs_of(params);
+  if (warp <= g.loaders) {
+    load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
+                                                     kEncodesFirstLap ? g.depth : 0);
+    prepare_epilogue<Encoder>(block, warp - 1, g.loaders, AnyConsumer::factor(block));
+    ptx::wait_all_copies();
+  } else {
+    if (kEncodesFirstLap && !block.staged.x) {
+      encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
+      if (block.norms_inputs()) sum_squares(block, warp - 1 - g.loaders);
+      ptx::sync_warps(kConsumersBarrier, g.consumers());
+    }
+    AnyConsumer(block, warp - 1 - g.loaders).run(RingFeed{block});
+  }
+}
+
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
+__device__ __forceinline__ void run_without_loaders(const AnyParams& params, const Batch& batch,
+                                                    char* shared, int warp) {
+  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
+  const Block block(params, batch, shared);
+  const int warps = params.geometry.consumers();
+  const auto x = inputs_of(params);
+  Stream<Decoder, Encoder, kTokenTiles, kExact, decltype(x)> stream(block, x, warp);
+  if (finds_peaks<Encoder>(block)) {
+    if (threadIdx.x < kMaxTokens) block.peaks()[threadIdx.x] = 0;
+    __syncthreads();
+    find_peaks(block, warp, warps);
+  }
+  if (block.norms_inputs()) sum_squares(block, warp);
+  // The first warps encode, so the last take this on.
+  prepare_epilogue<Encoder>(block, warps - 1 - warp, warps, AnyConsumer::factor(block));
+  AnyConsumer(block, warp).run(stream);
+}
+
+// Scaled float16 is for tables of levels, and for Turing, which has no bfloat16.
+template <class Decoder, class Encoder>
+constexpr bool kIsNeeded =
+    kArchitecture >= kFirstToMultiply<typename Encoder::Element> &&
+    (!Encoder::kScaled || Encoder::kQuantized || Decoder::kHasTable || kArchitecture < 80);
+
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
+__global__ void __launch_bounds__(32 * max_warps(kArchitecture, kHasWgmma), 1)
     kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
-  if constexpr (kArchitecture >= 80) {
+  if constexpr (kIsNeeded<Decoder, Encoder>) {
     extern __shared__ __align__(128) char shared[];
-    const Geometry& g = params.geometry;
     const int warp = ptx::warp_index();
     const Batch batch = batch_of(params);
     if (!batch.has_product()) {
       ptx::wait_for_previous_kernel();
       const Block block(params, batch, shared);
       return write_zeros(block, block.first_row * kTileN, block.rows * kTileN,
-                         block.rank * blockDim.x + threadIdx.x, blockDim.x << g.log_cluster);
+                         block.rank * blockDim.x + threadIdx.x,
+                         blockDim.x << params.geometry.log_cluster);
     }
-
-    // Memory idles until the first request, so the other warps keep out of warp 0's way till then.
-    if (warp == 0) {
-      const Block block(params, batch, shared);
-      if (ptx::elect_one()) {
-        ptx::init_barrier(block.ring().full(), kFillsPerStage);
-        ptx::publish_barriers();
-      }
-      __syncwarp();
-      CodeLoader<Decoder> codes(block);
-      codes.load(0);
-      meet();
-      for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
-      return ptx::wait_all_copies();
-    }
-    auto finds_peaks = [](const Block& block) {
-      return !block.staged.x && Scaling<Encoder>{block.matmul}.needs_token_peak();
-    };
-    if (warp == g.loaders + 1) {
-      const Block block(params, batch, shared);
-      if (finds_peaks(block) && threadIdx.x % 32 < kMaxTokens) block.peaks()[threadIdx.x % 32] = 0;
-      init_other_barriers<Total<kExact>>(block);
-    }
-    meet();
-    ptx::wait_for_previous_kernel();
-    ptx::let_next_kernel_start();
-
-    const Block block(params, batch, shared);
-    if (finds_peaks(block)) find_peaks(block, warp);
-    // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
-    // tokens encode often enough to be worth the code.
-    constexpr bool kEncodesFirstLap = kTokenTiles == 1;
-    using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
-    const auto x = inputs_of(params);
-    if (warp <= g.loaders) {
-      load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
-                                                       kEncodesFirstLap ? g.depth : 0);
-      prepare_epilogue<Encoder>(block, warp - 1, AnyConsumer::factor(block));
-      ptx::wait_all_copies();
+    if constexpr (kHasClusters) {
+      run_with_loaders<Decoder, Encoder, kTokenTiles, kExact>(params, batch, shared, warp);
     } else {
-      if (kEncodesFirstLap && !block.staged.x) {
-        encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
-        if (block.norms_inputs()) sum_squares(block, warp - 1 - g.loaders);
-        ptx::sync_warps(kConsumersBarrier, g.consumers());
-      }
-      AnyConsumer(block, warp - 1 - g.loaders).run();
+      run_without_loaders<Decoder, Encoder, kTokenTiles, kExact>(params, batch, shared, warp);
     }
   }
 }

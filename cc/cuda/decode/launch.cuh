@@ -17,18 +17,18 @@ auto select_size(int64_t tokens) {
 template <class Decoder>
 Function select_kernel(const Plan& plan, int64_t tokens) {
   using E = Encoding;
-  constexpr E kForFloat32 = Decoder::kHasTable ? E::kScaledF16 : E::kSplitFloat;
-  return visit_encoding<E::kBF16, E::kF16, kForFloat32, E::kInt8, E::kInt16, E::kE4m3InBF16>(
-      plan.encoding, [&](auto tag) -> Function {
-        using Encoder = typename decltype(tag)::Type;
-        if constexpr (takes<Decoder>(Encoder::kActivations)) {
-          if constexpr (std::is_same_v<typename Encoder::Sum, int>) {
-            if (plan.span == Span::kAll) return select_size<Decoder, Encoder, true>(tokens);
-          }
-          return select_size<Decoder, Encoder, false>(tokens);
-        }
-        return nullptr;
-      });
+  return visit_encoding<E::kBF16, E::kF16, E::kScaledF16, E::kSplitFloat, E::kInt8, E::kInt16,
+                        E::kE4m3InBF16>(plan.encoding, [&](auto tag) -> Function {
+    using Encoder = typename decltype(tag)::Type;
+    if constexpr (takes<Decoder>(Encoder::kActivations) &&
+                  !(Decoder::kHasTable && Encoder::kPlanes == 2)) {
+      if constexpr (std::is_same_v<typename Encoder::Sum, int>) {
+        if (plan.span == Span::kAll) return select_size<Decoder, Encoder, true>(tokens);
+      }
+      return select_size<Decoder, Encoder, false>(tokens);
+    }
+    return nullptr;
+  });
 }
 
 inline LaunchShape shape_of(const Plan& plan, dim3 clusters, const Device& device) {

@@ -1,28 +1,38 @@
-// The warps that fill the decode kernel's ring. A stage is full when two of them have arrived:
-// the one that loads all the codes, and the one whose turn it is to load the rest.
+// The warps that fill the decode kernel's ring, from sm_90 on. A stage is full when two of them
+// have arrived: the one that loads all the codes, and the one whose turn it is to load the rest.
 #pragma once
 
-#include "cuda/decode/block.cuh"
-#include "cuda/inputs.cuh"
-#include "cuda/norm.cuh"
+#include "cuda/decode/encode.cuh"
 #include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
 
 constexpr int kHandOverArrivals = 32 + 1;
-constexpr int kFillsPerStage = (kHasClusters ? 1 : kHandOverArrivals) + kHandOverArrivals;
+constexpr int kFillsPerStage = 1 + kHandOverArrivals;
 
 // Ends a warp's share of a stage. The copies may still be in flight.
 __device__ __forceinline__ void hand_over(const Ring& ring, uint32_t bulk_bytes) {
   ptx::arrive_after_copies(ring.full());
   __syncwarp();
-  if (!ptx::elect_one()) return;
-  if constexpr (kHasClusters) {
-    ptx::arrive_expecting(ring.full(), bulk_bytes);
-  } else {
-    ptx::arrive(ring.full());
-  }
+  if (ptx::elect_one()) ptx::arrive_expecting(ring.full(), bulk_bytes);
 }
+
+// How a consumer comes by its steps.
+struct RingFeed {
+  const Block& block;
+
+  __device__ static void prepare() {}
+  __device__ static constexpr bool has_more() { return false; }
+
+  template <class Body>
+  __device__ void for_each_step(Body body) const {
+    Ring ring = block.ring();
+    ring.consume(block.steps, [&] {
+      const uint32_t stage = block.address(block.stage(ring.slot));
+      body(Stage{stage, stage});
+    });
+  }
+};
 
 // A loader's life. It needs nothing from the cluster, but having arrived at its barrier it must
 // wait there too. It does so before it waits for any consumer: under racecheck no warp passes that
@@ -32,7 +42,7 @@ __device__ __forceinline__ void for_each_step(const Block& block, int first, int
                                               Load load) {
 #pragma unroll 1
   for (int step = first;; step += stride) {
-    if (kHasClusters && unsigned(step - block.geometry.depth) < stride) ptx::cluster_wait();
+    if (unsigned(step - block.geometry.depth) < stride) ptx::cluster_wait();
     if (step >= block.steps) break;
     load(step);
   }
@@ -70,20 +80,11 @@ class CodeLoader {
     };
     if (step > ring_.slot) ring_.wait_empty();
 
-    if constexpr (kHasClusters) {
-      if (ptx::elect_one()) {
-        for_each_run([&](uint32_t target, const char* source) {
-          ptx::copy_bulk(target, source, run_bytes, ring_.full(), ptx::Reuse::kOnce);
-        });
-        ptx::arrive_expecting(ring_.full(), runs * run_bytes << block_.log_sides);
-      }
-    } else {
+    if (ptx::elect_one()) {
       for_each_run([&](uint32_t target, const char* source) {
-        for (int at = threadIdx.x * 16; at < run_bytes; at += 512) {
-          ptx::copy_async(target + at, source + at);
-        }
+        ptx::copy_bulk(target, source, run_bytes, ring_.full(), ptx::Reuse::kOnce);
       });
-      hand_over(ring_, 0);
+      ptx::arrive_expecting(ring_.full(), runs * run_bytes << block_.log_sides);
     }
     ring_.advance();
   }
@@ -133,17 +134,15 @@ __device__ __forceinline__ uint32_t copy_inputs(const Block& block, int plane, i
   const int64_t bytes_left = staged.row_bytes - first_byte;
   const char* source = block.staged_x() + plane * staged.row_bytes + first_byte;
   target += plane * bytes;
-  if constexpr (kHasClusters) {
-    // Shorter rows would crowd the codes out of the copy engine.
-    if (bytes >= 512 && bytes <= bytes_left) {
-      if (ptx::elect_one()) {
+  // Shorter rows would crowd the codes out of the copy engine.
+  if (bytes >= 512 && bytes <= bytes_left) {
+    if (ptx::elect_one()) {
 #pragma unroll 4
-        for (int token = 0; token < block.tokens; ++token, source += staged.pitch) {
-          ptx::copy_bulk(target + token * pitch, source, bytes, full, ptx::Reuse::kNormal);
-        }
+      for (int token = 0; token < block.tokens; ++token, source += staged.pitch) {
+        ptx::copy_bulk(target + token * pitch, source, bytes, full, ptx::Reuse::kNormal);
       }
-      return block.tokens * bytes;
     }
+    return block.tokens * bytes;
   }
   // Where a row is shorter than the warp, its lanes spread over several tokens.
   const int lane = threadIdx.x % 32, log_lanes = min(5, __ffs(bytes) - 5);
@@ -167,75 +166,6 @@ __device__ __forceinline__ void copy_input_scales(const Block& block, int first_
   for (int span = threadIdx.x % 32 / 4; span < 1 << g.log_stage_spans(); span += 8) {
     const float* scales = block.x_scales(first_input + span * g.span_inputs());
     ptx::copy_async(target + 4 * (span * kMaxTokens + token), scales + token, token < block.tokens);
-  }
-}
-
-// Brings activations through registers, to convert, norm or quantize them, or because they
-// are misaligned. `warps` warps share out `steps` steps, whose stages lie in order from
-// `first_slot` on.
-template <class Encoder, class Source>
-__device__ __forceinline__ void encode_inputs(const Block& block, const Source& x, int first_step,
-                                              int steps, int first_slot, int warp, int warps) {
-  constexpr int kBatch = 2;
-  const Scaling<Encoder> scaling{block.matmul};
-  // Vectors of 8 inputs are numbered [step][token][vector], with tokens up to a power of two.
-  const int log_vectors = 4 + block.geometry.log_local_slices();
-  const int log_stage = log_vectors + 32 - __clz(block.tokens - 1), count = steps << log_stage;
-  auto token_of = [&](int i) { return (i & ((1 << log_stage) - 1)) >> log_vectors; };
-  auto input_of = [&](int i) { return 8 * (i & ((1 << log_vectors) - 1)); };
-  auto exists = [&](int i) { return i < count && token_of(i) < block.tokens; };
-
-#pragma unroll 1
-  for (int first = 32 * warp; first < count; first += 32 * warps * kBatch) {
-    typename Source::Raw raw[kBatch];
-#pragma unroll
-    for (int j = 0; j < kBatch; ++j) {
-      const int i = first + 32 * warps * j + threadIdx.x % 32;
-      const int k = block.first_input(first_step + (i >> log_stage)) + input_of(i);
-      raw[j] = x.fetch(block.token_row(token_of(i)), exists(i) ? k : block.weights.k);
-    }
-#pragma unroll
-    for (int j = 0; j < kBatch && first + 32 * warps * j < count; ++j) {
-      const int i = first + 32 * warps * j + threadIdx.x % 32, token = token_of(i), k = input_of(i);
-      float values[8];
-      x.unpack(values, raw[j]);
-      const float scale =
-          scaling.apply(values, scaling.needs_token_peak() ? block.peaks()[token] : 0);
-      char* stage = block.shared + block.stage(first_slot + (i >> log_stage));
-      char* row = stage + block.layout.x + token * block.layout.x_pitch;
-      Encoder::store({row, k, Encoder::bytes(block.stage_inputs()), exists(i)}, values);
-      if (scaling.per_group() && exists(i) && (k & (block.geometry.span_inputs() - 1)) == 0) {
-        auto* scales = reinterpret_cast<float*>(stage + block.layout.x_scales);
-        scales[(k << block.geometry.log_spans) / kStepK * kMaxTokens + token] = scale;
-      }
-    }
-  }
-}
-
-// All warps but the first find each token's peak, while the first codes are on their way.
-__device__ __forceinline__ void find_peaks(const Block& block, int warp) {
-  const Inputs x(block.matmul);
-  const int warps = blockDim.x / 32 - 1, lane = threadIdx.x % 32;
-  const int parts = max(1, warps / block.tokens);  // Of each token.
-#pragma unroll 1
-  for (int job = warp - 1; job < parts * block.tokens; job += warps) {
-    const int token = job / parts, first = 8 * (job % parts * 32 + lane);
-    const uint32_t peak =
-        max_over_lanes(x.peak_bits(block.token_row(token), first, 256 * parts), 32);
-    if (lane == 0) atomicMax(block.peaks() + token, peak);
-  }
-  ptx::sync_warps(kPeaksBarrier, warps);
-}
-
-// The last consumers have no share in encoding a few tokens, so they sum their squares meanwhile.
-__device__ __forceinline__ void sum_squares(const Block& block, int consumer) {
-  constexpr int kShares = NormedInputs::kShares;
-  const int consumers = block.geometry.consumers();
-  if (consumer == consumers / 2) NormedInputs(*block.fused).prefetch_gain();
-#pragma unroll 1
-  for (int job = consumers - 1 - consumer; job < kShares * block.tokens; job += consumers) {
-    const float sum = NormedInputs(*block.fused).squares(job / kShares, job % kShares);
-    if (threadIdx.x % 32 == 0) block.squares(0)[job] = sum;
   }
 }
 

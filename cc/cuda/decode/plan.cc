@@ -21,46 +21,66 @@ constexpr int64_t kUsualExperts = 8;
 // tokens a stage stays longer in the ring.
 constexpr int kBytesInFlightIfFew = 80 * 1024, kBytesInFlight = 112 * 1024;
 
-// Depends on the format, K, N and the architecture alone, since it fixes the order of summation.
-void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow, int architecture) {
+// Without loaders: the warps that keep a multiprocessor busy, the most slices that help, and the
+// steps that are done sooner with only one in flight.
+constexpr int kStreamWarps = 11, kMaxLogStreamSlices = 3, kFewSteps = 4;
+
+decode::Geometry begin_geometry(const Workload& work, const Plan& plan) {
+  decode::Geometry g{};
+  g.log_spans = plan.span == Span::kTiny ? 3 : plan.span == Span::kSmall ? 2 : 0;
+  g.log_sides = work.gated;
+  return g;
+}
+
+// Over all the matrices that a call is likely to read.
+int64_t busy_rows(const Workload& work) {
+  const int64_t experts = work.chosen   ? kUsualExperts
+                          : work.ragged ? std::min(work.stack, kUsualExperts)
+                                        : 1;
+  return ceil_div(work.n, kTileN) * experts << work.gated;
+}
+
+// Every block reads its share of x, so take as few as will fill the GPU in whole waves.
+int choose_rows(const Workload& work, const decode::Geometry& g, int max_rows,
+                const Device& device) {
+  const int n_tiles = ceil_div(work.n, kTileN);
+  // Each further part may end in a cluster that is not full.
+  const int64_t clusters = std::max(1, (device.multiprocessors >> g.log_cluster) - work.parts + 1);
+  const int64_t batches = std::max<int64_t>(1, work.batches(decode::kMaxTokens));
+  const int64_t rows_per_sm = ceil_div(batches * n_tiles, clusters);
+  return std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
+}
+
+// Depends on the format, K and N alone, since it fixes the order of summation.
+void choose_slices(decode::Geometry& g, int64_t n_tiles, int k, bool narrow) {
   const int steps = ceil_div(k, decode::kStepK);
   auto wants_more = [&](int warps, int steps_each) {
     return (n_tiles << g.log_slices) < warps && (2 * steps_each << g.log_slices) <= steps;
   };
   // Two blocks that share K each read half of x, which matters at 16 tokens.
-  g.log_slices = g.log_cluster = architecture >= 90 ? 1 : 0;
+  g.log_slices = g.log_cluster = 1;
   while (g.log_local_slices() < kMaxLogLocalSlices &&
          (wants_more(kFewestWarps, 1) ||
           (narrow ? wants_more(kWantedWarpsIfNarrow, 2) : wants_more(kWantedWarps, 8)))) {
     ++g.log_slices;
   }
   // Large clusters are hard to place, so they are for matrices too narrow to fill the GPU.
-  while (architecture >= 90 && g.log_cluster < kMaxLogCluster && wants_more(kFewestWarps / 2, 1)) {
+  while (g.log_cluster < kMaxLogCluster && wants_more(kFewestWarps / 2, 1)) {
     ++g.log_slices, ++g.log_cluster;
   }
 }
 
-decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& footprint,
-                                 const Plan& plan, const Device& device) {
+// For cards with clusters and a copy engine.
+decode::Geometry choose_ring(const Workload& work, const decode::Footprint& footprint,
+                             const Plan& plan, const Device& device) {
   const bool encodes = plan.encodes_inputs;
-  decode::Geometry g{};
-  g.log_spans = plan.span == Span::kTiny ? 3 : plan.span == Span::kSmall ? 2 : 0;
-  g.log_sides = work.gated;
-  const int n_tiles = ceil_div(work.n, kTileN);
+  decode::Geometry g = begin_geometry(work, plan);
   const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
-  const int64_t experts = work.chosen   ? kUsualExperts
-                          : work.ragged ? std::min(work.stack, kUsualExperts)
-                                        : 1;
-  choose_slices(g, n_tiles * experts << g.log_sides, work.k, narrow, device.architecture);
-
-  // Every block reads its share of x, so take as few as will fill the GPU in whole waves.
-  // Each further part may end in a cluster that is not full.
-  const int64_t clusters = std::max(1, (device.multiprocessors >> g.log_cluster) - work.parts + 1);
-  const int64_t batches = std::max<int64_t>(1, work.batches(decode::kMaxTokens));
-  const int64_t rows_per_sm = ceil_div(batches * n_tiles, clusters);
+  choose_slices(g, busy_rows(work), work.k, narrow);
   const int max_rows =
-      (decode::kMaxWarps - 1 - kMaxLoaders) >> (g.log_sides + g.log_local_slices());
-  g.rows = std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
+      (decode::max_warps(device.architecture, device.has_wgmma) - 1 - kMaxLoaders) >>
+      (g.log_sides + g.log_local_slices());
+  g.rows = choose_rows(work, g, max_rows, device);
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
   const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
@@ -96,6 +116,49 @@ decode::Geometry choose_geometry(const Workload& work, const decode::Footprint& 
   }
 }
 
+// The most slices that leave room for 16 tokens, of those that help to fill the GPU. They fix the
+// order of summation, so they do not depend on M.
+int choose_stream_slices(decode::Geometry g, decode::Footprint footprint, int64_t n_tiles, int k,
+                         const Device& device) {
+  footprint.tokens = decode::kMaxTokens;
+  const int64_t wanted = int64_t{kStreamWarps} * device.multiprocessors;
+  while (g.log_slices < kMaxLogStreamSlices && n_tiles << g.log_slices < wanted &&
+         decode::kStepK << g.log_slices < k) {
+    ++g.log_slices;
+    if (decode::Layout(g, footprint).bytes > device.shared_bytes) return g.log_slices - 1;
+  }
+  return g.log_slices;
+}
+
+// For cards whose consumers load for themselves.
+decode::Geometry choose_streams(const Workload& work, const decode::Footprint& footprint,
+                                const Plan& plan, const Device& device) {
+  const bool has_ring = device.architecture >= 80;
+  const int fewest_rows = decode::min_rows(device.architecture), shallowest = has_ring ? 2 : 1;
+  decode::Geometry g = begin_geometry(work, plan);
+  g.rows = fewest_rows, g.depth = shallowest;
+  g.log_slices = choose_stream_slices(g, footprint, busy_rows(work), work.k, device);
+  const int steps = ceil_div(work.k, decode::kStepK << g.log_slices);
+  g.run_steps = plan.encodes_inputs;
+  auto room = [&] { return device.shared_bytes - decode::Layout(g, footprint).bytes; };
+
+  // While x is small, two blocks on a multiprocessor fill each other's pauses.
+  const bool halves = work.tokens_per_matrix() <= 2 && !plan.encodes_inputs;
+  const int warps = decode::max_warps(device.architecture, false) >> halves;
+  g.rows = std::max(fewest_rows, warps >> (g.log_sides + g.log_slices));
+  while (g.rows > fewest_rows && room() < 0) --g.rows;
+  g.rows = std::max(fewest_rows, choose_rows(work, g, g.rows, device));
+
+  if (has_ring && steps > kFewSteps) {
+    g.depth = decode::kMaxStreamDepth;
+    if (room() < 0) g.depth = shallowest;
+  }
+  if (plan.encodes_inputs) {
+    g.run_steps = std::min(steps, 1 + room() / decode::Layout(g, footprint).encoded_bytes);
+  }
+  return g;
+}
+
 }  // namespace
 
 void plan_decode(Plan& plan, const Workload& work, const Device& device) {
@@ -109,7 +172,8 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
                                     quantized && plan.span != Span::kAll,
                                     encoded_bits(plan.encoding) / 8,
                                     plan.span == Span::kAll ? 8 : 4};
-  plan.decode = choose_geometry(work, footprint, plan, device);
+  const auto choose = device.architecture >= 90 ? choose_ring : choose_streams;
+  plan.decode = choose(work, footprint, plan, device);
   plan.decode_layout = {plan.decode, footprint};
 }
 

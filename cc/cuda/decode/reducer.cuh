@@ -1,7 +1,7 @@
 // Adds up the decode kernel's slices of K, and writes the result.
 //
 // Every warp sends its sums for row r to block r % cluster, which finishes that row. Memory idles
-// while a kernel ends, so the loaders prepare the epilogue once they are done, and then each
+// while a kernel ends, so the epilogue is prepared beforehand, and then each
 // consumer thread has little more than four channels of one token to add up.
 #pragma once
 
@@ -24,12 +24,12 @@ __device__ __forceinline__ void expect_partials(const Block& block) {
   ptx::arrive_expecting(barrier, lines * kTileN * sizeof(Total));
 }
 
-// For each loader warp. `factor` is a power of two that the sums will lack.
+// For each of `warps` warps. `factor` is a power of two that the sums will lack.
 template <class Encoder>
-__device__ __forceinline__ void prepare_epilogue(const Block& block, int loader, float factor) {
-  const Geometry& g = block.geometry;
+__device__ __forceinline__ void prepare_epilogue(const Block& block, int warp, int warps,
+                                                 float factor) {
   const int lane = threadIdx.x % 32, channels = block.finished_rows() * kTileN;
-  const bool has_token = loader == g.loaders - 1 && lane < block.tokens;
+  const bool has_token = warp == warps - 1 && lane < block.tokens;
   float token_scale = 1;
   if (has_token && block.staged.token_scales) {
     token_scale = block.token_scales()[lane];
@@ -38,20 +38,14 @@ __device__ __forceinline__ void prepare_epilogue(const Block& block, int loader,
         Scaling<Encoder>{block.matmul}.token_scale(block.token_row(lane), block.peaks()[lane]);
   }
 #pragma unroll 1
-  for (int i = 32 * loader + lane; i < channels; i += 32 * g.loaders) {
+  for (int i = 32 * warp + lane; i < channels; i += 32 * warps) {
     const int channel = block.finished_channel(i / kTileN) + i % kTileN;
     const Epilogue sides[] = {{block, channel}, {block.side(block.log_sides), channel}};
     block.epilogues(0)[i] = sides[0].ready(block.matmul, factor);
     if (block.log_sides) block.epilogues(1)[i] = sides[1].ready(block.side(1).matmul, factor);
   }
   if (has_token) block.finished_token_scales()[lane] = token_scale;
-
-  if constexpr (kHasClusters) {
-    ptx::arrive(block.address(Layout::kSumBarrier));
-  } else {
-    __syncwarp();
-    ptx::arrive_warps(kSumsBarrier, g.loaders + g.consumers());
-  }
+  if constexpr (kHasClusters) ptx::arrive(block.address(Layout::kSumBarrier));
 }
 
 template <class Total, int kTokenTiles>
@@ -72,12 +66,13 @@ class Reducer {
       target_barrier_ = ptx::in_block(block.address(Layout::kSumBarrier), owner);
     }
     // Stops the compiler from sinking that arithmetic to where it is used.
-    asm volatile("" : "+r"(target_), "+r"(target_barrier_));
+    if constexpr (kHasClusters) asm volatile("" : "+r"(target_), "+r"(target_barrier_));
   }
 
   // `sums` are mma results: channels 2g + {0, 1} by tokens 2t + {0, 1}, for lane 4g + t.
   __device__ void finish(const Total (&sums)[kTokenTiles][4]) const {
     const Geometry& g = block_.geometry;
+    if constexpr (!kHasClusters) __syncthreads();  // The sums overwrite the stages.
 #pragma unroll
     for (int i = 0; i < 2 * kTokenTiles; ++i) {
       const int token = i / 2 * 8 + i % 2;
@@ -90,13 +85,14 @@ class Reducer {
         *block_.at<PairBits>(target_ + token * kLineBytes) = pair;
       }
     }
-    if constexpr (!kHasClusters) ptx::sync_warps(kSumsBarrier, g.loaders + g.consumers());
+    if constexpr (!kHasClusters) __syncthreads();
 
     // Jobs are numbered [row][token][four channels], with tokens up to a power of two.
     const int log_tokens = kTokenTiles == 2 ? 4 : 32 - __clz(block_.tokens - 1);
     const int jobs = 4 * block_.finished_rows() << log_tokens;
 #pragma unroll 1
-    for (int job = threadIdx.x - 32 * (1 + g.loaders); job < jobs; job += 32 * g.consumers()) {
+    for (int job = threadIdx.x - 32 * block_.first_consumer(); job < jobs;
+         job += 32 * g.consumers()) {
       const int token = job >> 2 & ((1 << log_tokens) - 1);
       if (token < block_.tokens) finish_four(job >> 2 >> log_tokens, token, job % 4u * 4);
     }

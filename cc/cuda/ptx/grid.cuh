@@ -40,6 +40,13 @@ __device__ __forceinline__ void keep(T& value) {
   value = __shfl_sync(~0u, value, threadIdx.x % 32);
 }
 
+template <class T>
+__device__ __forceinline__ void keep(const T*& pointer) {
+  uint64_t bits = reinterpret_cast<uint64_t>(pointer);
+  keep(bits);
+  pointer = reinterpret_cast<const T*>(bits);
+}
+
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected = threadIdx.x % 32 == 0;

@@ -1,4 +1,4 @@
-// Barriers in shared memory that count arrivals and, from sm_90 on, bytes.
+// Barriers in shared memory that count arrivals and bytes. Kernels use them from sm_90 on.
 #pragma once
 
 #include <cstdint>
@@ -37,20 +37,23 @@ __device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
 }
 
 // Waits for the end of a phase. On a new barrier, parity 1 passes at once.
+//
+// A try puts the warp to sleep until the phase ends or a time limit passes. Hopper's own limit
+// serves. For other cards it is set, in nanoseconds, so that a waiting warp does not spin.
 __device__ __forceinline__ void wait_barrier(uint32_t barrier, uint32_t parity) {
-#if __CUDA_ARCH__ >= 900
-#define JAXQ_POLL "try_wait"
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define JAXQ_TIME_LIMIT ""
 #else
-#define JAXQ_POLL "test_wait"
+#define JAXQ_TIME_LIMIT ", 1000000"
 #endif
   asm volatile(
       "{.reg .pred done;\n"
-      "retry: mbarrier." JAXQ_POLL
-      ".parity.shared.b64 done, [%0], %1;\n"
+      "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1" JAXQ_TIME_LIMIT
+      ";\n"
       "@!done bra retry;}" ::"r"(barrier),
       "r"(parity)
       : "memory");
-#undef JAXQ_POLL
+#undef JAXQ_TIME_LIMIT
 }
 
 }  // namespace jaxq::cuda::ptx

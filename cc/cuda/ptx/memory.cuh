@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/grid.cuh"
+
 namespace jaxq::cuda::ptx {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
@@ -98,6 +100,19 @@ __device__ __forceinline__ void prefetch_to_l1(const void* source) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
+// Loads 16 bytes that no kernel is writing or, if not `valid`, reads nothing and gives zeros.
+__device__ __forceinline__ void load_global(uint32_t (&words)[4], const void* source, bool valid) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(source), "r"(int(valid)));
+}
+
 // Copies 16 bytes to shared memory or, if not `valid`, reads nothing and writes zeros.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
@@ -131,11 +146,19 @@ enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kOnce = 0x12f0000000
 // sm_90: the copy engine moves a multiple of 16 bytes, and counts them on `barrier`.
 __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, uint32_t bytes,
                                           uint32_t barrier, Reuse reuse) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier), "l"(uint64_t(reuse))
-      : "memory");
+  // sm_120 copies at full speed only if the target is known to be the block's own. Compilers that
+  // are older than that card lack the form.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+#define JAXQ_TARGET "shared::cluster"
+#else
+#define JAXQ_TARGET "shared::cta"
+#endif
+  asm volatile("cp.async.bulk." JAXQ_TARGET
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(barrier), "l"(uint64_t(reuse))
+               : "memory");
+#undef JAXQ_TARGET
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const void* map) {

@@ -1,0 +1,150 @@
+// How a consumer of the decode kernel comes by its steps, on cards without a copy engine.
+//
+// It streams its own weights, through a ring that cp.async fills or, on Turing, through registers.
+// Staged activations come the same way, and the warps of a slice, which share them, meet at every
+// step. Others are encoded by the whole block, for a run of as many steps as it has room for.
+#pragma once
+
+#include "cuda/decode/copies.cuh"
+#include "cuda/decode/encode.cuh"
+
+namespace jaxq::cuda::decode {
+
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class Source>
+class Stream {
+  static constexpr bool kHasAsyncCopies = kArchitecture >= 80;
+  using OfWeights = WeightCopies<Decoder, kExact>;
+  using OfInputs = InputCopies<Encoder, kTokenTiles, kExact>;
+
+ public:
+  // Requests the first steps.
+  __device__ Stream(const Block& block, const Source& x, int warp)
+      : block_(block),
+        x_(x),
+        warp_(warp),
+        slice_(warp & ((1 << block.geometry.log_slices) - 1)),
+        weights_(block, warp >> block.geometry.log_slices, slice_),
+        inputs_(block, warp >> block.geometry.log_slices, slice_),
+        left_(block.weights.k - slice_ * kStepK),
+        first_(block.address(block.stage(0))),
+        free_(first_) {
+    const Geometry& g = block.geometry;
+    if constexpr (kHasAsyncCopies) {
+#pragma unroll 1
+      for (int slot = 1; slot < g.depth; ++slot) request(), free_ += block.layout.stage_bytes;
+    } else {
+      fetch();
+    }
+    last_ = free_;
+    meeting_warps_ = block.staged.x ? block.stage_rows() : 1;
+    weights_.keep(), inputs_.keep(), ptx::keep(first_), ptx::keep(meeting_warps_);
+
+    if (kExact || block.weights.group_scales) return;
+#pragma unroll 1
+    for (int slot = 0; slot < g.depth; ++slot)
+      weights_.fill_scales(block.address(block.stage(slot)));
+#pragma unroll 1
+    for (int slot = 0; slot < (block.staged.x ? g.depth : g.run_steps) && warp == slice_; ++slot) {
+      inputs_.fill_scales(
+          block.address(block.staged.x ? block.stage(slot) : block.encoded_stage(slot)));
+    }
+  }
+
+  // Before each run.
+  __device__ void prepare() {
+    const Geometry& g = block_.geometry;
+    const int first = end_;
+    end_ = block_.staged.x ? block_.steps : min(block_.steps, first + g.run_steps);
+    if (!block_.staged.x) {
+      if (first > 0) __syncthreads();
+      encode_inputs<Encoder>(block_, x_, first, end_ - first, 0, warp_, g.consumers());
+      __syncthreads();
+    }
+    // The last slices may have no part in the block's last step.
+    const int own_steps = (((block_.weights.k - 1) / kStepK - slice_) >> g.log_slices) + 1;
+    run_ = min(end_, own_steps) - first;
+  }
+
+  __device__ bool has_more() const { return end_ < block_.steps; }
+
+  template <class Body>
+  __device__ void for_each_step(Body body) {
+    uint32_t encoded = block_.address(block_.encoded_stage(0));
+#pragma unroll 1
+    for (int step = run_; step > 0; --step, encoded += block_.layout.encoded_bytes) {
+      if constexpr (kHasAsyncCopies) {
+        static_assert(kMaxStreamDepth == 3, "one or two steps are in flight");
+        ptx::wait_copies<1>();
+        if (block_.geometry.depth == 2) ptx::wait_copies<0>();
+        meet();
+        request();
+        free_ = free_ == last_ ? first_ : free_ + block_.layout.stage_bytes;
+      } else {
+        meet();
+        store_fetched();
+        advance();
+        fetch();
+        meet();
+      }
+      // The stage that is full now is the next to be free.
+      body(Stage{free_, block_.staged.x ? free_ : encoded});
+    }
+  }
+
+ private:
+  // Of all the lanes that write what this warp reads.
+  __device__ void meet() const {
+    if (meeting_warps_ == 1) return __syncwarp();
+    ptx::sync_warps(kFirstSliceBarrier + slice_, meeting_warps_);
+  }
+
+  __device__ void advance() {
+    left_ -= block_.stage_inputs(), weights_.advance(), inputs_.advance();
+  }
+
+  // Calls copy(index, shared address, source, valid) on what the free stage is next to hold.
+  template <class Copy>
+  __device__ void for_each_copy(Copy copy) const {
+    if (left_ <= 0) return;
+    weights_.for_each(left_, [&](int index, int offset, const void* source, bool valid) {
+      copy(index, free_ + offset, source, valid);
+    });
+    inputs_.for_each(left_, [&](int index, int offset, const void* source, bool valid) {
+      copy(OfWeights::kCount + index, free_ + offset, source, valid);
+    });
+  }
+
+  __device__ void request() {
+    for_each_copy([](int, uint32_t target, const void* source, bool valid) {
+      ptx::copy_async(target, source, valid);
+    });
+    ptx::commit_copies();
+    advance();
+  }
+
+  __device__ void fetch() {
+    for_each_copy([&](int index, uint32_t, const void* source, bool valid) {
+      ptx::load_global(fetched_[index], source, valid);
+    });
+  }
+
+  __device__ void store_fetched() const {
+    for_each_copy([&](int index, uint32_t target, const void*, bool) {
+      ptx::store_vector(target, fetched_[index]);
+    });
+  }
+
+  const Block& block_;
+  const Source& x_;
+  const int warp_, slice_;
+  OfWeights weights_;
+  OfInputs inputs_;
+  int left_;                      // Inputs, from the step that is copied next to the end of K.
+  uint32_t first_, free_, last_;  // Stages.
+  int meeting_warps_;
+  int run_;      // This warp's steps in the run.
+  int end_ = 0;  // The block's, up to the end of the run.
+  uint32_t fetched_[OfWeights::kCount + OfInputs::kCount][4];
+};
+
+}  // namespace jaxq::cuda::decode
