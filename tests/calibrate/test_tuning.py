@@ -48,6 +48,7 @@ def test_tuning_lowers_the_divergence_on_unseen_data(rng, hessians):
         tuned.linear.kernel.matrix.codes, plain.linear.kernel.matrix.codes
     )
     assert divergence(tuned, model, unseen) < 0.7 * divergence(plain, model, unseen)
+    assert (np.asarray(tuned.norm.scale[...]) != 1).all()
     assert (np.asarray(model.norm.scale[...]) == 1).all()
 
 

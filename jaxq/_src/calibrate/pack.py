@@ -20,6 +20,7 @@ from jaxq._src.quantize.budget import print_rules
 from jaxq._src.quantize.rules import Policy, Rule, Scheme
 
 Tree = TypeVar("Tree")
+Value = TypeVar("Value")
 
 
 def pack(
@@ -86,34 +87,25 @@ def pack(
     survey = Survey(fn, params, args)
     findings, inputs = survey.find(), survey.find_inputs()
     plan = plan_tree(survey, findings, policy)
-    # A table's look-ups have no norm before them.
-    gains = {i: g for i, g in inputs.gains.items() if i in findings and not findings[i].is_table}
-    ready = {}
     if bits is not None or batches:
         survey, findings = _in_floats(fn, args, survey, findings)
-        floats = survey.structure.unflatten(survey.leaves)
+    floats, ready = survey.structure.unflatten(survey.leaves), {}
     if bits is not None:
-        targets = targets_of(survey, findings, plan)
-        samples = batches or _as_samples(args)
-        found = effort.budget(policy, bool(batches)).choose(
-            fn, floats, targets, inputs.shared, samples
-        )
-        steps = {
-            index: Pack(targets[key].step.folding, scheme)
-            for key, scheme in found.items()
-            for index in targets[key].indices
-        }
-        plan |= steps
-        print_rules(policy, {survey.paths[index]: step.scheme for index, step in steps.items()})
+        targets, budget = targets_of(survey, findings, plan), effort.budget(policy, bool(batches))
+        chosen = budget.choose(fn, floats, targets, inputs.shared, batches or _as_samples(args))
+        schemes = _by_leaf(chosen, targets)
+        print_rules(policy, {survey.paths[index]: scheme for index, scheme in schemes.items()})
+        plan |= _by_leaf({k: Pack(targets[k].step.folding, s) for k, s in chosen.items()}, targets)
     if batches:
-        ready = _calibrate(
-            fn, floats, targets_of(survey, findings, plan), effort.to_fit(batches), resume
-        )
-    packed = (
-        make_trainable(params, plan)
-        if trainable
-        else pack_leaves(params, plan, ready, gains, device)
-    )
+        ready = _calibrate(fn, floats, targets_of(survey, findings, plan), batches, effort)
+    if trainable:
+        packed = make_trainable(params, plan)
+    else:
+        # A table's look-ups have no norm before them.
+        gains = {
+            i: g for i, g in inputs.gains.items() if i in findings and not findings[i].is_table
+        }
+        packed = pack_leaves(params, plan, ready, gains, device)
     if tune:
         tuned = [index for index in ready if not findings[index].is_table]
         packed = effort.tune_leaves(fn, floats, packed, tuned, inputs, batches)
@@ -145,8 +137,14 @@ def _calibrate(
     params: Any,
     targets: Mapping[Hashable, Target],
     batches: list[Batch],
-    resume: Folder | None,
+    effort: Effort,
 ) -> dict[int, QArray]:
     """The matrices of the planned leaves, by their index, except for those left to rounding."""
-    found = calibrate_leaves(fn, params, targets, batches, resume)
-    return {index: qw for key, qw in found.items() for index in targets[key].indices}
+    found = calibrate_leaves(fn, params, targets, effort.to_fit(batches), effort.resume)
+    return _by_leaf(found, targets)
+
+
+def _by_leaf(
+    found: Mapping[Hashable, Value], targets: Mapping[Hashable, Target]
+) -> dict[int, Value]:
+    return {index: value for key, value in found.items() for index in targets[key].indices}

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxq._src.accelerate.inputs import Gain
-from jaxq._src.accelerate.leaves import flatten
+from jaxq._src.accelerate.leaves import flatten, is_float_array
 from jaxq._src.accelerate.running import accelerate
 from jaxq._src.accelerate.scales import Scales
 from jaxq._src.calibrate.compiled import jit_arrays
@@ -79,9 +79,11 @@ class _Model:
 
     def gradient(self, changes: _Changes, leaves: list[Any], *sample: Any) -> Any:
         """The loss, and its gradient."""
-        return jax.value_and_grad(lambda c: self.error(self.changed(leaves, c, False), *sample))(
-            changes
-        )
+
+        def error(changes: _Changes) -> jax.Array:
+            return self.error(self.changed(leaves, changes, is_final=False), *sample)
+
+        return jax.value_and_grad(error)(changes)
 
 
 def tune_leaves(
@@ -94,18 +96,18 @@ def tune_leaves(
     passes: int,
     loss: Loss,
 ) -> Tree:
-    """The version of `packed` with the least loss on the held-out half of `samples`.
+    """The version of `packed` with the least loss on the second list of `samples`.
 
     `tuned` are the places of its packed leaves that may change, and `gains` its norms' gains.
     """
     if not tuned:
         return packed
-    (_, floats, float_structure), (_, leaves, structure) = flatten(params), flatten(packed)
-    distinct = {id(leaves[gain.leaf]): gain for gain in gains}
+    (_, floats, float_structure), (_, given, structure) = flatten(params), flatten(packed)
+    distinct = {id(given[g.leaf]): g for g in gains if is_float_array(given[g.leaf])}
     ties = {
-        g: [i for i, leaf in enumerate(leaves) if id(leaf) == tie] for tie, g in distinct.items()
+        g: [i for i, leaf in enumerate(given) if id(leaf) == tie] for tie, g in distinct.items()
     }
-    leaves = _on_device(leaves)
+    leaves = _on_device(given)
     model = _Model(fn, structure, loss, tuned, ties)
     batches, count = [*samples[0], *samples[1]], len(samples[0])
     exact = _remember(dataclasses.replace(model, structure=float_structure), floats, batches)
@@ -129,12 +131,11 @@ def tune_leaves(
         for done in range(passes):
             for step, index in enumerate(np.resize(rng.permutation(count), steps).tolist(), 1):
                 value, slopes = gradient(state.changes, leaves, batches[index], exact(index))
-                state = _update(
-                    state, slopes, value * _AIM / 3**setbacks, done * steps + step, step
-                )
+                aim = value * _AIM / 3**setbacks
+                state = _update(state, slopes, aim, done * steps + step, step)
                 jax.block_until_ready(state)
                 progress.update()
-            candidate = model.changed(leaves, state.average, True)
+            candidate = model.changed(leaves, state.average, is_final=True)
             if (latest := held_out_error(candidate)) < least:
                 best, best_changes, least = candidate, state.average, latest
             else:
@@ -142,7 +143,8 @@ def tune_leaves(
             progress.set_postfix_str(f"held-out loss from {first:.4g} to {least:.4g}")
             if setbacks == _SETBACKS:
                 break
-    result: Tree = structure.unflatten(best)
+    kept = zip(given, leaves, best, strict=True)
+    result: Tree = structure.unflatten(old if new is moved else new for old, moved, new in kept)
     return result
 
 
