@@ -41,9 +41,7 @@ cudaError_t launch_part(const Matmul& matmul, const Plan& plan, void* workspace,
   if (plan.kernel == Kernel::kGather) return launch_gather(problem, plan, device, stream);
   if (plan.workspace_per_token > 0) {
     char* staged = problem.exchange + plan.gemm.exchange_bytes();
-    const bool whole = plan.kernel == Kernel::kDp4a && plan.encoding == Encoding::kInt16;
-    const Encoding encoding = whole ? Encoding::kWholeInt16 : plan.encoding;
-    if (auto error = stage_inputs(problem, encoding, staged, device, stream)) return error;
+    if (auto error = stage_inputs(problem, plan.encoding, staged, device, stream)) return error;
   } else if (!plan.encodes_inputs) {
     const int64_t row_bytes = int64_t{matmul.weights.k} * size_of(matmul.x_dtype);
     problem.staged = {static_cast<const char*>(matmul.x), row_bytes, row_bytes};

@@ -29,8 +29,8 @@ const char* obstacle(Kernel kernel, const Workload& work, const Device& device) 
     if (!device.has_wgmma) return "it needs a Hopper GPU, and a build for sm_90a";
     if (work.activations == Activations::kInt16) return "it does not take int16 activations";
   }
-  if ((kernel == Kernel::kDecode || kernel == Kernel::kMma) && device.architecture < 80) {
-    return "it needs sm_80 or later";
+  if ((kernel == Kernel::kDecode || kernel == Kernel::kMma) && device.architecture < 75) {
+    return "it needs sm_75 or later";
   }
   return nullptr;
 }
@@ -41,6 +41,7 @@ bool dot_is_faster(const Workload& work, const Device& device) {
   if (work.ragged || work.activations != Activations::kFloat || work.x_dtype == DType::kF32) {
     return false;
   }
+  if (device.architecture < 80) return work.m >= 256;  // Turing's kernel has only small tiles.
   return work.m >= (device.architecture >= 90 && device.architecture < 120 ? 512 : 1024);
 }
 
@@ -50,11 +51,11 @@ std::pair<Kernel, const char*> choose_kernel(const Workload& work, const Device&
     if (few_tokens || work.ragged) return {Kernel::kGather, "only non-zero weights are multiplied"};
     return {Kernel::kDequantize, "for more than 16 tokens, XLA's dot beats gathering"};
   }
-  if (device.architecture < 80) {
+  if (device.architecture < 75) {
     if (few_tokens || work.ragged || work.activations != Activations::kFloat) {
-      return {Kernel::kDp4a, "the tensor-core kernels need sm_80 or later"};
+      return {Kernel::kDp4a, "the tensor-core kernels need sm_75 or later"};
     }
-    return {Kernel::kDequantize, "before sm_80, XLA's dot serves many float tokens"};
+    return {Kernel::kDequantize, "before sm_75, XLA's dot serves many float tokens"};
   }
   if (few_tokens) return {Kernel::kDecode, "up to 16 tokens are bound by reading the weights"};
   const bool is_hopper = !obstacle(Kernel::kWgmma, work, device);
@@ -77,17 +78,21 @@ Encoding choose_encoding(Kernel kernel, bool forced, const Workload& work, const
   const bool mma = kernel == Kernel::kMma;
   switch (work.activations) {
     case Activations::kFloat:
+      if (work.x_dtype == DType::kF16) return Encoding::kF16;
+      // Turing's tensor cores have no bfloat16.
+      if (kernel != Kernel::kDp4a && device.architecture < 80) return Encoding::kScaledF16;
       if (work.x_dtype == DType::kF32) {
         // bfloat16 would keep too few bits of a table's levels.
         const bool splits = kernel == Kernel::kDecode && !format_info(work.format).has_table;
         return splits ? Encoding::kSplitFloat : Encoding::kScaledF16;
       }
-      return work.x_dtype == DType::kF16 ? Encoding::kF16 : Encoding::kBF16;
+      return Encoding::kBF16;
     case Activations::kInt16:
-      return Encoding::kInt16;
+      return kernel == Kernel::kDp4a ? Encoding::kWholeInt16 : Encoding::kInt16;
     case Activations::kFp8:
-      return kernel == Kernel::kWgmma || (mma && device.architecture >= 89) ? Encoding::kE4m3
-                                                                            : Encoding::kE4m3InBF16;
+      return kernel == Kernel::kWgmma || (mma && multiplies_fp8(device.architecture))
+                 ? Encoding::kE4m3
+                 : Encoding::kE4m3InBF16;
     case Activations::kInt4:
       // From sm_90 on the 4-bit mma is emulated, which is good only for testing it.
       if (mma && !work.small_groups() && (device.architecture < 90 || forced))
@@ -110,10 +115,11 @@ Span choose_span(Kernel kernel, const Workload& work) {
   return is_gemm(kernel) && work.k > INT32_MAX / largest_product ? Span::kScaled : Span::kAll;
 }
 
-bool needs_encoding(Kernel kernel, const Workload& work) {
+bool needs_encoding(const Plan& plan, const Workload& work) {
   if (work.activations != Activations::kFloat) return true;
   const bool aligned = work.x_is_aligned && work.k % 8 == 0;
-  return kernel != Kernel::kDp4a && (work.x_dtype == DType::kF32 || !aligned);
+  const bool converts = work.x_dtype == DType::kF32 || plan.encoding == Encoding::kScaledF16;
+  return plan.kernel != Kernel::kDp4a && (converts || !aligned);
 }
 
 // Two blocks fit a multiprocessor.
@@ -163,7 +169,7 @@ Plan plan_matmul(const Workload& work, const Device& device, Kernel forced) {
 
   plan.encoding = choose_encoding(plan.kernel, forced != Kernel::kAuto, work, device);
   plan.span = choose_span(plan.kernel, work);
-  const bool encodes = needs_encoding(plan.kernel, work);
+  const bool encodes = needs_encoding(plan, work);
   plan.encodes_inputs = encodes && plan.kernel == Kernel::kDecode &&
                         (work.m <= kMaxFusedTokens || work.ragged || !work.has_workspace);
   if (encodes && !plan.encodes_inputs) {
@@ -196,9 +202,7 @@ Plan plan_fused_matmul(const FusedMatmul& fused, const Device& device, int64_t e
   if (kernel == gemm && (work.gated || fused.norm.gain || fused.residual)) {
     throw std::invalid_argument("a norm, a gate and a residual are fused for up to 16 tokens");
   }
-  if (const char* cause = obstacle(kernel, work, device)) {
-    throw std::invalid_argument(std::string("this GPU cannot run a fused matmul: ") + cause);
-  }
+  if (device.architecture < 80) throw std::invalid_argument("a fused matmul needs sm_80 or later");
   work.parts = work.gated ? 1 : fused.count;
   for (int i = 0; i < work.parts; ++i) work.part_channels[i] = fused.parts[i].weights.n;
   work.n = work.columns(kTileN) * kTileN;

@@ -42,7 +42,7 @@ cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda:
   cuda::Plan plan = cuda::plan_matmul(work, device, forced);
   if (plan.kernel == cuda::Kernel::kDequantize) {
     if (work.format == kSub1) return cuda::plan_matmul(work, device, cuda::Kernel::kGather);
-    if (device.architecture < 80) return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
+    if (device.architecture < 75) return cuda::plan_matmul(work, device, cuda::Kernel::kDp4a);
     plan = cuda::plan_matmul(work, device, cuda::Kernel::kMma);
   }
   if (const int64_t lacking = plan.workspace_bytes(work) - workspace_bytes; lacking > 0) {

@@ -225,7 +225,8 @@ def quantizing():
 
 
 def pv_used(call):
-    return "f16" if jax.default_backend() == "gpu" and native.cuda_device()[0] < 89 else call.pv
+    on_gpu, architecture = jax.default_backend() == "gpu", native.cuda_device()[0]
+    return "f16" if on_gpu and (architecture < 89 or 100 <= architecture < 120) else call.pv
 
 
 def check(call, result, with_model=True):

@@ -20,6 +20,7 @@ class MmaBlock {
  public:
   static constexpr int kThreads = 256, kQueries = kThreads / 2, kSharedBytes = 2 * kTile.bytes();
   static constexpr bool kCompiles = kArchitecture >= std::max(80, kFirstToMultiply<Value>);
+  static_assert(kSharedBytes <= 99 * 1024, "every card from sm_80 on has this much");
 
   __device__ static void run(const Problem& problem, uint32_t shared) {
     const auto block = QueryBlock::of_this_block(problem, kQueries);

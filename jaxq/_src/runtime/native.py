@@ -5,12 +5,18 @@ import importlib
 import pathlib
 import re
 import warnings
+from collections.abc import Callable
 from types import ModuleType
+from typing import TypeVar
 
 import jax
 
 # Part of the pytree's leaf keys and of the FFI target names. Raise it when the layout changes.
 LAYOUT_VERSION = 1
+
+T = TypeVar("T")
+# The architecture, the multiprocessors, a block's most shared bytes, and whether it has wgmma.
+Card = tuple[int, int, int, bool]
 
 _MODULES = {"cpu": "jaxq._cpu", "cuda": "jaxq._cuda"}
 _NOT_BUILT = {
@@ -37,11 +43,42 @@ def cuda_devices() -> list[jax.Device]:
 
 
 @functools.cache
-def cuda_device() -> tuple[int, int, int, bool]:
-    """(architecture, multiprocessors, shared bytes, has wgmma). With no GPU, an H100's."""
+def cuda_card(device: jax.Device) -> Card:
+    return tuple(module("cuda").describe_device(device.local_hardware_id))
+
+
+@functools.cache
+def cuda_device() -> Card:
+    """The first GPU's description. With no GPU, an H100's."""
     if devices := cuda_devices():
-        return tuple(module("cuda").describe_device(devices[0].local_hardware_id))
+        return cuda_card(devices[0])
     return 90, 132, 227 * 1024, True
+
+
+def cuda_cards() -> list[Card]:
+    """Each kind of GPU here. JAX may run a lowered program on any of them, so it must suit all."""
+    kinds = list(dict.fromkeys(map(cuda_card, cuda_devices())))
+    return [cuda_device(), *kinds[1:]]
+
+
+def for_cuda_cards(plan: Callable[[Card], T]) -> dict[Card, T]:
+    """The plans of those cards that do not refuse with a ValueError. If all do, so does this.
+
+    A forced kernel may suit only some. On the others, the handler refuses it.
+    """
+    plans, refusals = {}, []
+    for card in cuda_cards():
+        try:
+            plans[card] = plan(card)
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if not plans:
+        raise refusals[0]
+    return plans
+
+
+def oldest_cuda_architecture() -> int:
+    return min(architecture for architecture, *_ in cuda_cards())
 
 
 @functools.cache

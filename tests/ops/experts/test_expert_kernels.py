@@ -69,7 +69,7 @@ def test_sizes_at_the_limits(rng, sizes, tokens, top):
 
 @pytest.mark.parametrize("kernel", ["mma", "dp4a"])
 def test_the_kernels_of_other_cards(rng, kernel):
-    if kernel == "mma" and native.cuda_device()[0] < 80:
+    if kernel == "mma" and native.cuda_device()[0] < 75:
         pytest.skip("this card cannot run mma")
     with jaxq.use_kernel(kernel):
         check_layer(rng, random_layer(rng, SIZES, apart=True, bias=BF16), 40, 2, BF16)

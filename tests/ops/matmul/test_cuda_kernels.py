@@ -38,7 +38,7 @@ every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
 def check(kernel, calls):
     architecture, _, _, has_wgmma = native.cuda_device()
-    if (kernel in ("decode", "mma") and architecture < 80) or (kernel == "wgmma" and not has_wgmma):
+    if (kernel in ("decode", "mma") and architecture < 75) or (kernel == "wgmma" and not has_wgmma):
         pytest.skip(f"this card cannot run {kernel}")
     if kernel == "wgmma":
         calls = [call for call in calls if call.activations != "int16" and call.x.dtype != INT16]

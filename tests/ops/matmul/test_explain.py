@@ -55,13 +55,14 @@ def test_checks_its_arguments():
         jaxq.explain(tokens(1), tokens(256))
 
 
-# As native.cuda_device describes them. Newer cards run the PTX for sm_90.
+# As native.cuda_device describes them.
 DEVICES = {
+    "P40": (61, 30, 48 * 1024, False),
     "T4": (75, 40, 64 * 1024, False),
     "A100": (80, 108, 163 * 1024, False),
     "RTX 4090": (89, 128, 99 * 1024, False),
     "H100": (90, 132, 227 * 1024, True),
-    "RTX 5090": (90, 170, 99 * 1024, False),
+    "RTX 5090": (120, 170, 99 * 1024, False),
 }
 
 
@@ -87,8 +88,12 @@ def test_cuda_decodes_up_to_16_tokens_in_one_order_of_summation(card):
 @pytest.mark.parametrize(
     ("card", "m", "activations", "kernel"),
     [
-        ("T4", 1, "float", "dp4a"),
-        ("T4", 512, "int8", "dp4a"),
+        ("P40", 1, "float", "dp4a"),
+        ("P40", 512, "int8", "dp4a"),
+        ("P40", 512, "float", "dequantize"),
+        ("T4", 1, "float", "decode"),
+        ("T4", 64, "float", "mma"),
+        ("T4", 512, "int8", "mma"),
         ("T4", 512, "float", "dequantize"),
         ("A100", 32, "float", "mma"),
         ("A100", 512, "float", "mma"),
@@ -144,7 +149,7 @@ def test_cuda_needs_a_workspace_only_to_encode_activations():
         ("H100", {"format": "int7"}, "unknown format int7"),
         ("H100", {"kernel": "wgmma", "activations": "int16"}, "does not take int16"),
         ("A100", {"kernel": "wgmma"}, "needs a Hopper GPU"),
-        ("T4", {"kernel": "mma"}, "needs sm_80"),
+        ("P40", {"kernel": "mma"}, "needs sm_75"),
     ],
 )
 def test_cuda_plan_that_cannot_be_made(card, changes, message):

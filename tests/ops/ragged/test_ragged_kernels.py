@@ -19,7 +19,7 @@ every_kernel = pytest.mark.parametrize("kernel", [*TILE_KERNELS, "gather"])
 def schemes_of(kernel):
     """Skips the test if this card cannot run the kernel."""
     architecture, _, _, has_wgmma = native.cuda_device()
-    if (kernel in ("decode", "mma") and architecture < 80) or (kernel == "wgmma" and not has_wgmma):
+    if (kernel in ("decode", "mma") and architecture < 75) or (kernel == "wgmma" and not has_wgmma):
         pytest.skip(f"this card cannot run {kernel}")
     return [scheme for name, scheme in SCHEMES.items() if (name == "sub1") == (kernel == "gather")]
 

@@ -52,7 +52,7 @@ def test_against_float64(rng, kernel, m):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", ["decode", "mma", "dp4a"])
 def test_each_cuda_kernel(rng, kernel):
-    if kernel != "dp4a" and native.cuda_device()[0] < 80:
+    if kernel != "dp4a" and native.cuda_device()[0] < 75:
         pytest.skip(f"this card cannot run {kernel}")
     check_kinds(rng, kernel, 45, KINDS)
 

@@ -61,14 +61,17 @@ def _plan(keys: int, head_dim: int, options: Options) -> tuple[str, int]:
         kernel, size = _plan(many * TILE_KEYS, head_dim, options)
         tile_bytes = _plan((many + 1) * TILE_KEYS, head_dim, options)[1] - size
         return kernel, size + tile_bytes * (keys // TILE_KEYS + 1 - many)
-    plan: tuple[str, int] = native.module("cpu").plan_attention(
+    plan = functools.partial(
+        native.module("cpu").plan_attention,
         keys=keys,
         head_dim=head_dim,
         pv=options.pv,
         kernel=options.kernel,
-        device=native.cuda_device(),
     )
-    return plan
+    kernels, sizes = zip(
+        *native.for_cuda_cards(lambda card: plan(device=card)).values(), strict=True
+    )
+    return "none" if "none" in kernels else kernels[0], max(sizes)
 
 
 def _call_kernel(operands: Operands, options: Options, head_dim: int, head_bytes: int) -> jax.Array:

@@ -46,7 +46,7 @@ def _has_kernel(platform: str, cache: KVCache) -> bool:
     if cache.head_dim > _MAX_KERNEL_DIM:
         _warn_of_plain_jax(f"its kernels serve head dimensions up to {_MAX_KERNEL_DIM}")
         return False
-    if on_gpu and native.cuda_device()[0] < 80:
+    if on_gpu and native.oldest_cuda_architecture() < 80:
         _warn_of_plain_jax("its kernels need a GPU of compute capability 8.0 or later")
         return False
     return True

@@ -59,7 +59,7 @@ def _obstacle(
         }
     else:
         reasons |= {
-            "the GPU is older than Ampere": native.cuda_device()[0] < _LEAST_ARCHITECTURE,
+            "the GPU is older than Ampere": native.oldest_cuda_architecture() < _LEAST_ARCHITECTURE,
             "x is quantized": options.activations is not None,
             "x is not bfloat16": options.x_dtype != jnp.bfloat16,
             "K is not a multiple of 8": bool(x_shape[-1] % 8),
@@ -102,10 +102,13 @@ def _workspace_bytes(operands: Operands, options: Options) -> int:
     x = operands.x
     if _has_at_most(_MOST_TOKENS, x.shape):
         return 16 if operands.gain is None else 2 * x.size + 64
-    gemm = "wgmma" if native.cuda_device()[3] else "mma"
+    gemms = {"wgmma" if has_wgmma else "mma" for *_, has_wgmma in native.cuda_cards()}
     tokens, channels = math.prod(x.shape[:-1]), sum(part.channels for part in options.parts)
-    plan = plan_matmul("cuda", tokens, x.dtype, operands.matrices[0], FLOAT, gemm, False, channels)
-    return max(plan.workspace_bytes, 16)
+    plans = (
+        plan_matmul("cuda", tokens, x.dtype, operands.matrices[0], FLOAT, gemm, False, channels)
+        for gemm in gemms
+    )
+    return max(16, *(plan.workspace_bytes for plan in plans))
 
 
 def _call_handler(platform: str, operands: Operands, options: Options) -> Sequence[jax.Array]:

@@ -32,11 +32,24 @@ def explain(x: ArrayLike | jax.ShapeDtypeStruct, qw: QArray, activations: str | 
             "the float32 values of its codes, which is slower than float activations"
         )
         x_dtype, activations = np.dtype(np.float32), FLOAT
-    plan = plan_matmul(platform, tokens, x_dtype, qw, activations, forced_kernel())
+    card = _card_of(x, qw.codes) if platform == "cuda" else None
+    plan = plan_matmul(platform, tokens, x_dtype, qw, activations, forced_kernel(), card=card)
     return f"{plan.kernel} on {platform}, for {call}: {plan.reason}{detour}"
 
 
 def platform_of(*arguments: object) -> str:
+    device = _device_of(*arguments)
+    return "cuda" if device in native.cuda_devices() else str(device.platform)
+
+
+def _card_of(*arguments: object) -> native.Card | None:
+    """None stands for the first GPU's."""
+    if native.obstacle("cuda") or len(native.cuda_cards()) == 1:
+        return None
+    return native.cuda_card(_device_of(*arguments))
+
+
+def _device_of(*arguments: object) -> jax.Device:
     placed = [
         next(iter(argument.devices()))
         for argument in arguments
@@ -45,6 +58,4 @@ def platform_of(*arguments: object) -> str:
         and argument.committed
     ]
     device = placed[0] if placed else jax.config.jax_default_device or jax.local_devices()[0]
-    if isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
-    return "cuda" if device in native.cuda_devices() else str(device.platform)
+    return jax.local_devices(backend=device)[0] if isinstance(device, str) else device

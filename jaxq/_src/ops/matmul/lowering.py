@@ -73,6 +73,14 @@ def _dequantize_and_dot(x: jax.Array, qw: QArray, platform: str, options: Option
     # float16 cannot hold weights of every magnitude, so the handler leaves the channel scales out,
     # and they multiply the result. Transposed, they would have to multiply x, and could overflow.
     half_serves = qw._dequantizes_to_half and not options.transposed
+    if (
+        x.dtype == jnp.bfloat16
+        and half_serves
+        and platform == "cuda"
+        and not _multiplies_bfloat16(platform)
+    ):
+        halves, token_scales = _as_float16(x)
+        return _dequantize_and_dot(halves, qw, platform, options) * token_scales
     in_float32 = platform == "cpu" or (x.dtype == jnp.float16 and not half_serves)
     dtype = jnp.float32 if in_float32 else x.dtype
     *stack, k, n = qw.shape
@@ -84,6 +92,23 @@ def _dequantize_and_dot(x: jax.Array, qw: QArray, platform: str, options: Option
     return y
 
 
+def _multiplies_bfloat16(platform: str) -> bool:
+    """On tensor cores."""
+    on_gpu = platform == "cuda" and native.obstacle(platform) is None
+    return on_gpu and native.oldest_cuda_architecture() >= 80
+
+
+def _as_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """With the power of two that each token was divided by, which brings its peak under 2^15."""
+    x = x.astype(jnp.float32)
+    _, exponent = jnp.frexp(jnp.abs(x).max(axis=-1, keepdims=True))
+    biased = jnp.maximum(exponent - 15, -126) + 127
+    multiplier, scale = (
+        jax.lax.bitcast_convert_type(field << 23, jnp.float32) for field in (254 - biased, biased)
+    )
+    return (x * multiplier).astype(jnp.float16), scale
+
+
 def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> jax.Array:
     """x times float weights [*stack, N, K], in float32."""
     stack = tuple(range(weights.ndim - 2))
@@ -92,12 +117,7 @@ def _dot(platform: str, x: jax.Array, weights: jax.Array, options: Options) -> j
     if weights.dtype == jnp.float32:
         # A GPU's default, TF32, would use up nearly all of the error that jaxq allows itself.
         three_passes = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
-        on_tensor_cores = (
-            platform == "cuda"
-            and native.obstacle(platform) is None
-            and native.cuda_device()[0] >= 80
-        )
-        precision = three_passes if on_tensor_cores else jax.lax.Precision.HIGHEST
+        precision = three_passes if _multiplies_bfloat16(platform) else jax.lax.Precision.HIGHEST
     return jax.lax.dot_general(
         x.astype(weights.dtype),
         weights,

@@ -1,8 +1,10 @@
 """Chooses how a matmul runs. The lowering follows the plan, and `explain` prints it."""
 
 import dataclasses
+import functools
 import math
 
+import jax
 import numpy as np
 
 from jaxq._src.array.qarray import QArray
@@ -15,6 +17,7 @@ DEQUANTIZE = "dequantize + dot"
 
 _CODE_PRODUCT_FORMATS = ("int8", "int4", "fp8", "int2", "ternary")
 _SMALLEST_CODE_PRODUCT_GROUP = 32  # An 8-bit mma sums this many inputs, which share their scales.
+_FIRST_WITH_TENSOR_CORES = 75
 _NOT_BYTES = ("fp8", "nf4", "sub1")  # Whose levels are not small integers.
 
 
@@ -52,10 +55,12 @@ def plan_matmul(
     kernel: str,
     ragged: bool = False,
     channels: int | None = None,
+    card: native.Card | None = None,
 ) -> Plan:
     """Raises ValueError if `kernel` names one that cannot serve the call.
 
-    `channels` stands for N in a fused call of several matrices like `qw`.
+    `channels` stands for N in a fused call of several matrices like `qw`. The plan names the
+    kernel of `card`, or else of the first GPU, and its workspace serves every GPU.
     """
     if reason := native.obstacle(platform):
         return Plan(PLAIN_JAX, f"jaxq cannot use its kernels: {reason}")
@@ -67,24 +72,40 @@ def plan_matmul(
         return _plan_for_cpu(m, x_dtype, qw, activations)
     *stack, k, n = qw.shape
     matrices = math.prod(stack)
-    name, reason, staged_per_token, exchange_bytes = native.module("cpu").plan_cuda(
-        format=qw.format,
-        x_dtype=x_dtype.name,
-        activations=activations,
-        kernel=kernel,
-        stack=max(matrices, 1) if isinstance(matrices, int) else 1,
-        m=m,
-        n=channels or n,
-        k=k,
-        group_size=qw.group_size,
-        has_zeros=qw.zeros is not None,
-        device=native.cuda_device(),
-        ragged=ragged,
-    )
-    x_matrices = 1 if ragged else matrices
-    # The handler rounds a matrix's tokens up to a multiple of 4.
-    staged_bytes = staged_per_token and staged_per_token * x_matrices * (tokens + 3)
-    return Plan(DEQUANTIZE if name == "dequantize" else name, reason, exchange_bytes + staged_bytes)
+
+    def plan(card: native.Card, kernel: str = kernel) -> Plan:
+        name, reason, staged_per_token, exchange_bytes = native.module("cpu").plan_cuda(
+            format=qw.format,
+            x_dtype=x_dtype.name,
+            activations=activations,
+            kernel=kernel,
+            stack=max(matrices, 1) if isinstance(matrices, int) else 1,
+            m=m,
+            n=channels or n,
+            k=k,
+            group_size=qw.group_size,
+            has_zeros=qw.zeros is not None,
+            device=card,
+            ragged=ragged,
+        )
+        x_matrices = 1 if ragged else matrices
+        # The handler rounds a matrix's tokens up to a multiple of 4.
+        staged_bytes = staged_per_token and staged_per_token * x_matrices * (tokens + 3)
+        return Plan(
+            DEQUANTIZE if name == "dequantize" else name, reason, exchange_bytes + staged_bytes
+        )
+
+    plans = native.for_cuda_cards(plan)
+    if any(own.kernel != DEQUANTIZE for own in plans.values()):
+        # One program serves every card. Its handler then takes a fused kernel on all of them.
+        for other, own in plans.items():
+            if own.kernel == DEQUANTIZE:
+                plans[other] = plan(
+                    other, "mma" if other[0] >= _FIRST_WITH_TENSOR_CORES else "dp4a"
+                )
+    named = next(iter(plans.values())) if card is None else plans.get(card) or plan(card)
+    sizes = (own.workspace_bytes for own in plans.values())
+    return dataclasses.replace(named, workspace_bytes=functools.reduce(jax.core.max_dim, sizes))
 
 
 def _plan_for_cpu(m: int, x_dtype: np.dtype, qw: QArray, activations: str) -> Plan:

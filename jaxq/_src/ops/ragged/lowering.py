@@ -56,7 +56,9 @@ def lower_ragged_dot(platform: str, operands: RaggedOperands, options: RaggedOpt
         platform = "other"
     if platform != "other" and native.usable(platform) and not options.transposed:
         settings = {"activations": options.activations, "kernel": options.kernel}
-        plan = plan_matmul(platform, x.shape[0], x.dtype, qw, ragged=True, **settings)
+        plan = plan_matmul(
+            platform, x.shape[0], x.dtype, qw, options.activations, options.kernel, ragged=True
+        )
         if plan.kernel != DEQUANTIZE:
             result = jax.ShapeDtypeStruct(shape, options.out_dtype)
             arrays = x, sizes, or_empty(bias, jnp.float32)
