@@ -15,7 +15,7 @@ import safetensors.numpy
 import jaxq
 import jaxq.io
 import oracle
-from jaxq._src.cli import bench
+from jaxq._src.cli import bench, check, samples
 from jaxq._src.cli.main import main
 from jaxq._src.formats import FORMATS
 from jaxq._src.quantize.rules import Scheme
@@ -87,10 +87,40 @@ def test_bench(options, cli, monkeypatch):
     assert re.search(r"^256 +48 +3 +[\d.]+ +[\d.]+ +[\d.]+x +\w", out, re.MULTILINE)
 
 
+@pytest.fixture
+def short_check(monkeypatch):
+    """A GPU runs it whole."""
+    monkeypatch.setattr(bench, "_MOST_COPIES", 2)
+    if jax.default_backend() == "cpu":
+        monkeypatch.setattr(check, "_SCHEMES", [Scheme.create("int4")])
+        monkeypatch.setattr(check, "_PAIRS", [("int4", "int8")])
+        monkeypatch.setattr(check, "_OTHER_CHECKS", {"fused matmul": check._fused_matmuls})
+
+
+@pytest.mark.usefixtures("short_check")
+def test_bench_checks_the_kernels(cli):
+    out = cli("bench", "--check", "--shape", "256x48", "--tokens", 3)
+    assert jax.devices()[0].device_kind in out
+    assert re.search(r"^matmul\S* .* \d+ +\S+e-0\d +\de-03 +ok$", out, re.MULTILINE)
+    assert re.search(r"^fused matmul .* ok$", out, re.MULTILINE)
+    assert "FAILED" not in out
+
+
+@pytest.mark.usefixtures("short_check")
+@pytest.mark.parametrize("factor", [1.02, float("nan")])
+def test_bench_reports_a_wrong_kernel(factor, capsys, monkeypatch):
+    monkeypatch.setattr(check, "_OTHER_CHECKS", {})
+    monkeypatch.setattr(check, "matmul", lambda x, qw, activations: factor * (x @ qw))
+    assert main(["bench", "--check"]) == 1
+    out, err = capsys.readouterr()
+    assert re.search(r"^matmul.* FAILED: \S+ by \w+, M=\d+$", out, re.MULTILINE)
+    assert "the check failed for: matmul" in err
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_bench_has_weights_for_every_format(format, rng):
     scheme = Scheme.create(format)
-    qw = bench._random_weights(rng, 192, 16, scheme)
+    qw = samples.random_weights(rng, 192, 16, scheme)
     assert (qw.format, qw.group_size, qw.shape) == (format, scheme.group_size, (192, 16))
 
 

@@ -13,12 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._src.array.from_codes import from_codes
-from jaxq._src.array.qarray import QArray
+from jaxq._src.cli.check import check_kernels
 from jaxq._src.cli.common import add_format_arguments, print_table
-from jaxq._src.formats import get_format
-from jaxq._src.formats.layout import count_groups
-from jaxq._src.formats.levels import TABLE_SIZE, LookedUp
+from jaxq._src.cli.samples import random_weights
 from jaxq._src.ops.matmul.api import matmul
 from jaxq._src.ops.matmul.explain import explain
 from jaxq._src.quantize.rules import Scheme
@@ -29,7 +26,6 @@ Layer = Callable[[jax.Array, Any], jax.Array]
 _WORKING_SET = 2**27
 _MOST_COPIES = 32
 _PASSES = 8  # In one dispatch, on an accelerator.
-_SUB1_ZEROS = 0.885  # The share that its dictionary was made for.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["bfloat16", "float16", "float32"],
         help="of the activations and the float weights; default: float32 on a CPU, else bfloat16",
     )
+    parser.add_argument(
+        "--check", action="store_true", help="first check each kernel against float64"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -53,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     scheme = Scheme.create(
         arguments.format, arguments.group_size, not arguments.asymmetric, activations
     )
+    if arguments.check:
+        check_kernels()
     device = jax.local_devices()[0]
     dtype = jnp.dtype(arguments.dtype or ("float32" if device.platform == "cpu" else "bfloat16"))
     print(f"{scheme} against {dtype} on {device.device_kind}, in microseconds a call\n", flush=True)
@@ -60,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = [("K", "N", "M", dtype.name, scheme.format, "speed-up", "kernel")]
     for k, n in arguments.shape or [(4096, 4096)]:
         floats = _copies(jax.device_put((rng.random((k, n), np.float32) - 0.5).astype(dtype)))
-        packed = _copies(_random_weights(rng, k, n, scheme))
+        packed = _copies(random_weights(rng, k, n, scheme))
         for m in arguments.tokens:
             x = jax.device_put(rng.standard_normal((m, k)).astype(dtype))
             before = _measure(jnp.matmul, x, floats)
@@ -81,25 +82,6 @@ def _shape(text: str) -> tuple[int, int]:
     if (match := re.fullmatch(r"(\d+)[x,](\d+)", text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not KxN, such as 4096x14336")
     return _size(match[1]), _size(match[2])
-
-
-def _random_weights(rng: np.random.Generator, k: int, n: int, scheme: Scheme) -> QArray:
-    """From codes, since the quantizer's search would take longer than the measurement."""
-    codec = get_format(scheme.format)
-    if isinstance(codec.levels, LookedUp):
-        codes = rng.integers(TABLE_SIZE, size=(k, n), dtype=np.int8)
-    else:
-        limit = min(int(codec.max_code), 127)
-        codes = rng.integers(-limit, limit, (k, n), np.int8, endpoint=True).astype(codec.code_dtype)
-    if scheme.format == "sub1":
-        codes = np.where(codes < 0, -1, 1) * (rng.random((k, n), np.float32) > _SUB1_ZEROS)
-    # A power of two, which every type of scale holds.
-    scales = np.full((count_groups(k, scheme.group_size), n), 2.0**-6, np.float32)
-    zeros = None if scheme.symmetric else np.ones_like(scales)
-    levels = np.linspace(-1, 1, TABLE_SIZE) if codec.levels.has_own_table else None
-    return from_codes(
-        codes, scales, scheme.format, zeros, group_size=scheme.group_size, levels=levels
-    )
 
 
 def _copies(weights: Any) -> list[Any]:

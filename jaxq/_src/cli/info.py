@@ -26,9 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    rows = [(name, _version(name) or "not installed as a package") for name in _REQUIRED]
+    rows = [(name, installed_version(name) or "not installed as a package") for name in _REQUIRED]
     for name, extra in extras.EXTRA_OF.items():
-        rows.append((name, _version(name) or f"not installed; {extras.install_hint(extra)}"))
+        rows.append(
+            (name, installed_version(name) or f"not installed; {extras.install_hint(extra)}")
+        )
     rows += [
         ("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("location", str(Path(__file__).parents[2])),
@@ -42,9 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
             "jax, or set JAX_PLATFORMS=cpu."
         )
     else:
-        kinds = collections.Counter(map(_describe_device, devices))
+        kinds = collections.Counter(map(describe_device, devices))
         rows.append(("devices", ", ".join(f"{count} x {kind}" for kind, count in kinds.items())))
-        rows += [("CPU kernels", _cpu_kernels()), ("CUDA kernels", _cuda_kernels())]
+        rows += [("CPU kernels", _cpu_kernels()), ("CUDA kernels", describe_cuda_kernels())]
         problems += _kernel_problems(devices[0].platform)
         try:
             rows.append(("test matmul", _test_matmul()))
@@ -54,14 +56,14 @@ def run(arguments: argparse.Namespace) -> None:
     print("\n" + ("\n".join(f"Problem: {text}" for text in problems) or "No problems found."))
 
 
-def _version(package: str) -> str | None:
+def installed_version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
 
 
-def _describe_device(device: jax.Device) -> str:
+def describe_device(device: jax.Device) -> str:
     if device in native.cuda_devices():
         return f"{device.device_kind} (compute capability {device.compute_capability})"
     return str(device.device_kind)
@@ -71,7 +73,7 @@ def _cpu_kernels() -> str:
     return "unusable" if native.obstacle("cpu") else "built"
 
 
-def _cuda_kernels() -> str:
+def describe_cuda_kernels() -> str:
     try:
         cuda = native.module("cuda")
     except ModuleNotFoundError:
@@ -104,7 +106,7 @@ def _kernel_problems(default_platform: str) -> list[str]:
 
 
 def _flax_problems() -> list[str]:
-    if _version("flax") is None:
+    if installed_version("flax") is None:
         return []
     try:
         extras.require("flax.nnx", "jaxq.nnx")
