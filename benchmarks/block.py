@@ -12,12 +12,11 @@ import multiprocessing
 import os
 import pathlib
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from block_spec import SETTLING_SECONDS, Case
+from block_spec import Case, settled
 
 DEFAULT_CASES = (
     "jax:bf16",
@@ -50,10 +49,7 @@ def serve(case: Case, tokens: list[int], parent: Connection) -> None:
         return
     parent.send(None)
     while m := parent.recv():
-        start = time.perf_counter()
-        while time.perf_counter() - start < SETTLING_SECONDS:
-            timers[m]()
-        parent.send(timers[m]())
+        parent.send(settled(timers[m]))
 
 
 def start(cases: list[Case], tokens: list[int]) -> dict[str, Connection]:

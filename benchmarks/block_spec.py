@@ -2,6 +2,8 @@
 
 import argparse
 import re
+import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 # (K, N) of Llama-3-8B's fused qkv, output, fused gate and up, and down projections.
@@ -19,6 +21,14 @@ WEIGHTS = re.compile(r"\w+(/\d+z?)?")
 def count_blocks(m: int) -> int:
     """How many blocks of distinct weights are chained: always far more than the L2 holds."""
     return 32 if m <= 128 else 4
+
+
+def settled(timer: Callable[[], float]) -> float:
+    """Its result, once it has run for SETTLING_SECONDS."""
+    start = time.perf_counter()
+    while time.perf_counter() - start < SETTLING_SECONDS:
+        timer()
+    return timer()
 
 
 class Case(NamedTuple):

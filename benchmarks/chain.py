@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from block_jax import Layer, microseconds_per_pass, run_passes
-from block_spec import PASSES
+from block_spec import PASSES, settled
 
 import jaxq
 from jaxq._src.formats import get_format
@@ -78,9 +78,9 @@ def make_timer(chain: Chain) -> Callable[[], float]:
     return lambda: microseconds_per_pass(run) / len(chain.weights)
 
 
-def measure(chains: dict[Any, Chain], rounds: int) -> dict[Any, float]:
+def measure(chains: dict[Any, Chain], rounds: int, settle: bool = False) -> dict[Any, float]:
     """The median microseconds per call. The chains compile side by side, and then take turns."""
     with ThreadPoolExecutor() as pool:
         timers = list(pool.map(make_timer, chains.values()))
-    samples = [[timer() for timer in timers] for _ in range(rounds)]
+    samples = [[settled(timer) if settle else timer() for timer in timers] for _ in range(rounds)]
     return dict(zip(chains, map(statistics.median, zip(*samples, strict=True)), strict=True))

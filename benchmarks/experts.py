@@ -99,7 +99,7 @@ def time_layers(format: str, args: argparse.Namespace) -> Table:
             chains["the two matmuls", tokens, index] = Chain(multiply, rows, calls)
 
     table: Table = {"the two matmuls": {}, "the whole layer": {}}
-    for (name, tokens, _), microseconds in measure(chains, args.rounds).items():
+    for (name, tokens, _), microseconds in measure(chains, args.rounds, settle=True).items():
         table[name][tokens] = table[name].get(tokens, 0) + microseconds
     return table
 

@@ -55,7 +55,9 @@ def test_other_activations(rng, tokens, dtype, activations):
 @pytest.mark.parametrize(
     ("sizes", "tokens", "top"),
     [
-        ((5, 24, 8, 40), 30000, 3),  # A block of the sort takes several rounds.
+        # A block of the sort takes several rounds. With fewer hidden values, some of so many
+        # tokens would cancel to little more than their rounding.
+        ((5, 64, 48, 40), 30000, 3),
         ((1100, 24, 8, 40), 300, 11),  # More experts than it has threads.
         ((40, 24, 24, 40), 300, 256),
         ((40, 24, 24, 40), 1, 9),  # Halves that meet inside a tile.

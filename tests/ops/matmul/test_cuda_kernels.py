@@ -217,7 +217,8 @@ def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
         weights = random_weights(rng, (100, 520, 16), scheme)
         calls += [Call(x.astype(dtype), weights, out_dtype=F32) for dtype in (BF16, F16)]
     if native.cuda_device()[1::2] == (132, True):
-        assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
+        with jaxq.use_kernel("wgmma"):
+            assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
     check("wgmma", calls)
 
 
