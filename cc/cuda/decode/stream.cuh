@@ -39,15 +39,7 @@ class Stream {
     meeting_warps_ = block.staged.x ? block.stage_rows() : 1;
     weights_.keep(), inputs_.keep(), ptx::keep(first_), ptx::keep(meeting_warps_);
 
-    if (kExact || block.weights.group_scales) return;
-#pragma unroll 1
-    for (int slot = 0; slot < g.depth; ++slot)
-      weights_.fill_scales(block.address(block.stage(slot)));
-#pragma unroll 1
-    for (int slot = 0; slot < (block.staged.x ? g.depth : g.run_steps) && warp == slice_; ++slot) {
-      inputs_.fill_scales(
-          block.address(block.staged.x ? block.stage(slot) : block.encoded_stage(slot)));
-    }
+    if (!kExact && !block.weights.group_scales) fill_scales();
   }
 
   // Before each run.
@@ -92,6 +84,19 @@ class Stream {
   }
 
  private:
+  __device__ void fill_scales() const {
+    const Geometry& g = block_.geometry;
+#pragma unroll 1
+    for (int slot = 0; slot < g.depth; ++slot)
+      weights_.fill_scales(block_.address(block_.stage(slot)));
+    if (warp_ != slice_) return;
+    const bool staged = block_.staged.x;
+#pragma unroll 1
+    for (int slot = 0; slot < (staged ? g.depth : g.run_steps); ++slot) {
+      inputs_.fill_scales(block_.address(staged ? block_.stage(slot) : block_.encoded_stage(slot)));
+    }
+  }
+
   // Of all the lanes that write what this warp reads.
   __device__ void meet() const {
     if (meeting_warps_ == 1) return __syncwarp();

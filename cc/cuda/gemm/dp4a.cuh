@@ -237,7 +237,7 @@ Function select_kernel(const Plan& plan, bool lone_token) {
       return integer_kernel<Decoder, uint32_t>(plan.span, lone_token);
   }
   if constexpr (takes<Decoder>(Activations::kInt16)) {
-    if (encoded_bits(plan.encoding) == 16 && plan.workspace_per_token)
+    if (plan.encoding == Encoding::kWholeInt16)
       return integer_kernel<Decoder, uint2>(plan.span, lone_token);
   }
   return plan.span == Span::kTiny ? kernel<Decoder, FloatChunk<Decoder, 16>, false, kMaxTokens>
