@@ -23,6 +23,9 @@ class Consumer {
   // rounded to as many instead, as in the GEMMs.
   static constexpr bool kMayRoundWeights =
       Decoder::kHasZeros && !Encoder::kScaled && Encoder::kPlanes == 1;
+  // The compiler would load all of a step's x at once. These kernels lack the registers for that.
+  static constexpr bool kLoadsByHalves =
+      kTokenTiles == 2 && (Encoder::kPlanes == 2 || kArchitecture < 80);
   static_assert(StepCodes::kOffset == 0 || !Decoder::kHasZeros, "the sum of x takes no offset");
 
  public:
@@ -152,6 +155,7 @@ class Consumer {
     const StepCodes codes = codes_of(stage);
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
+      if (kLoadsByHalves && span > 0 && span == kSpans / 2) stage = after(totals[0][0], stage);
       const SpanScales scales = scales_of(stage, span, kSpans);
       float2 zeros{};
       if (kZeros)
@@ -177,9 +181,23 @@ class Consumer {
   template <int kCount, int kRows, class Fragment>
   __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, Stage stage, int first,
                                Fragment fragment) const {
-    auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
-    sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
-                              StepCodes::kOffset ? less_offset_ : nullptr);
+    if constexpr (kLoadsByHalves && kCount == kMmas) {
+      constexpr int kHalf = kCount / 2;
+      add_products<kHalf>(sums, stage, 0, fragment);
+      add_products<kHalf>(sums, after(sums.planes[0][0][0][0], stage), kHalf,
+                          [&](uint32_t (&a)[4], int row, int i) { fragment(a, row, kHalf + i); });
+    } else {
+      auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
+      sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
+                                StepCodes::kOffset ? less_offset_ : nullptr);
+    }
+  }
+
+  // The same stage, but its x cannot be loaded before `sum` is known. N's sign bit is a zero that
+  // the compiler does not know of.
+  template <class Sum>
+  __device__ Stage after(Sum sum, Stage stage) const {
+    return {stage.weights, stage.inputs | (bit_cast<uint32_t>(sum) & block_.weights.n >> 31)};
   }
 
   template <int kRows, int kCount, class Fragment>
