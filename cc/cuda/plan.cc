@@ -41,7 +41,7 @@ bool dot_is_faster(const Workload& work, const Device& device) {
   if (work.ragged || work.activations != Activations::kFloat || work.x_dtype == DType::kF32) {
     return false;
   }
-  if (device.architecture < 80) return work.m >= 256;  // Turing's kernel has only small tiles.
+  if (device.architecture < 80) return work.m > 192;  // Turing's kernel has only small tiles.
   return work.m >= (device.architecture >= 90 && device.architecture < 120 ? 512 : 1024);
 }
 

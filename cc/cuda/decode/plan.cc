@@ -24,6 +24,7 @@ constexpr int kBytesInFlightIfFew = 80 * 1024, kBytesInFlight = 112 * 1024;
 // Without loaders: the warps that keep a multiprocessor busy, the most slices that help, and the
 // steps that are done sooner with only one in flight.
 constexpr int kStreamWarps = 11, kMaxLogStreamSlices = 3, kFewSteps = 4;
+constexpr int kRowsThatRepayX = 6;  // In a block that reads 16 tokens.
 
 decode::Geometry begin_geometry(const Workload& work, const Plan& plan) {
   decode::Geometry g{};
@@ -49,6 +50,16 @@ int choose_rows(const Workload& work, const decode::Geometry& g, int max_rows,
   const int64_t batches = std::max<int64_t>(1, work.batches(decode::kMaxTokens));
   const int64_t rows_per_sm = ceil_div(batches * n_tiles, clusters);
   return std::min<int64_t>(n_tiles, ceil_div(rows_per_sm, ceil_div(rows_per_sm, max_rows)));
+}
+
+// Among as many blocks as divide them evenly, and leave each a warp for every scheduler.
+void share_out_rows(decode::Geometry& g, int fewest_rows) {
+  for (int blocks = 7; blocks > 1; --blocks) {
+    if (g.rows % blocks == 0 && g.rows >= fewest_rows * blocks && g.consumers() >= 4 * blocks) {
+      g.rows /= blocks;
+      return;
+    }
+  }
 }
 
 // Depends on the format, K and N alone, since it fixes the order of summation.
@@ -98,13 +109,7 @@ decode::Geometry choose_ring(const Workload& work, const decode::Footprint& foot
 
   // While x is small, several blocks on a multiprocessor drift out of step and fill each other's
   // pauses. That pays for wide steps, and for experts.
-  for (int blocks = 7;
-       blocks > 1 && few && (wide || work.ragged || work.chosen) && !narrow && !encodes; --blocks) {
-    if (g.rows % blocks == 0 && g.consumers() >= 4 * blocks) {
-      g.rows /= blocks;
-      break;
-    }
-  }
+  if (few && (wide || work.ragged || work.chosen) && !narrow && !encodes) share_out_rows(g, 1);
 
   for (;; g.rows = ceil_div(g.rows, 2)) {
     const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
@@ -142,12 +147,13 @@ decode::Geometry choose_streams(const Workload& work, const decode::Footprint& f
   g.run_steps = plan.encodes_inputs;
   auto room = [&] { return device.shared_bytes - decode::Layout(g, footprint).bytes; };
 
-  // While x is small, two blocks on a multiprocessor fill each other's pauses.
-  const bool halves = work.tokens_per_matrix() <= 2 && !plan.encodes_inputs;
-  const int warps = decode::max_warps(device.architecture, false) >> halves;
-  g.rows = std::max(fewest_rows, warps >> (g.log_sides + g.log_slices));
+  g.rows = decode::max_warps(device.architecture, false) >> (g.log_sides + g.log_slices);
   while (g.rows > fewest_rows && room() < 0) --g.rows;
   g.rows = std::max(fewest_rows, choose_rows(work, g, g.rows, device));
+
+  // Several blocks on a multiprocessor fill each other's pauses, but each reads x for itself.
+  const bool few = work.tokens_per_matrix() <= 2;
+  if (!plan.encodes_inputs) share_out_rows(g, few ? fewest_rows : kRowsThatRepayX >> g.log_sides);
 
   if (has_ring && steps > kFewSteps) {
     g.depth = decode::kMaxStreamDepth;
