@@ -2,8 +2,7 @@
 // own codes and scales, and a share of its slice's staged activations.
 //
 // for_each(left, copy) is for a step that begins `left` inputs before the end of K. It calls
-// copy(index, offset in the stage, source, valid) on vectors of 16 bytes, and what is not valid
-// must become zeros. The index is a constant below kCount.
+// copy(index, vector), where the index is a constant below kCount.
 //
 // The kernel is short of instructions, so all that can be is worked out once and kept in registers.
 #pragma once
@@ -12,6 +11,14 @@
 #include "cuda/scales.cuh"
 
 namespace jaxq::cuda::decode {
+
+// 16 bytes.
+struct Vector {
+  bool wanted;
+  int offset;  // In the stage.
+  const void* source;
+  bool valid;  // If not, it becomes zeros.
+};
 
 template <class Decoder, bool kExact>
 class WeightCopies {
@@ -61,12 +68,13 @@ class WeightCopies {
 #pragma unroll
     for (int i = 0; i < kTiles * kTileCopies; ++i) {
       const int tile = i / kTileCopies, byte = i % kTileCopies * 512;
-      if (byte + threadIdx.x % 32 * 16 >= kTileBytes) continue;
-      copy(i, codes_target_ + tile * tile_stride_ + byte,
-           codes_ + uint64_t{n_tiles_} * (tile * kTileBytes) + byte,
-           tile == 0 || tile * Decoder::kTileK < left);
+      copy(i, Vector{byte + threadIdx.x % 32 * 16 < kTileBytes,
+                     codes_target_ + tile * tile_stride_ + byte,
+                     codes_ + uint64_t{n_tiles_} * (tile * kTileBytes) + byte,
+                     tile == 0 || tile * Decoder::kTileK < left});
     }
-    if (!kExact && span_input_ >= 0) copy(kCount - 1, groups_target_, groups_, span_input_ < left);
+    if (!kExact)
+      copy(kCount - 1, Vector{span_input_ >= 0, groups_target_, groups_, span_input_ < left});
   }
 
   __device__ void advance() { codes_ += codes_stride_, groups_ += groups_stride_; }
@@ -131,18 +139,19 @@ class InputCopies {
     // Only Turing needs the index. Elsewhere a loop takes the further turns, which most calls lack.
 #pragma unroll
     for (int turn = 0; turn < (kArchitecture < 80 ? kMostTurns : 1); ++turn) {
-      if (target < end_) copy(turn, target, source, input_ < left);
+      copy(turn, Vector{target < end_, target, source, input_ < left});
       source += source_stride_, target += target_stride_;
     }
 #pragma unroll 1
     for (; kArchitecture >= 80 && target < end_;
          source += source_stride_, target += target_stride_) {
-      copy(0, target, source, input_ < left);
+      copy(0, Vector{true, target, source, input_ < left});
     }
-    if (kMayHaveScales && copies_scales_) {
+    if (kMayHaveScales && (copies_scales_ || kArchitecture < 80)) {
       const int span = threadIdx.x % 32 / 4, token = threadIdx.x % 4 * 4;
       const int input = block_.weights.k - left + span * block_.geometry.span_inputs();
-      copy(kCount - 1, scales_target_, block_.x_scales(input) + token, token < block_.tokens);
+      copy(kCount - 1, Vector{copies_scales_, scales_target_, block_.x_scales(input) + token,
+                              token < block_.tokens});
     }
   }
 

@@ -107,35 +107,35 @@ class Stream {
     left_ -= block_.stage_inputs(), weights_.advance(), inputs_.advance();
   }
 
-  // Calls copy(index, shared address, source, valid) on what the free stage is next to hold.
+  // What the free stage is next to hold.
   template <class Copy>
   __device__ void for_each_copy(Copy copy) const {
-    if (left_ <= 0) return;
-    weights_.for_each(left_, [&](int index, int offset, const void* source, bool valid) {
-      copy(index, free_ + offset, source, valid);
-    });
-    inputs_.for_each(left_, [&](int index, int offset, const void* source, bool valid) {
-      copy(OfWeights::kCount + index, free_ + offset, source, valid);
-    });
+    weights_.for_each(left_, copy);
+    inputs_.for_each(left_,
+                     [&](int index, Vector vector) { copy(OfWeights::kCount + index, vector); });
   }
 
   __device__ void request() {
-    for_each_copy([](int, uint32_t target, const void* source, bool valid) {
-      ptx::copy_async(target, source, valid);
-    });
+    if (left_ > 0) {
+      for_each_copy([&](int, Vector vector) {
+        if (vector.wanted) ptx::copy_async(free_ + vector.offset, vector.source, vector.valid);
+      });
+    }
     ptx::commit_copies();
     advance();
   }
 
+  // Sets every register, without a branch. Otherwise the compiler moves a loaded value to where the
+  // last one was, and so waits for it at once.
   __device__ void fetch() {
-    for_each_copy([&](int index, uint32_t, const void* source, bool valid) {
-      ptx::load_global(fetched_[index], source, valid);
+    for_each_copy([&](int index, Vector vector) {
+      ptx::load_global(fetched_[index], vector.source, left_ > 0 && vector.wanted && vector.valid);
     });
   }
 
   __device__ void store_fetched() const {
-    for_each_copy([&](int index, uint32_t target, const void*, bool) {
-      ptx::store_vector(target, fetched_[index]);
+    for_each_copy([&](int index, Vector vector) {
+      if (vector.wanted) ptx::store_vector(free_ + vector.offset, fetched_[index]);
     });
   }
 
