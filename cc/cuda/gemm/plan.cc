@@ -106,11 +106,12 @@ void schedule(Plan& plan, const Workload& work, const Device& device) {
       gemm::kFlagBytes + ceil_div(posted_tiles, g.split) * g.split * 8 * kTileN * sum_bytes;
 }
 
-// Sharing x spares L2 and power. Over a few waves, that does not repay a cluster's slower start.
+// Sharing x spares L2 and power. In a short kernel, that does not repay a cluster's slower start.
 void add_peers(Plan& plan, const Workload& work, const Device& device) {
+  constexpr double kShortNanoseconds = 100'000;
   const Geometry alone = plan.gemm;
-  if (plan.kernel != Kernel::kWgmma || work.ragged || alone.tokens < wgmma::kMaxTokens) return;
-  if (alone.whole_jobs < 3 * unsigned(device.multiprocessors)) return;
+  if (plan.kernel != Kernel::kWgmma || work.ragged || alone.tokens <= 128) return;
+  if (plan.nanoseconds < kShortNanoseconds) return;
   plan.gemm.peers = 2;
   schedule(plan, work, device);
   const bool adds_work = plan.gemm.jobs * 2 != alone.jobs;
