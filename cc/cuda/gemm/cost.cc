@@ -31,7 +31,7 @@ LoopCost loop_cost(const Plan& plan, const Workload& work) {
   }
   if (!floats) return overlaps ? LoopCost{30, 1.17, 200, 2050} : LoopCost{85, 1.14, 270, 2200};
   if (overlaps) return {35, 2.37, plan.gemm.tokens <= 128 ? 80.0 : 150.0, 1650};
-  return shape == 0 ? LoopCost{85, 2.0, 400, 3100} : LoopCost{120, 1.6, 240, 2550};
+  return shape == 0 ? LoopCost{85, 2.0, 400, 3100} : LoopCost{108, 1.6, 240, 2550};
 }
 
 constexpr double kBytesPerMultiprocessor = 23;  // In a nanosecond, if all of them read at once.
