@@ -10,8 +10,9 @@ namespace jaxq::cuda::attention {
 
 template <int kHeadDim, class Value>
 class MmaBlock {
-  // fp8 products need registers apart from the sums. With a large head, that leaves room for the
-  // scores of only half a tile.
+  // The compiler would start all the products with V at once, and a large head lacks the registers
+  // for that. So each waits for an earlier one or, in fp8, a tile is taken in halves.
+  static constexpr int kProductsAtOnce = kHeadDim > 64 ? 5 : 8;
   static constexpr int kParts = std::is_same_v<Value, e4m3> ? kHeadDim / 64 : 1;
   static constexpr int kPartKeys = kTileKeys / kParts;
   using Rows = Softmax<kHeadDim, Value, kPartKeys>;
@@ -61,21 +62,24 @@ class MmaBlock {
           stage(tile) + kTile.values() + first_key * kTile.value_bytes * kHeadDim;
 #pragma unroll
       for (int j = 0; j < kHeadDim / 8; ++j) {
-        if constexpr (std::is_same_v<Value, half>) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) sums[j][i] *= rescale[i / 2];
-          multiply<Value, kHeadDim>(sums[j], weights, values, j);
-        } else {
-          float products[4] = {};
-          multiply<Value, kHeadDim>(products, weights, values, j);
-          accumulate(sums[j], rescale, products);
-        }
+        const bool waits = kParts == 1 && j >= kProductsAtOnce;
+        const uint32_t source =
+            waits ? after(sums[j - kProductsAtOnce][3], values, problem) : values;
+        float products[4] = {};
+        multiply<Value, kHeadDim>(products, weights, source, j);
+        accumulate(sums[j], rescale, products);
       }
     });
     rows.write(block, sums);
   }
 
  private:
+  // The same address, once `sum` is known. The sign bit is a zero that the compiler does not know
+  // of.
+  __device__ static uint32_t after(float sum, uint32_t address, const Problem& problem) {
+    return address | (__float_as_uint(sum) & problem.heads >> 31);
+  }
+
   // d += a times rows 8j to 8j + 7 of b, which has kRows rows.
   template <class T, int kRows, int kSteps, class Sum>
   __device__ static void multiply(Sum (&d)[4], const uint32_t (&a)[kSteps][4], uint32_t b, int j) {

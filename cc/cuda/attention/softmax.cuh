@@ -207,7 +207,7 @@ class Softmax {
 };
 
 // Each tile's products start from zero and are added here, since the tensor cores sum those of fp8
-// with too few bits.
+// with too few bits, and truncate any sum.
 __device__ __forceinline__ void accumulate(float (&sums)[4], const float (&rescale)[2],
                                            const float (&products)[4]) {
 #pragma unroll

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import cases
@@ -275,6 +276,17 @@ def test_dequantize_every_format(rng):
     matrices = [random_weights(rng, (2, 333, 90), scheme) for scheme in SCHEMES]
     dtypes = itertools.cycle([BF16, F16, F32])
     check("dequantize", [random_call(rng, w, 21, None, next(dtypes)) for w in matrices])
+
+
+def test_dequantize_keeps_the_range_of_bfloat16(rng):
+    """On Turing the dot is in float16."""
+    calls = []
+    for magnitude, token_sizes in [(1e-6, [1e32, 1e-20, 1]), (1e6, [1e-30, 1e20, 0])]:
+        weights = random_weights(rng, (333, 90), Scheme("int4", 32, False), magnitude)
+        x = normal(rng, (21, 333)) * np.resize(token_sizes, (21, 1))
+        x[3, 5], x[4, 0] = np.nan, np.inf
+        calls.append(Call(x.astype(BF16), weights, out_dtype=F32))
+    check("dequantize", calls)
 
 
 def test_dequantize_rounds_as_the_kernels_do(rng):
