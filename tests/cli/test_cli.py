@@ -89,12 +89,10 @@ def test_bench(options, cli, monkeypatch):
 
 @pytest.fixture
 def short_check(monkeypatch):
-    """A GPU runs it whole."""
     monkeypatch.setattr(bench, "_MOST_COPIES", 2)
-    if jax.default_backend() == "cpu":
-        monkeypatch.setattr(check, "_SCHEMES", [Scheme.create("int4")])
-        monkeypatch.setattr(check, "_PAIRS", [("int4", "int8")])
-        monkeypatch.setattr(check, "_OTHER_CHECKS", {"fused matmul": check._fused_matmuls})
+    monkeypatch.setattr(check, "_SCHEMES", [Scheme.create("int4")])
+    monkeypatch.setattr(check, "_PAIRS", [("int4", "int8")])
+    monkeypatch.setattr(check, "_OTHER_CHECKS", {"fused matmul": check._fused_matmuls})
 
 
 @pytest.mark.usefixtures("short_check")
@@ -115,6 +113,14 @@ def test_bench_reports_a_wrong_kernel(factor, capsys, monkeypatch):
     out, err = capsys.readouterr()
     assert re.search(r"^matmul.* FAILED: \S+ by \w+, M=\d+$", out, re.MULTILINE)
     assert "the check failed for: matmul" in err
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:jaxq.*falls back")  # Attention does before sm_80.
+def test_the_whole_check_passes(capsys):
+    check.check_kernels()
+    rows = re.findall(r"^(\w.*?)  .* ok$", capsys.readouterr().out, re.MULTILINE)
+    assert {"matmul, dp4a", "matmul, gather", "experts", "attention over a cache"} <= set(rows)
 
 
 @pytest.mark.parametrize("format", FORMATS)
