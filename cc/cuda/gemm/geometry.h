@@ -64,6 +64,8 @@ struct Shape {
 
   // Whether there is room to decode one line while the one before is multiplied.
   constexpr bool overlaps() const { return rows <= 8; }
+  // Whether x is so much of a stage that two blocks gain by sharing it.
+  constexpr bool takes_peers() const { return tokens > 128; }
 };
 
 // The first two serve all activations. The others would double the build, so they are for bfloat16.

@@ -110,8 +110,8 @@ void schedule(Plan& plan, const Workload& work, const Device& device) {
 void add_peers(Plan& plan, const Workload& work, const Device& device) {
   constexpr double kShortNanoseconds = 100'000;
   const Geometry alone = plan.gemm;
-  if (plan.kernel != Kernel::kWgmma || work.ragged || alone.tokens <= 128) return;
-  if (plan.nanoseconds < kShortNanoseconds) return;
+  if (plan.kernel != Kernel::kWgmma || work.ragged) return;
+  if (!wgmma::kShapes[alone.shape].takes_peers() || plan.nanoseconds < kShortNanoseconds) return;
   plan.gemm.peers = 2;
   schedule(plan, work, device);
   const bool adds_work = plan.gemm.jobs * 2 != alone.jobs;

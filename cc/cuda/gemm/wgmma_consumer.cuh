@@ -25,6 +25,7 @@ class Consumer {
   using StageCodes = Codes<Decoder, Encoder, std::max(kStageK, Decoder::kTileK)>;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   static constexpr int kLevelsBarrier = 1;
+  static constexpr bool kTakesPeers = kShapes[kShape].takes_peers();
   static constexpr bool kOverlaps = kShapes[kShape].overlaps();
   // Codes are read while the line before still runs. If reading them finishes the fragments, ptxas
   // 13.0 puts those in the very registers that the line is using. Scaling them, if only by 1, makes
@@ -85,7 +86,7 @@ class Consumer {
 
   // Waits for the peer, which may still be releasing this block's stages.
   __device__ void finish() {
-    if (geometry_.peers == 1) return;
+    if (!has_peer()) return;
     for (int i = 0; i < ring_.depth; ++i, ring_.advance()) ring_.wait_empty();
   }
 
@@ -221,7 +222,8 @@ class Consumer {
   template <int kCount>
   __device__ void add_span(Totals& totals, const uint32_t (*a)[4], uint32_t x,
                            const gemm::StageScales& scales, int tokens) const {
-    constexpr int kAtOnce = kOverlaps ? 8 : 4, kAhead = kOverlaps;
+    constexpr bool kCrowded = kSpan == Span::kSmall && Decoder::kBits == 8;
+    constexpr int kAtOnce = kOverlaps ? 8 : kCrowded ? 2 : 4, kAhead = kOverlaps;
     typename Encoder::Sum buffers[1 + kAhead][kAtOnce][4];
     auto sums_from = [&](int first) -> auto& { return buffers[first / kAtOnce % (1 + kAhead)]; };
     auto start = [&](int first) {
@@ -270,10 +272,12 @@ class Consumer {
             geometry_.rows * StageCodes::kTileBytes, levels_, int(lane_)};
   }
 
+  __device__ bool has_peer() const { return kTakesPeers && geometry_.peers > 1; }
+
   // A stage is free once each lane of this block, and each warp of any peer, has read its copy.
   __device__ void release(uint32_t empty) const {
     ptx::arrive(empty);
-    if (geometry_.peers == 1) return;
+    if (!has_peer()) return;
     __syncwarp();
     if (lane_ == 0) ptx::arrive_in_cluster(ptx::in_block(empty, block_.peer() ^ 1));
   }
