@@ -10,13 +10,11 @@ namespace jaxq::cuda::attention {
 
 template <int kHeadDim, class Value>
 class MmaBlock {
-  // The compiler would start all the products with V at once, and a large head lacks the registers
-  // for that. So each waits for an earlier one or, in fp8, a tile is taken in halves.
-  static constexpr int kProductsAtOnce = kHeadDim > 64 ? 5 : 8;
-  static constexpr int kParts = std::is_same_v<Value, e4m3> ? kHeadDim / 64 : 1;
-  static constexpr int kPartKeys = kTileKeys / kParts;
-  using Rows = Softmax<kHeadDim, Value, kPartKeys>;
+  using Rows = Softmax<kHeadDim, Value>;
   static constexpr TileLayout kTile = Rows::kTile;
+  // The compiler would start all the products with V at once, and a large head lacks the registers
+  // for that. So each waits for an earlier one.
+  static constexpr int kProductsAtOnce = kHeadDim > 64 && std::is_same_v<Value, half> ? 5 : 8;
 
  public:
   static constexpr int kThreads = 256, kQueries = kThreads / 2, kSharedBytes = 2 * kTile.bytes();
@@ -38,18 +36,15 @@ class MmaBlock {
     typename Rows::Queries queries;
     Rows rows(block, queries, [&] { ptx::wait_for_previous_kernel(), load(0); });
     typename Rows::Sums sums = {};
-    rows.for_each_tile(block, block.queries, [&](int part, auto weigh) {
-      const int tile = part / kParts, first_key = part % kParts * kPartKeys;
-      if (first_key == 0) {
-        ptx::wait_all_copies();
-        __syncthreads();
-        load(tile + 1);
-      }
+    rows.for_each_tile(block, block.queries, [&](int tile, auto weigh) {
+      ptx::wait_all_copies();
+      __syncthreads();
+      load(tile + 1);
 
-      Scores<kPartKeys> scores = {};
+      Scores scores = {};
 #pragma unroll
-      for (int j = 0; j < kPartKeys / 8; ++j) {
-        multiply<int8_t, kTileKeys>(scores[j], queries, stage(tile) + 16 * first_key, j);
+      for (int j = 0; j < kTileKeys / 8; ++j) {
+        multiply<int8_t, kTileKeys>(scores[j], queries, stage(tile), j);
       }
       const float key_scale =
           __uint_as_float(ptx::load_word(stage(tile) + kTile.scales() + threadIdx.x % 4 * 4));
@@ -58,15 +53,12 @@ class MmaBlock {
       weigh(weights, rescale, scores, key_scale);
       rows.add_weights(weights, rescale);
 
-      const uint32_t values =
-          stage(tile) + kTile.values() + first_key * kTile.value_bytes * kHeadDim;
 #pragma unroll
       for (int j = 0; j < kHeadDim / 8; ++j) {
-        const bool waits = kParts == 1 && j >= kProductsAtOnce;
-        const uint32_t source =
-            waits ? after(sums[j - kProductsAtOnce][3], values, problem) : values;
+        uint32_t values = stage(tile) + kTile.values();
+        if (j >= kProductsAtOnce) values = after(sums[j - kProductsAtOnce][3], values, problem);
         float products[4] = {};
-        multiply<Value, kHeadDim>(products, weights, source, j);
+        multiply<Value, kHeadDim>(products, weights, values, j);
         accumulate(sums[j], rescale, products);
       }
     });

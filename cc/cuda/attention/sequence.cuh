@@ -29,9 +29,9 @@ struct Sequence {
   __device__ int seen_by(int query) const { return problem.causal ? min(query + 1, keys) : keys; }
 
   // How many tiles any of these queries attend to.
-  __device__ int tiles(Range range, int tile_keys = kTileKeys) const {
+  __device__ int tiles(Range range) const {
     const int last = range.first + range.count - 1;
-    return last >= 0 && range.first < queries ? ceil_div(seen_by(last), tile_keys) : 0;
+    return last >= 0 && range.first < queries ? ceil_div(seen_by(last), kTileKeys) : 0;
   }
 
   __device__ char* workspace() const {

@@ -8,15 +8,14 @@
 
 namespace jaxq::cuda::attention {
 
-template <int kKeys>
-using Scores = int[kKeys / 8][4];
+using Scores = int[kTileKeys / 8][4];
 
-// Value is the type of P and V: e4m3 or half. Here a tile has kKeys keys.
-template <int kHeadDim, class Value, int kKeys = kTileKeys>
+// Value is the type of P and V: e4m3 or half.
+template <int kHeadDim, class Value>
 class Softmax {
  public:
   static constexpr TileLayout kTile{kHeadDim, std::is_same_v<Value, half> ? 2 : 1};
-  static constexpr int kQuerySteps = kHeadDim / 32, kValueSteps = kKeys / 32 * kTile.value_bytes;
+  static constexpr int kQuerySteps = kHeadDim / 32, kValueSteps = 4 * kTile.value_bytes;
   using Queries = uint32_t[kQuerySteps][4];
   using Weights = uint32_t[kValueSteps][4];
   using Sums = float[kHeadDim / 8][4];
@@ -70,7 +69,7 @@ class Softmax {
   //
   // `key_scale` is this lane's. If kMasked, a row sees only the tile's first `seen[row]` keys.
   template <bool kMasked>
-  __device__ void weigh(Weights& weights, float (&rescale)[2], const Scores<kKeys>& scores,
+  __device__ void weigh(Weights& weights, float (&rescale)[2], const Scores& scores,
                         float key_scale, const int (&seen)[2]) {
     auto hidden = [&](int j, int i) {
       return kMasked && 8 * j + i % 2 >= seen[i / 2] - int(threadIdx.x % 4 * 2);
@@ -80,7 +79,7 @@ class Softmax {
     for (int row = 0; row < 2; ++row) {
       int top = INT_MIN;
 #pragma unroll
-      for (int j = 0; j < kKeys / 8; ++j) {
+      for (int j = 0; j < kTileKeys / 8; ++j) {
         auto score = [&](int i) { return hidden(j, i) ? INT_MIN : scores[j][i]; };
         top = __vimax3_s32(top, score(2 * row), score(2 * row + 1));
       }
@@ -115,7 +114,7 @@ class Softmax {
 
   // Summed as they were rounded, the weights make 1. A lane's fit in float16.
   __device__ void add_weights(const Weights& weights, const float (&rescale)[2]) {
-    constexpr int kPairs = kKeys / 8, kPerWord = 2 / kTile.value_bytes;
+    constexpr int kPairs = kTileKeys / 8, kPerWord = 2 / kTile.value_bytes;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       half2 pairs[kPairs];
@@ -143,8 +142,7 @@ class Softmax {
   template <class Body>
   __device__ void for_each_tile(const QueryBlock& block, Range queries, Body body) {
     const Sequence& sequence = block.sequence;
-    const int tiles = sequence.tiles(queries, kKeys),
-              whole = sequence.seen_by(queries.first) / kKeys;
+    const int tiles = sequence.tiles(queries), whole = sequence.seen_by(queries.first) / kTileKeys;
     int tile = 0;
 #pragma unroll 1
     for (; tile < min(whole, tiles); ++tile) {
@@ -152,7 +150,7 @@ class Softmax {
     }
 #pragma unroll 1
     for (; tile < tiles; ++tile) {
-      auto seen = [&](int query) { return sequence.seen_by(query) - tile * kKeys; };
+      auto seen = [&](int query) { return sequence.seen_by(query) - tile * kTileKeys; };
       body(tile, [&](auto&... arguments) {
         weigh<true>(arguments..., {seen(block.query()), seen(block.query() + 8)});
       });

@@ -104,7 +104,7 @@ class WgmmaBlock {
     const Turns<kTile.value_bytes == 1> turns(warp / 4);
     rows.for_each_tile(block, own, [&](int tile, auto weigh) {
       const uint32_t stage = shared + ring_at(tile).slot * kTile.bytes();
-      Scores<kTileKeys> scores;
+      Scores scores;
       start_product<int8_t, kTileKeys>(scores, queries, stage);
       const float key_scale =
           __uint_as_float(ptx::load_word(stage + kTile.scales() + threadIdx.x % 4 * 4));
