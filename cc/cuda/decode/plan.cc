@@ -24,7 +24,7 @@ constexpr int kBytesInFlightIfFew = 80 * 1024, kBytesInFlight = 112 * 1024;
 // Without loaders: the warps that keep a multiprocessor busy, the most slices that help, and the
 // steps that are done sooner with only one in flight.
 constexpr int kStreamWarps = 11, kMaxLogStreamSlices = 3, kFewSteps = 4;
-constexpr int kRowsThatRepayX = 6;  // In a block that reads 16 tokens.
+constexpr int kRowsThatRepayX = 6;  // In a block that reads several tokens.
 
 decode::Geometry begin_geometry(const Workload& work, const Plan& plan) {
   decode::Geometry g{};
@@ -152,8 +152,8 @@ decode::Geometry choose_streams(const Workload& work, const decode::Footprint& f
   g.rows = std::max(fewest_rows, choose_rows(work, g, g.rows, device));
 
   // Several blocks on a multiprocessor fill each other's pauses, but each reads x for itself.
-  const bool few = work.tokens_per_matrix() <= 2;
-  if (!plan.encodes_inputs) share_out_rows(g, few ? fewest_rows : kRowsThatRepayX >> g.log_sides);
+  const bool lone = work.tokens_per_matrix() <= 1;
+  if (!plan.encodes_inputs) share_out_rows(g, lone ? fewest_rows : kRowsThatRepayX >> g.log_sides);
 
   if (has_ring && steps > kFewSteps) {
     g.depth = decode::kMaxStreamDepth;
