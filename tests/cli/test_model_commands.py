@@ -19,7 +19,8 @@ import generate
 import jaxq.lm
 from jaxq._src.cli import models
 from jaxq._src.cli.main import main
-from language_models import MODELS, copy_model, float_model
+from jaxq._src.lm import fitting, loading
+from language_models import MODELS, TOKENS, copy_model, float_model
 
 FLOAT = "--format", "none", "--dtype", "float32"
 TEXT = "the quick brown fox jumps over the lazy dog\n" * 12
@@ -123,6 +124,7 @@ def test_calibrating_and_evaluating(folder, model, cli, tmp_path):
     only_out = [f"--rule={others}=float" for others in ("*.[qkv]_proj", "*.mlp.*", "lm_head")]
     cli("quantize", folder, tmp_path / "rounded", *options, *only_out)
     cli("quantize", folder, tmp_path / "fitted", *options, *only_out, "--calibrate", text)
+    assert not list(tmp_path.glob(".*calibration"))
     chunks = np.reshape(model.tokenizer.encode(TEXT)[:128], (2, 64))
     log_p, scores = log_softmax(model, chunks), {}
     for name in ("rounded", "fitted"):
@@ -162,18 +164,30 @@ def test_what_quantize_wrote_is_what_load_would_make(cli, tmp_path, name):
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]
 
 
-def test_bits_on_sampled_text_and_the_rules_that_it_prints(folder, cli, tmp_path):
+def test_bits_and_the_rules_that_it_prints(folder, cli, tmp_path):
     rules = [f"--rule={others}=float" for others in ("*.[qkv]_proj", "*.mlp.*", "lm_head")]
-    options = "--bits=7.5", "--sample=2", "--tune", "--embeddings=float"
-    printed = cli("quantize", folder, tmp_path / "fitted", *options, *rules).partition("\n\n")[0]
-    assert [path.name for path in tmp_path.iterdir()] == ["fitted"]
-    cli("quantize", folder, tmp_path / "again", *shlex.split(printed.replace("\\\n", "")))
-    name = "model.layers.0.self_attn.o_proj.weight"
-    fitted, again = (jaxq.lm.load(tmp_path / part).params[name] for part in ("fitted", "again"))
-    assert fitted.scheme == again.scheme
-    assert fitted.matrix.bits_per_weight <= 7.5
-    assert not np.array_equal(fitted.matrix.codes, again.matrix.codes)
-    assert "needs calibration" in cli("quantize", folder, tmp_path / "new", "--tune", status=1)
+    printed = cli("quantize", folder, tmp_path / "a", "--bits=7.5", "--embeddings=float", *rules)
+    rules = shlex.split(printed.partition("\n\n")[0].replace("\\\n", ""))
+    cli("quantize", folder, tmp_path / "b", "--embeddings=float", *rules)
+    chosen, again = (jaxq.lm.load(tmp_path / name).params for name in "ab")
+    jax.tree.map(assert_alike, chosen, again)
+    assert chosen["model.layers.0.self_attn.o_proj.weight"].matrix.bits_per_weight <= 7.5
+
+
+def test_sampled_text_joins_the_calibration(folder, model, cli, tmp_path, monkeypatch):
+    given = {}
+    # Calibration has tests of its own, and the float model's programs are compiled already.
+    monkeypatch.setattr(fitting, "pack", lambda _, params, **kw: given.update(kw) or params)
+    monkeypatch.setattr(loading, "load_checkpoint", lambda *_: model)
+    assert "needs calibration" in cli("quantize", folder, tmp_path, "--tune", status=1)
+    options = "--sample=2", "--tune", "--calibrate", folder / "text.txt"
+    cli("quantize", folder, tmp_path / "out", *options)
+    *_, document, chat = given["calibration"]
+    assert len(given["calibration"]) == 4
+    assert document.shape == chat.shape == (1, model.config.context)
+    assert chat[0, :3].tolist() == [TOKENS.index(token) for token in ("<s>", "u", ":")]
+    assert given["tune"] is True
+    assert given["resume"].parent == tmp_path
 
 
 def test_the_examples(folder, cli, capsys):

@@ -111,7 +111,9 @@ def test_experts_whose_shapes_do_not_tell_are_never_guessed(quantize):
 
 def test_bits_and_rotation_for_a_checkpoint_that_cannot_be_run(cli, source, tensors, tmp_path):
     assert "cannot be met" in cli("quantize", source, tmp_path / "out", "--bits=2", status=1)
-    printed = cli("quantize", source, tmp_path / "out", "--bits=6", "--rotate")
+    printed = cli(
+        "quantize", source, tmp_path / "out", "--bits=6", "--rotate", "--embeddings=float"
+    )
     written = jaxq.io.read(tmp_path / "out")
     layers = {name: written[name] for name in ("model.up.weight", "model.down.weight")}
     assert sum(qw.bits_per_weight for qw in layers.values()) <= 2 * 6
