@@ -180,15 +180,10 @@ class Block {
   const typename StageLoader::Groups groups_;
 };
 
-template <class Element>
-constexpr int kLeastArchitecture = std::is_same_v<Element, e4m3>   ? 89
-                                   : std::is_same_v<Element, bf16> ? 80
-                                                                   : 75;
-
 template <class Decoder, class Encoder, Span kSpan, int kShape = 0>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(JAXQ_GRID_CONSTANT const gemm::Params params) {
-  if constexpr (kArchitecture >= kLeastArchitecture<typename Encoder::Element>) {
+  if constexpr (kArchitecture >= kFirstToMultiply<typename Encoder::Element>) {
     extern __shared__ __align__(128) char shared[];
     Block<Decoder, Encoder, kSpan, kShape>(params, ptx::uniform(ptx::shared_address(shared))).run();
   }

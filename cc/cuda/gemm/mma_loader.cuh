@@ -155,7 +155,7 @@ __device__ __forceinline__ void stream_through_ring(const gemm::Params& params,
   };
   auto wait_for_stage = [&] {
     wait_copies<kMaxDepth - 3>(ahead - 1);
-    ptx::sync_warps(0, kWarps);
+    ptx::sync_block();
   };
 
 #pragma unroll 1

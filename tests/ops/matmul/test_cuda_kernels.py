@@ -219,7 +219,8 @@ def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
         calls += [Call(x.astype(dtype), weights, out_dtype=F32) for dtype in (BF16, F16)]
     if native.cuda_device()[1::2] == (132, True):
         with jaxq.use_kernel("wgmma"):
-            assert f"tiles have {tokens} tokens" in jaxq.explain(calls[0].x, calls[0].weights.qw)
+            plans = [jaxq.explain(call.x, call.weights.qw) for call in calls[:2]]
+        assert any(f"tiles have {tokens} tokens" in plan for plan in plans)
     check("wgmma", calls)
 
 

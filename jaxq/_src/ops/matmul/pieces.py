@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.layout import ceil_div
@@ -18,6 +19,8 @@ def transposed_in_pieces(
 ) -> jax.Array:
     """`multiply(x, qw)`, which takes x [*stack, *tokens, N] to float32 [*stack, *tokens, K]."""
     size, most = math.prod(qw.shape), PIECE_WEIGHTS[platform]
+    if platform == "cuda" and x.dtype != jnp.bfloat16:
+        most //= 2  # These are unpacked as float32, which takes twice the room.
     if not isinstance(size, int) or size <= most:
         return multiply(x, qw)
     if qw.ndim > 2:
