@@ -51,7 +51,7 @@ def main() -> None:
         quantized = functools.partial(jaxq.matmul, activations=activations or None)
         multiply = jnp.matmul if format == "bf16" else quantized
         chains[case, k, n, m] = Chain(multiply, tokens_of(m, k), matrices(format, k, n))
-    times = measure(chains, args.rounds)
+    times = measure(chains, args.rounds, settle=True)
 
     for case in args.cases:
         print(f"\n| {case} | K x N | {' | '.join(f'M={m}' for m in args.tokens)} |")
