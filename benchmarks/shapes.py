@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS, help="the values of M")
     parser.add_argument("--megabytes", type=float, default=128, help="of distinct weights")
     parser.add_argument("--rounds", type=int, default=3, help="the median of these is reported")
+    parser.add_argument("--settle", action="store_true", help="as block.py does; it takes longer")
     args = parser.parse_args()
 
     @functools.cache
@@ -51,7 +52,7 @@ def main() -> None:
         quantized = functools.partial(jaxq.matmul, activations=activations or None)
         multiply = jnp.matmul if format == "bf16" else quantized
         chains[case, k, n, m] = Chain(multiply, tokens_of(m, k), matrices(format, k, n))
-    times = measure(chains, args.rounds, settle=True)
+    times = measure(chains, args.rounds, args.settle)
 
     for case in args.cases:
         print(f"\n| {case} | K x N | {' | '.join(f'M={m}' for m in args.tokens)} |")
