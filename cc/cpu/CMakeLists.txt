@@ -45,6 +45,8 @@ check_cxx_source_compiles("int main() { return __aarch64__; }" JAXQ_AARCH64)
 set(built "")
 jaxq_add_cpu_kernels(baseline WIDER_VECTORS)
 if(JAXQ_X86_64)
+  # -O3 unrolls the loops that stand in for missing instructions, which triples the time to compile.
+  target_compile_options(jaxq_cpu_baseline PRIVATE $<$<CONFIG:Release>:-O2>)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw)
   jaxq_add_cpu_kernels(avx2 WIDER_VECTORS FLAGS ${avx2})

@@ -84,6 +84,13 @@ class Codes {
     }
   }
 
+  // The later half of the codes takes the place of the earlier, for a loop that has no index.
+  __device__ void drop_half() {
+    constexpr int kHalf = kTiles * kTileWords / 2;
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i) words_[i] = words_[kHalf + i];
+  }
+
   // The A operand of mma number `step`. Its even registers hold channel 2g, and its odd 2g + 1.
   template <bool kWithOffset = false>
   __device__ void fragment(uint32_t (&a)[4], int step) const {

@@ -19,6 +19,10 @@ enum class Encoding {
   kE4m3InBF16  // For multipliers that have no fp8. Before sm_80, in float16.
 };
 
+constexpr int planes_of(Encoding encoding) {
+  return encoding == Encoding::kSplitFloat || encoding == Encoding::kInt16 ? 2 : 1;
+}
+
 // Of one activation, over all its planes.
 constexpr int encoded_bits(Encoding encoding) {
   switch (encoding) {

@@ -1,6 +1,7 @@
 // The epilogue: how a finished sum becomes a result, in every matmul kernel.
 #pragma once
 
+#include "cuda/gates.cuh"
 #include "cuda/operands.cuh"
 
 namespace jaxq::cuda {
@@ -70,24 +71,12 @@ class FourOutputs {
 
   // `seconds` are the results of a gate's second part.
   __device__ void write(float (&results)[4], const float (&seconds)[4]) const {
-    auto each = [&](auto change) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) results[i] = change(results[i], i);
-    };
-    const Gate gate = fused_ ? fused_->gate : Gate::kNone;
-    if (gate == Gate::kGelu) {
-      each([&](float x, int i) { return 0.5f * x * erfcf(-0.70710678f * x) * seconds[i]; });
-    } else if (gate != Gate::kNone) {
-      // Both SiLU and GELU's tanh form are x times a sigmoid.
-      each([&](float x, int i) {
-        const float slope = gate == Gate::kSilu ? 1 : fmaf(0.07135481f, x * x, 1.59576912f);
-        return __fdividef(x, 1 + __expf(-slope * x)) * seconds[i];
-      });
-    }
+    if (fused_) apply_gate(fused_->gate, results, seconds);
     if (has_residual()) {
-      each([&](float x, int i) {
-        return __fadd_rn(x, to_float(residuals_[i], fused_->residual_dtype));
-      });
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        results[i] = __fadd_rn(results[i], to_float(residuals_[i], fused_->residual_dtype));
+      }
     }
 
     if (whole_ && count_ > 0) {

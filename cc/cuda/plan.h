@@ -83,6 +83,7 @@ struct Plan {
 
   decode::Geometry decode;
   decode::Layout decode_layout;
+  int max_warps;  // That the decode kernel's registers allow in a block.
   gemm::Geometry gemm;
   gemm::Layout gemm_layout;
   gather::Geometry gather;

@@ -34,6 +34,13 @@ ffi::Error check_alignment(const Weights& w, const void* out) {
   return ffi::Error::InvalidArgument("jaxq: the weights must be aligned to 16 bytes");
 }
 
+ffi::ErrorOr<cuda::Kernel> forced_kernel(const ffi::Dictionary& attributes) {
+  const auto name = attributes.get<std::string_view>("kernel");
+  if (const auto kernel = name.has_value() ? cuda::find_kernel(*name) : std::nullopt)
+    return *kernel;
+  return ffi::Unexpected(ffi::Error::InvalidArgument("jaxq: kernel is missing or unknown"));
+}
+
 // A program that was exported for another GPU may not suit this one's plan. The decode kernel
 // needs no workspace, and a fused kernel serves wherever the plan would dequantize.
 cuda::Plan feasible_plan(const Matmul& matmul, const cuda::Device& device, cuda::Kernel forced,
@@ -63,9 +70,8 @@ ffi::Error run_matmul(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rem
   if (matmul->x_stack() * matmul->m > kMaxTokens) {
     return ffi::Error::InvalidArgument("jaxq: x has more than 2^30 tokens");
   }
-  const auto name = attributes.get<std::string_view>("kernel");
-  const auto forced = name.has_value() ? cuda::find_kernel(*name) : std::nullopt;
-  if (!forced) return ffi::Error::InvalidArgument("jaxq: kernel is missing or unknown");
+  const auto forced = forced_kernel(attributes);
+  if (forced.has_error()) return forced.error();
 
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
@@ -114,9 +120,8 @@ ffi::Error run_expert_mlp(cudaStream_t stream, ffi::RemainingArgs operands,
   const auto layer = parse_expert_mlp({operands, results, attributes});
   if (layer.has_error()) return layer.error();
   if (layer->routing.tokens == 0) return ffi::Error::Success();
-  const auto name = attributes.get<std::string_view>("kernel");
-  const auto forced = name.has_value() ? cuda::find_kernel(*name) : std::nullopt;
-  if (!forced) return ffi::Error::InvalidArgument("jaxq: kernel is missing or unknown");
+  const auto forced = forced_kernel(attributes);
+  if (forced.has_error()) return forced.error();
   for (const Matmul* matmul : {&layer->ups[0], &layer->ups[1], &layer->down}) {
     if (auto error = check_alignment(matmul->weights, matmul->out); error.failure()) return error;
   }

@@ -26,11 +26,10 @@ T known(std::optional<T> found, const std::string& what) {
 
 // What a plan's main launch takes: (threads in a block, the most that the kernel's registers
 // allow, shared bytes, blocks in a cluster).
-inline nanobind::tuple resources_of(const cuda::Plan& plan, const cuda::Device& device) {
+inline nanobind::tuple resources_of(const cuda::Plan& plan) {
   using cuda::Kernel;
   if (plan.kernel == Kernel::kDecode) {
-    return nanobind::make_tuple(32 * plan.decode.warps(),
-                                32 * cuda::decode::max_warps(device.architecture, device.has_wgmma),
+    return nanobind::make_tuple(32 * plan.decode.warps(), 32 * plan.max_warps,
                                 plan.decode_layout.bytes, 1 << plan.decode.log_cluster);
   }
   if (plan.kernel == Kernel::kWgmma || plan.kernel == Kernel::kMma) {
@@ -44,7 +43,7 @@ inline nanobind::tuple resources_of(const cuda::Plan& plan, const cuda::Device& 
                               1);
 }
 
-// Gives a function of Python's arguments, which returns report(plan, device).
+// Gives a function of Python's arguments, which returns report(plan).
 template <class Report>
 auto planner(Report report) {
   return [report](const std::string& format_name, const std::string& x_dtype,
@@ -67,8 +66,7 @@ auto planner(Report report) {
                               ragged};
     const cuda::Device device = device_of(fields);
     return report(
-        cuda::plan_matmul(work, device, known(cuda::find_kernel(kernel), "kernel " + kernel)),
-        device);
+        cuda::plan_matmul(work, device, known(cuda::find_kernel(kernel), "kernel " + kernel)));
   };
 }
 
@@ -88,7 +86,7 @@ inline nanobind::tuple fused_resources(const std::string& format_name, int64_t m
     while (1 << w.group_shift < group_size) ++w.group_shift;
   }
   const cuda::Device device = device_of(fields);
-  return resources_of(cuda::plan_fused_matmul(fused, device, INT64_MAX), device);
+  return resources_of(cuda::plan_fused_matmul(fused, device, INT64_MAX));
 }
 
 inline void export_cuda_plan(nanobind::module_& module) {
@@ -99,7 +97,7 @@ inline void export_cuda_plan(nanobind::module_& module) {
                "kernel"_a, "stack"_a, "m"_a, "n"_a, "k"_a, "group_size"_a, "has_zeros"_a,
                "device"_a, "ragged"_a = false);
   };
-  define("plan_cuda", [](const cuda::Plan& plan, const cuda::Device&) {
+  define("plan_cuda", [](const cuda::Plan& plan) {
     return nb::make_tuple(cuda::kernel_name(plan.kernel), cuda::describe(plan),
                           plan.workspace_per_token, plan.gemm.exchange_bytes());
   });

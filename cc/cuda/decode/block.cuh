@@ -30,6 +30,9 @@ struct FusedParams {
   FusedProblem problem;
 };
 
+template <class AnyParams>
+constexpr bool kIsFused = std::is_same_v<AnyParams, FusedParams>;
+
 // The grid's x covers the rows of one matrix, its y x's stack, and its z batches of tokens. In a
 // fused call with choices, y is the token and z its choice.
 struct Block : Operands {
@@ -132,7 +135,7 @@ struct Block : Operands {
         layout(params.layout),
         shared(shared_memory),
         fused(its_fused),
-        log_sides(std::is_same_v<AnyParams, FusedParams> ? geometry.log_sides : 0),
+        log_sides(kIsFused<AnyParams> ? geometry.log_sides : 0),
         tokens(batch.tokens),
         rank(kHasClusters ? blockIdx.x & ((1 << geometry.log_cluster) - 1) : 0),
         first_row((cluster(params) - first_cluster) * geometry.rows),

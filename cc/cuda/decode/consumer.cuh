@@ -12,7 +12,7 @@ template <bool kExact>
 using Total = std::conditional_t<kExact, int64_t, float>;
 
 // kTokenTiles: tiles of 8 tokens.
-template <class Decoder, class Encoder, int kTokenTiles, bool kExact>
+template <class Decoder, class Encoder, int kTokenTiles, bool kExact, bool kFused>
 class Consumer {
   using Element = typename Encoder::Element;
   using StepCodes = Codes<Decoder, Encoder, kStepK>;
@@ -23,9 +23,6 @@ class Consumer {
   // rounded to as many instead, as in the GEMMs.
   static constexpr bool kMayRoundWeights =
       Decoder::kHasZeros && !Encoder::kScaled && Encoder::kPlanes == 1;
-  // The compiler would load all of a step's x at once. These kernels lack the registers for that.
-  static constexpr bool kLoadsByHalves =
-      kTokenTiles == 2 && (Encoder::kPlanes == 2 || kArchitecture < 80);
   static_assert(StepCodes::kOffset == 0 || !Decoder::kHasZeros, "the sum of x takes no offset");
 
  public:
@@ -118,9 +115,11 @@ class Consumer {
 
   __device__ void add_exactly(Totals& totals, Stage stage) const {
     const StepCodes codes = codes_of(stage);
-    add_unscaled(totals, multiply<1, kMmas>(stage, 0, [&](uint32_t (&a)[4], int, int i) {
-                   codes.template fragment<true>(a, i);
-                 }));
+    Sums<Encoder, 1, kTokenTiles> sums;
+    add_products<kMmas>(sums, stage, 0,
+                        [&](uint32_t (&a)[4], int, int i) { codes.template fragment<true>(a, i); });
+#pragma unroll
+    for (int i = 0; i < 4 * kTokenTiles; ++i) totals[i / 4][i % 4] += sums.span_sum(i / 4, i % 4);
   }
 
   // The scales go into the fragments, which for e2m1 rounds nothing.
@@ -151,21 +150,59 @@ class Consumer {
   // second row of fragments, all ones, gives the sums of x.
   template <int kSpans, bool kZeros>
   __device__ void add_spans(Totals& totals, Stage stage, const uint32_t* ones = nullptr) const {
-    constexpr int kSpanMmas = kMmas / kSpans;
-    const StepCodes codes = codes_of(stage);
+    constexpr int kPieces = is_crowded(kSpans, kZeros) ? 2 : 1;
+    constexpr int kSpanMmas = kMmas / kSpans, kPieceMmas = kMmas / kPieces;
+    Sums<Encoder, 1 + kZeros, kTokenTiles> sums;
+    for_each_piece<kPieces>(stage, [&](const auto& codes, int piece) {
+      auto multiply = [&](int first) {
+        add_products<std::min(kSpanMmas, kPieceMmas)>(
+            sums, stage, piece * kPieceMmas + first, [&](uint32_t (&a)[4], int row, int i) {
+              if (row == 0) return codes.template fragment<true>(a, first + i);
+              memcpy(a, ones, sizeof(a));
+            });
+      };
+      if constexpr (kSpans < kPieces) multiply(0);
 #pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      if (kLoadsByHalves && span > 0 && span == kSpans / 2) stage = after(totals[0][0], stage);
-      const SpanScales scales = scales_of(stage, span, kSpans);
-      float2 zeros{};
-      if (kZeros)
-        zeros = unpack_halves(ptx::load_word(per_group(stage.weights + block_.layout.zeros, span)));
-      const auto sums = multiply<1 + kZeros, kSpanMmas>(
-          stage, span * kSpanMmas, [&](uint32_t (&a)[4], int row, int i) {
-            if (row == 0) return codes.template fragment<true>(a, span * kSpanMmas + i);
-#pragma unroll
-            for (int j = 0; j < 4; ++j) a[j] = ones[j];
-          });
+      for (int span = 0; span < kSpans / kPieces; ++span) {
+        const auto add = scaler<kZeros>(stage, piece * (kSpans / kPieces) + span, kSpans);
+        sums = {};
+        multiply(span * kSpanMmas);
+        add(totals, sums);
+      }
+    });
+    if constexpr (kSpans < kPieces) scaler<kZeros>(stage, 0, kSpans)(totals, sums);
+  }
+
+  // Whether the registers cannot hold all that a step could have in flight.
+  __device__ static constexpr bool is_crowded(int spans, bool has_zeros) {
+    if (Encoder::kPlanes == 2) return kTokenTiles == 2 || has_zeros || !kHasWgmma;
+    if (Encoder::kQuantized) return kTokenTiles == 2 && Encoder::kBits == 16;
+    constexpr bool kWideCodes = Decoder::kCodeBits > 4 && !Decoder::kDecodesTiles;
+    return kWideCodes && (kArchitecture < 80 || (kFused && kTokenTiles == 2 && spans > 1));
+  }
+
+  // Calls body(codes, piece). ptxas starts as much at once as it sees, and spills registers for
+  // that. A true loop shows it only a piece.
+  template <int kPieces, class Body>
+  __device__ void for_each_piece(Stage stage, Body body) const {
+    if constexpr (kPieces * Decoder::kTileK == kStepK) {
+#pragma unroll 1
+      for (int tile = 0; tile < kPieces; ++tile) body(codes_of<Decoder::kTileK>(stage, tile), tile);
+    } else {
+      StepCodes codes = codes_of(stage);
+#pragma unroll 1
+      for (int piece = 0; piece < kPieces; ++piece, codes.drop_half()) body(codes, piece);
+    }
+  }
+
+  // Loads a span's scales and zeros. Gives a function that adds its sums to the totals.
+  template <bool kZeros>
+  __device__ auto scaler(Stage stage, int span, int spans) const {
+    const SpanScales scales = scales_of(stage, span, spans);
+    float2 zeros{};
+    if (kZeros)
+      zeros = unpack_halves(ptx::load_word(per_group(stage.weights + block_.layout.zeros, span)));
+    return [=](Totals& totals, const Sums<Encoder, 1 + kZeros, kTokenTiles>& sums) {
 #pragma unroll
       for (int tile = 0; tile < kTokenTiles; ++tile) {
         scales.add_tile(totals[tile], scales.of_tokens(tile), [&](int i) {
@@ -174,47 +211,23 @@ class Consumer {
                         : sum;
         });
       }
-    }
+    };
   }
 
   // kCount of a step's mmas, from number `first` on, for each of kRows rows of fragments.
   template <int kCount, int kRows, class Fragment>
   __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, Stage stage, int first,
                                Fragment fragment) const {
-    if constexpr (kLoadsByHalves && kCount == kMmas) {
-      constexpr int kHalf = kCount / 2;
-      add_products<kHalf>(sums, stage, 0, fragment);
-      add_products<kHalf>(sums, after(sums.planes[0][0][0][0], stage), kHalf,
-                          [&](uint32_t (&a)[4], int row, int i) { fragment(a, row, kHalf + i); });
-    } else {
-      auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
-      sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
-                                StepCodes::kOffset ? less_offset_ : nullptr);
-    }
+    auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
+    sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
+                              StepCodes::kOffset ? less_offset_ : nullptr);
   }
 
-  // The same stage, but its x cannot be loaded before `sum` is known. N's sign bit is a zero that
-  // the compiler does not know of.
-  template <class Sum>
-  __device__ Stage after(Sum sum, Stage stage) const {
-    return {stage.weights, stage.inputs | (bit_cast<uint32_t>(sum) & block_.weights.n >> 31)};
-  }
-
-  template <int kRows, int kCount, class Fragment>
-  __device__ auto multiply(Stage stage, int first, Fragment fragment) const {
-    Sums<Encoder, kRows, kTokenTiles> sums;
-    add_products<kCount>(sums, stage, first, fragment);
-    return sums;
-  }
-
-  __device__ static void add_unscaled(Totals& totals, const Sums<Encoder, 1, kTokenTiles>& sums) {
-#pragma unroll
-    for (int i = 0; i < 4 * kTokenTiles; ++i) totals[i / 4][i % 4] += sums.span_sum(i / 4, i % 4);
-  }
-
-  __device__ StepCodes codes_of(Stage stage) const {
-    return {stage.weights + codes_, block_.stage_rows() * StepCodes::kTileBytes, levels_,
-            int(lane_)};
+  // Of a step, or of one of its tiles.
+  template <int kInputs = kStepK>
+  __device__ Codes<Decoder, Encoder, kInputs> codes_of(Stage stage, int tile = 0) const {
+    const int stride = block_.stage_rows() * StepCodes::kTileBytes;
+    return {stage.weights + codes_ + tile * stride, stride, levels_, int(lane_)};
   }
 
   __device__ SpanScales scales_of(Stage stage, int span, int spans) const {

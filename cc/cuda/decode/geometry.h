@@ -11,10 +11,11 @@ constexpr int kMaxTokens = 16;
 constexpr int kMaxDepth = 31;
 constexpr int kMaxStreamDepth = 3;  // Of a ring that the consumers fill themselves, before sm_90.
 
-// A kernel's warps share the registers. It needs more to load without the copy engine, and the
-// code for cards after Hopper needs a few more.
-JAXQ_INLINE constexpr int max_warps(int architecture, bool is_hopper) {
-  return is_hopper ? 32 : architecture >= 90 ? 28 : 16;
+// A kernel's warps share the registers. It needs more to load without the copy engine, or for two
+// planes of over 8 tokens. The code for cards after Hopper needs a few more.
+JAXQ_INLINE constexpr int max_warps(int architecture, bool is_hopper, int planes, int tokens) {
+  if (architecture < 90) return 16;
+  return planes == 2 && tokens > 8 ? 20 : is_hopper ? 32 : 28;
 }
 
 // On Turing, a warp's registers hold no more than half of its slice's activations.

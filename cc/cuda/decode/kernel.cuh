@@ -96,7 +96,7 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
   // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
   // tokens encode often enough to be worth the code.
   constexpr bool kEncodesFirstLap = kTokenTiles == 1;
-  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
+  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact, kIsFused<AnyParams>>;
   const auto x = inputs_of(params);
   if (warp <= g.loaders) {
     load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
@@ -116,7 +116,7 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
 __device__ __forceinline__ void run_without_loaders(const AnyParams& params, const Batch& batch,
                                                     char* shared, int warp) {
-  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact>;
+  using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact, kIsFused<AnyParams>>;
   const Block block(params, batch, shared);
   const int warps = params.geometry.consumers();
   const auto x = inputs_of(params);
@@ -139,8 +139,9 @@ constexpr bool kIsNeeded =
     (!Encoder::kScaled || Encoder::kQuantized || Decoder::kHasTable || kArchitecture < 80);
 
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
-__global__ void __launch_bounds__(32 * max_warps(kArchitecture, kHasWgmma), 1)
-    kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
+__global__ void __launch_bounds__(32 * max_warps(kArchitecture, kHasWgmma, Encoder::kPlanes,
+                                                 8 * kTokenTiles),
+                                  1) kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
   if constexpr (kIsNeeded<Decoder, Encoder>) {
     extern __shared__ __align__(128) char shared[];
     const int warp = ptx::warp_index();

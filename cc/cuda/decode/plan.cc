@@ -88,9 +88,7 @@ decode::Geometry choose_ring(const Workload& work, const decode::Footprint& foot
   decode::Geometry g = begin_geometry(work, plan);
   const bool narrow = footprint.step_code_bytes <= kNarrowStepBytes;
   choose_slices(g, busy_rows(work), work.k, narrow);
-  const int max_rows =
-      (decode::max_warps(device.architecture, device.has_wgmma) - 1 - kMaxLoaders) >>
-      (g.log_sides + g.log_local_slices());
+  const int max_rows = (plan.max_warps - 1 - kMaxLoaders) >> (g.log_sides + g.log_local_slices());
   g.rows = choose_rows(work, g, max_rows, device);
 
   const int step_bytes = g.consumers() * footprint.step_code_bytes;
@@ -147,7 +145,7 @@ decode::Geometry choose_streams(const Workload& work, const decode::Footprint& f
   g.run_steps = plan.encodes_inputs;
   auto room = [&] { return device.shared_bytes - decode::Layout(g, footprint).bytes; };
 
-  g.rows = decode::max_warps(device.architecture, false) >> (g.log_sides + g.log_slices);
+  g.rows = plan.max_warps >> (g.log_sides + g.log_slices);
   while (g.rows > fewest_rows && room() < 0) --g.rows;
   g.rows = std::max(fewest_rows, choose_rows(work, g, g.rows, device));
 
@@ -178,6 +176,8 @@ void plan_decode(Plan& plan, const Workload& work, const Device& device) {
                                     quantized && plan.span != Span::kAll,
                                     encoded_bits(plan.encoding) / 8,
                                     plan.span == Span::kAll ? 8 : 4};
+  plan.max_warps = decode::max_warps(device.architecture, device.has_wgmma,
+                                     planes_of(plan.encoding), footprint.tokens);
   const auto choose = device.architecture >= 90 ? choose_ring : choose_streams;
   plan.decode = choose(work, footprint, plan, device);
   plan.decode_layout = {plan.decode, footprint};

@@ -79,7 +79,7 @@ class Stream {
         meet();
       }
       // The stage that is full now is the next to be free.
-      body(Stage{free_, block_.staged.x ? free_ : encoded});
+      body(Stage{free_, is_staged() ? free_ : encoded});
     }
   }
 
@@ -95,6 +95,11 @@ class Stream {
     for (int slot = 0; slot < (staged ? g.depth : g.run_steps); ++slot) {
       inputs_.fill_scales(block_.address(staged ? block_.stage(slot) : block_.encoded_stage(slot)));
     }
+  }
+
+  // Turing has no register to spare for this. There a slice always has several warps.
+  __device__ bool is_staged() const {
+    return min_rows(kArchitecture) > 1 ? meeting_warps_ > 1 : block_.staged.x != nullptr;
   }
 
   // Of all the lanes that write what this warp reads.

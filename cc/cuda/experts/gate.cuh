@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/experts/vectors.cuh"
+#include "cuda/gates.cuh"
 
 namespace jaxq::cuda::experts {
 
@@ -16,31 +17,16 @@ struct Join {
   int pitch;  // Of the inputs' rows, in elements.
 };
 
-__device__ __forceinline__ float times_sigmoid(float x, float slope) {
-  return __fdividef(x, 1 + __expf(-slope * x));
-}
-
 // Leaves the results in `a`.
 __device__ __forceinline__ void apply(const Gating& gating, float (&a)[kVector],
                                       const float (&b)[kVector]) {
-  auto each = [&](auto join) {
+  const float limit = gating.limit;
+  if (!(limit > 0)) return apply_gate(gating.gate, a, b);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) a[i] = join(a[i], b[i]);
-  };
-  if (const float limit = gating.limit; limit > 0) {
+  for (int i = 0; i < kVector; ++i) {
     // Unlike fminf, a comparison keeps a NaN.
-    each([&](float x, float y) {
-      const float clamped = y > limit ? limit : y < -limit ? -limit : y;
-      return times_sigmoid(x > limit ? limit : x, gating.slope) * (clamped + 1);
-    });
-  } else if (gating.gate == Gate::kSilu) {
-    each([](float x, float y) { return times_sigmoid(x, 1) * y; });
-  } else if (gating.gate == Gate::kGelu) {
-    each([](float x, float y) { return 0.5f * x * erfcf(-0.70710678f * x) * y; });
-  } else {
-    each([](float x, float y) {
-      return times_sigmoid(x, fmaf(0.07135481f, x * x, 1.59576912f)) * y;
-    });
+    const float clamped = b[i] > limit ? limit : b[i] < -limit ? -limit : b[i];
+    a[i] = times_sigmoid(a[i] > limit ? limit : a[i], gating.slope) * (clamped + 1);
   }
 }
 

@@ -20,18 +20,18 @@ struct LoopCost {
 
 LoopCost loop_cost(const Plan& plan, const Workload& work) {
   const bool floats = work.activations == Activations::kFloat;
-  const int shape = plan.gemm.shape;
+  const bool general = plan.gemm.shape == gemm::kGeneralShape;
   if (plan.kernel == Kernel::kMma) {
     if (!floats) return {65, 2.2, 240, 3300};
-    return shape == 0 ? LoopCost{150, 3.8, 540, 2800} : LoopCost{180, 1.3, 200, 3000};
+    return general ? LoopCost{150, 3.8, 540, 2800} : LoopCost{180, 1.3, 200, 3000};
   }
-  const bool overlaps = wgmma::kShapes[shape].overlaps();
+  const bool overlaps = wgmma::kShapes[plan.gemm.shape].overlaps();
   if (plan.span != Span::kAll) {
     return overlaps ? LoopCost{65, 2.1, 410, 2350} : LoopCost{0, 3.5, 400, 2750};
   }
   if (!floats) return overlaps ? LoopCost{30, 1.17, 200, 2050} : LoopCost{85, 1.14, 270, 2200};
   if (overlaps) return {35, 2.37, plan.gemm.tokens <= 128 ? 80.0 : 150.0, 1650};
-  return shape == 0 ? LoopCost{85, 2.0, 400, 3100} : LoopCost{108, 1.6, 240, 2550};
+  return general ? LoopCost{85, 2.0, 400, 3100} : LoopCost{108, 1.6, 240, 2550};
 }
 
 constexpr double kBytesPerMultiprocessor = 23;  // In a nanosecond, if all of them read at once.
@@ -51,7 +51,7 @@ double estimate_gemm(const Plan& plan, const Workload& work, const Device& devic
   const LoopCost loop = loop_cost(plan, work);
   const int64_t batches = work.likely_batches(g.tokens);
   // The general shapes skip the chunks that a short batch lacks.
-  const int64_t tokens = work.ragged && g.shape == 0
+  const int64_t tokens = work.ragged && g.shape == gemm::kGeneralShape
                              ? std::min<int64_t>(g.tokens, work.m / batches + gemm::kChunkTokens)
                              : g.tokens;
   const double products = loop.per_token * tokens;

@@ -50,11 +50,12 @@ class Exchange {
   // Waits until the like warps of all ranks have posted what they have.
   __device__ void meet() const {
     __syncwarp();
-    if (const int other = threadIdx.x % 32; other < split_) {
-      ptx::store_in_order(flag(other, rank_), kRaised);
-      while (ptx::load_in_order(flag(rank_, other)) != kRaised) continue;
-      *flag(rank_, other) = 0;
-    }
+    const int lane = threadIdx.x % 32, other = min(lane, split_ - 1);
+    if (lane < split_) ptx::store_in_order(flag(other, rank_), kRaised);
+    // The lanes wait together. If they could part here, ptxas would assume that they are apart in
+    // all later jobs, and do without uniform registers.
+    while (__any_sync(~0u, ptx::load_in_order(flag(rank_, other)) != kRaised)) continue;
+    if (lane < split_) *flag(rank_, other) = 0;
     __syncwarp();
   }
 
@@ -110,7 +111,7 @@ __device__ __forceinline__ void finish_job(const Params& params, const Job& job,
   auto output = [&](int r) {
     return Output(job.operands(params), job.first_row + row + r, factor);
   };
-  if (job.rank == Job::kWhole) {
+  if (ptx::uniform(job.rank == Job::kWhole)) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       output(r).template write<kTiles>([&](int j, int i) { return float(sum(r, j, i)); });

@@ -10,6 +10,9 @@ constexpr int kChunkTokens = 32;  // A tile's tokens are multiplied in whole chu
 constexpr int kMaxSplit = 8;
 constexpr int kFlagBytes = 128;  // Of a mailbox in the exchange.
 
+// Each kernel is compiled for a few shapes of tile. This one takes any whole number of chunks.
+constexpr int kGeneralShape = 0;
+
 // A job is one tile of the result. The last tiles would leave some of the GPU idle, so each of them
 // is `split` jobs, which share out K.
 struct Geometry {
@@ -68,12 +71,14 @@ struct Shape {
   constexpr bool takes_peers() const { return tokens > 128; }
 };
 
-// The first two serve all activations. The others would double the build, so they are for bfloat16.
+// The general and the tallest shape serve all activations. The others would double the build, so
+// they are for bfloat16.
 constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16}, {64, 16}, {128, 8}, {176, 8}};
-constexpr int kMaxTokens = 256;
+constexpr int kTallestShape = 1, kMaxTokens = kShapes[kTallestShape].tokens;
 
 constexpr bool has_shape(int shape, bool is_bf16, Span span) {
-  return shape == 0 || (shape == 1 && span != Span::kSmall) || is_bf16;
+  return shape == gemm::kGeneralShape || (shape == kTallestShape && span != Span::kSmall) ||
+         is_bf16;
 }
 
 // Short tiles need two lines to cover the cost of the barriers.
@@ -94,11 +99,14 @@ constexpr int kWarps = 8, kWarpRows = 2, kRows = kWarps * kWarpRows, kThreads = 
 constexpr int kMaxDepth = 6;
 constexpr int kStaggeredDepth = 4;  // From here on, half of the warps run half a stage behind.
 
-// Shape 0 is general, and shape 1 for one chunk of tokens in floats. Further sums take the
-// registers of half the tokens, as do Turing's loads.
+// For float activations. Hopper has wgmma for those, so its code leaves this shape out.
+constexpr int kOneChunkShape = 1;
+
+// Further sums take the registers of half the tokens, as do Turing's loads.
 JAXQ_INLINE constexpr int max_tokens(int shape, int architecture, int planes, Span span) {
-  if (shape == 1) return gemm::kChunkTokens;
-  return architecture >= 80 && planes == 1 && span == Span::kAll ? 128 : 64;
+  if (shape == kOneChunkShape) return gemm::kChunkTokens;
+  if (architecture < 80) return planes == 2 || span == Span::kSmall ? 32 : 64;
+  return planes == 1 && span == Span::kAll ? 128 : 64;
 }
 
 // With one chunk of tokens, it takes a longer stage to cover the cost of the barrier.

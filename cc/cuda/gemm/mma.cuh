@@ -180,10 +180,11 @@ class Block {
   const typename StageLoader::Groups groups_;
 };
 
-template <class Decoder, class Encoder, Span kSpan, int kShape = 0>
+template <class Decoder, class Encoder, Span kSpan, int kShape = gemm::kGeneralShape>
 __global__ void __launch_bounds__(kThreads, 1)
     kernel(JAXQ_GRID_CONSTANT const gemm::Params params) {
-  if constexpr (kArchitecture >= kFirstToMultiply<typename Encoder::Element>) {
+  if constexpr (kArchitecture >= kFirstToMultiply<typename Encoder::Element> &&
+                !(kHasWgmma && kShape == kOneChunkShape)) {
     extern __shared__ __align__(128) char shared[];
     Block<Decoder, Encoder, kSpan, kShape>(params, ptx::uniform(ptx::shared_address(shared))).run();
   }

@@ -17,7 +17,8 @@ Function select_kernel(const Plan& plan) {
         using Encoder = typename decltype(tag)::Type;
         if constexpr (takes<Decoder>(Encoder::kActivations)) {
           if constexpr (!Encoder::kQuantized) {
-            if (plan.gemm.shape == 1) return kernel<Decoder, Encoder, Span::kAll, 1>;
+            if (plan.gemm.shape == kOneChunkShape)
+              return kernel<Decoder, Encoder, Span::kAll, kOneChunkShape>;
           }
           if constexpr (Encoder::kActivations != Activations::kFp8) {
             if (plan.span == Span::kAll) return kernel<Decoder, Encoder, Span::kAll>;

@@ -8,8 +8,7 @@ namespace jaxq::cuda {
 namespace {
 
 using gemm::Geometry;
-
-int planes_of(Encoding encoding) { return encoding == Encoding::kInt16 ? 2 : 1; }
+using gemm::kGeneralShape;
 
 // What one stage holds.
 struct Stage {
@@ -71,17 +70,21 @@ template <class Body>
 void for_each_tile(const Plan& plan, const Workload& work, const Device& device, Body body) {
   constexpr int kChunk = gemm::kChunkTokens;
   if (plan.kernel == Kernel::kMma) {
-    if (work.activations == Activations::kFloat) body(1, kChunk, mma::kRows);
-    const int most = mma::max_tokens(0, device.architecture, planes_of(plan.encoding), plan.span);
-    for (int tokens = kChunk; tokens <= most; tokens += kChunk) body(0, tokens, mma::kRows);
+    if (work.activations == Activations::kFloat && !device.has_wgmma) {
+      body(mma::kOneChunkShape, kChunk, mma::kRows);
+    }
+    const int most =
+        mma::max_tokens(kGeneralShape, device.architecture, planes_of(plan.encoding), plan.span);
+    for (int tokens = kChunk; tokens <= most; tokens += kChunk)
+      body(kGeneralShape, tokens, mma::kRows);
     return;
   }
   const bool is_bf16 = plan.encoding == Encoding::kBF16;
   for (int shape = 0; shape < int(std::size(wgmma::kShapes)); ++shape) {
     const auto [most, most_rows] = wgmma::kShapes[shape];
     if (!wgmma::has_shape(shape, is_bf16, plan.span) || (most < kChunk && !work.ragged)) continue;
-    // The general shape has any whole number of chunks. Where others exist, they are faster.
-    const int least = shape > 0 ? most : is_bf16 ? 3 * kChunk : kChunk;
+    // Where other shapes exist, they are faster than the general one.
+    const int least = shape != kGeneralShape ? most : is_bf16 ? 3 * kChunk : kChunk;
     for (int tokens = least; tokens <= most; tokens += kChunk) {
       for (int rows = most_rows; rows > 0; rows -= 4) body(shape, tokens, rows);
     }

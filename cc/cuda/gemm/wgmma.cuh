@@ -18,6 +18,11 @@ __device__ __forceinline__ void init_ring(Ring at, int first, int stride, int fi
   }
 }
 
+// It may still be releasing this block's stages.
+__device__ __forceinline__ void wait_for_peer(Ring ring) {
+  for (int i = 0; i < ring.depth; ++i, ring.advance()) ring.wait_empty();
+}
+
 template <class Decoder, class Encoder, int kShape, Span kSpan>
 __global__ void __launch_bounds__(128 + 32 * kShapes[kShape].rows, 1)
     kernel(JAXQ_GRID_CONSTANT const Params params) {
@@ -38,18 +43,19 @@ __global__ void __launch_bounds__(128 + 32 * kShapes[kShape].rows, 1)
       if (warp == 1) ptx::prefetch_tensor_map(&params.x);
       // One arrival is for the codes and one for x. Scales take a warp's.
       const int fills = 2 + 32 * (has_groups(params.parts[0].weights) + kScalesSpans);
-      if (warp >= 4) init_ring(block.ring(), warp - 4, g.rows, fills, g.rows * (32 + g.peers - 1));
+      if (warp >= kFirstConsumer)
+        init_ring(block.ring(), warp - kFirstConsumer, g.rows, fills, g.rows * (32 + g.peers - 1));
       if (warp < 3) init_ring(block.queue(), warp, 3, 1, 32 * (kLoaders + g.rows));
       ptx::publish_barriers();
     }
     __syncthreads();
     if (g.peers > 1) ptx::cluster_arrive_relaxed(), ptx::cluster_wait();
     // The weights do not depend on the kernel before.
-    if (warp == 1 || warp >= 4) ptx::wait_for_previous_kernel();
+    if (warp == 1 || warp >= kFirstConsumer) ptx::wait_for_previous_kernel();
 
     // The consumers of the larger shapes take registers from the loaders.
     constexpr bool kTall = AnyConsumer::kRows <= 8, kTrades = kTall || AnyConsumer::kTokens >= 128;
-    if (warp < 4) {
+    if (warp < kFirstConsumer) {
       if constexpr (kTrades) ptx::give_up_registers<kTall ? 40 : 32>();
       if (warp == 3) queue_later_jobs(block);
       if (warp == 0) load_codes<Decoder, kStageK>(block);
@@ -60,9 +66,9 @@ __global__ void __launch_bounds__(128 + 32 * kShapes[kShape].rows, 1)
     } else {
       ptx::let_next_kernel_start();
       if constexpr (kTrades) ptx::claim_registers<kTall ? 232 : 112>();
-      AnyConsumer consumer(block, warp - 4);
-      block.for_each_job([&](const Job& job) { consumer.run(job); });
-      consumer.finish();
+      Progress progress{block.ring()};
+      block.for_each_job([&](const Job& job) { AnyConsumer(block, progress).run(job); });
+      if (AnyConsumer::kTakesPeers && g.peers > 1) wait_for_peer(progress.ring);
     }
   }
 }

@@ -9,13 +9,21 @@
 
 namespace jaxq::cuda::wgmma {
 
-// kShape is an index into kShapes.
+// What a warp carries from job to job. All else is worked out anew for each: the epilogue needs
+// the registers, and what it pushed out would be fetched again in every turn of the main loop.
+struct Progress {
+  Ring ring;
+  const float* built_levels = nullptr;
+};
+
+// Does one job. kShape is an index into kShapes.
 template <class Decoder, class Encoder, int kShape, Span kSpan>
 class Consumer {
  public:
   static constexpr int kTokens = kShapes[kShape].tokens, kRows = kShapes[kShape].rows;
   static constexpr int kLines = stage_lines(kTokens, Encoder::kBits);
   static constexpr int kStageK = stage_inputs(kTokens, Encoder::kBits);
+  static constexpr bool kTakesPeers = kShapes[kShape].takes_peers();
   static constexpr bool kScalesSpans = kSpan == Span::kScaled || kSpan == Span::kSmall;
   using Groups = gemm::StageGroups<Decoder, Encoder, kStageK, kRows>;
 
@@ -25,12 +33,12 @@ class Consumer {
   using StageCodes = Codes<Decoder, Encoder, std::max(kStageK, Decoder::kTileK)>;
   static constexpr int kTiles = kTokens / 8, kSteps = 4;  // A step is one wgmma, of a line's four.
   static constexpr int kLevelsBarrier = 1;
-  static constexpr bool kTakesPeers = kShapes[kShape].takes_peers();
+  static constexpr bool kIsGeneral = kShape == gemm::kGeneralShape;
   static constexpr bool kOverlaps = kShapes[kShape].overlaps();
   // Codes are read while the line before still runs. If reading them finishes the fragments, ptxas
   // 13.0 puts those in the very registers that the line is using. Scaling them, if only by 1, makes
   // each line's registers anew once they are free.
-  static constexpr bool kAlwaysScaled = kShape != 0 && StageCodes::kHoldsFragments;
+  static constexpr bool kAlwaysScaled = !kIsGeneral && StageCodes::kHoldsFragments;
   using Total = std::conditional_t<kSpan == Span::kAll, typename Encoder::Sum, float>;
   using Totals = Total[kTiles][4];
   using Fragments = uint32_t[kSteps][4];
@@ -38,16 +46,17 @@ class Consumer {
   static_assert(Encoder::kBits == 8 || kSpan == Span::kAll, "16-bit weights carry their scales");
 
  public:
-  __device__ Consumer(const Block& block, int row)
+  __device__ Consumer(const Block& block, Progress& progress)
       : block_(block),
         geometry_(block.params.geometry),
         weights_(block.params.parts[0].weights),
-        row_(row),
-        ring_(block.ring()),
+        row_(ptx::warp_index() - kFirstConsumer),
+        ring_(progress.ring),
+        built_levels_(progress.built_levels),
         lane_(threadIdx.x % 32),
-        groups_(block.params, row),
+        groups_(block.params, row_),
         levels_(block.shared + block.params.layout.levels) {
-    ptx::keep(lane_);
+    if constexpr (!kScalesSpans) ptx::keep(lane_);
   }
 
   __device__ void run(const Job& job) {
@@ -84,12 +93,6 @@ class Consumer {
         [&](int, int j, int i) { return j < kTiles ? totals[j][i] : 0; });
   }
 
-  // Waits for the peer, which may still be releasing this block's stages.
-  __device__ void finish() {
-    if (!has_peer()) return;
-    for (int i = 0; i < ring_.depth; ++i, ring_.advance()) ring_.wait_empty();
-  }
-
  private:
   __device__ void build_levels(const float* table) {
     if (table == built_levels_) return;
@@ -124,13 +127,14 @@ class Consumer {
       for (int line = 0; line < kLines; ++line) {
         Fragments a;
         decode<kSpans>(a, codes, dequantizers, line * kSteps, line * kSteps);
-        if constexpr (kShape == 0) {
+        if constexpr (kIsGeneral) {
+          ptx::pin(a);  // Or each branch would decode, between its wgmmas.
           add_line(totals, a, x_of(stage, line), tokens);
         } else {
           multiply<kSteps, kTiles>(totals, a, x_of(stage, line), true);
         }
       }
-      if constexpr (kShape != 0) ptx::wgmma_wait<0>(), ptx::pin(totals);
+      if constexpr (!kIsGeneral) ptx::wgmma_wait<0>(), ptx::pin(totals);
       release(ring_.empty());
     }
   }
@@ -286,11 +290,11 @@ class Consumer {
   const gemm::Geometry& geometry_;
   const Weights& weights_;
   const int row_;
-  Ring ring_;
+  Ring& ring_;
+  const float*& built_levels_;
   uint32_t lane_;
   const Groups groups_;
   const LevelsInShared levels_;
-  const float* built_levels_ = nullptr;
 };
 
 }  // namespace jaxq::cuda::wgmma

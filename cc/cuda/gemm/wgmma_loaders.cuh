@@ -12,7 +12,7 @@ namespace jaxq::cuda::wgmma {
 
 using gemm::Job;
 
-constexpr int kLoaders = 3;
+constexpr int kLoaders = 3, kFirstConsumer = 4;  // Warps.
 
 struct Params : gemm::Params {
   CUtensorMap x;  // Bytes [stack * m][row]. A box is kLineBytes of `box_tokens` tokens.
@@ -123,7 +123,7 @@ __device__ __forceinline__ void load_codes(const Block& block) {
 
   Ring ring = block.ring();
   block.for_each_job([&](const Job& job) {
-    if (!job.batch.has_product() || !ptx::elect_one()) return;
+    if (ptx::uniform(!job.batch.has_product())) return;
     const Operands operands = job.operands(block.params);
     const RowsToLoad rows(block, job, operands);
     const unsigned row_pitch = operands.weights.n_tiles;
@@ -131,6 +131,7 @@ __device__ __forceinline__ void load_codes(const Block& block) {
 #pragma unroll 1
     for (unsigned k = job.first_input, end = job.end_input; k < end; k += kStageK, ring.advance()) {
       ring.wait_empty();
+      if (!ptx::elect_one()) continue;
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         const unsigned k_tile = min(k / Decoder::kTileK + i, last_tile);

@@ -61,7 +61,7 @@ def test_vjp_of_the_other_formats_under_vmap(rng):
     ids=str,
 )
 def test_vjp_in_pieces(rng, monkeypatch, scheme, shape):
-    monkeypatch.setattr(pieces, "PIECE_WEIGHTS", dict.fromkeys(pieces.PIECE_WEIGHTS, 70 * 128))
+    monkeypatch.setattr(pieces, "PIECE_BYTES", dict.fromkeys(pieces.PIECE_BYTES, 4 * 70 * 128))
     *stack, k, n = shape
     weights, cotangent = random_weights(rng, shape, scheme), normal(rng, (*stack, 5, n))
     x_bar, _ = pull_back(normal(rng, (*stack, 5, k)), weights.qw, None, cotangent)

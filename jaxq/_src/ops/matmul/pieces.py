@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxq._src.array.qarray import QArray
 from jaxq._src.formats.layout import ceil_div
 
-# The weights in a piece. An accelerator needs larger ones to keep its dot at full speed.
-PIECE_WEIGHTS = {"cpu": 2**20, "cuda": 2**27, "other": 2**25}
+# Of a piece, unpacked. An accelerator needs larger ones to keep its dot at full speed.
+PIECE_BYTES = {"cpu": 2**22, "cuda": 2**28, "other": 2**27}
 _CHANNEL_STEP = 128  # Whole tiles, of the weights and of a dot.
 
 
@@ -18,9 +18,8 @@ def transposed_in_pieces(
     multiply: Callable[[jax.Array, QArray], jax.Array], x: jax.Array, qw: QArray, platform: str
 ) -> jax.Array:
     """`multiply(x, qw)`, which takes x [*stack, *tokens, N] to float32 [*stack, *tokens, K]."""
-    size, most = math.prod(qw.shape), PIECE_WEIGHTS[platform]
-    if platform == "cuda" and x.dtype != jnp.bfloat16:
-        most //= 2  # These are unpacked as float32, which takes twice the room.
+    weight_bytes = 2 if platform == "cuda" and x.dtype == jnp.bfloat16 else 4
+    size, most = math.prod(qw.shape), PIECE_BYTES[platform] // weight_bytes
     if not isinstance(size, int) or size <= most:
         return multiply(x, qw)
     if qw.ndim > 2:
