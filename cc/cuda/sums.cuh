@@ -27,12 +27,11 @@ struct Sums {
   // A span is short enough for 32 bits.
   __device__ Sum span_sum(int tile, int i, int row = 0) const { return Sum(at(row, tile, i)); }
 
-  // Adds kSteps products. fragment(a, row, step) gives A, and tokens(tile) the shared address of
-  // token `lane % 8` of a tile, plus lane / 8 * 16 bytes. A second mma adds any `addend` fragment
-  // to A.
+  // Adds kSteps products. fragment(a, row, step) gives A, and tokens(tile, plane, step) this lane's
+  // address for ldmatrix: of token `lane % 8`, and lane / 8 * 16 bytes into the step. A second mma
+  // adds any `addend` fragment to A.
   template <int kSteps, class Fragment, class Tokens>
-  __device__ void add(Fragment fragment, Tokens tokens, int plane_bytes,
-                      const uint32_t* addend = nullptr) {
+  __device__ void add(Fragment fragment, Tokens tokens, const uint32_t* addend = nullptr) {
     constexpr int kAtOnce = kSteps % 2 ? 1 : 2;
 #pragma unroll
     for (int step = 0; step < kSteps; step += kAtOnce) {
@@ -43,7 +42,7 @@ struct Sums {
       for (int i = 0; i < Encoder::kPlanes * kTiles; ++i) {
         const int plane = i / kTiles, tile = i % kTiles;
         uint32_t b[2 * kAtOnce];
-        ptx::load_matrices(b, tokens(tile) + plane * plane_bytes + 32 * step);
+        ptx::load_matrices(b, tokens(tile, plane, step));
 #pragma unroll
         for (int j = 0; j < kRows * kAtOnce; ++j) {
           const uint32_t b0 = b[j % kAtOnce * 2], b1 = b[j % kAtOnce * 2 + 1];

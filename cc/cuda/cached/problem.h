@@ -41,7 +41,7 @@ inline Plan plan_cached_attention(int tokens, int kv_heads, int group_heads, int
 // A team has a warp for every 16 rows of the tile. In each round, each team takes a slab of keys.
 //
 // Shared memory holds the queries, and then a ring of slots for each team. A slot holds a slab or,
-// at the end of a part, the team's records. Rows are padded so that eight lie in different banks.
+// at the end of a part, the team's records. Keys and values are swizzled, and queries padded.
 struct Layout {
   int dim;  // 64, 128 or 256. A smaller head is filled up with zeros.
   int element_bytes;
@@ -57,13 +57,14 @@ struct Layout {
   JAXQ_INLINE constexpr int record_bytes() const { return 4 * (dim + kRecordHeader); }
 
   // Byte offsets in a slab, after the keys:
-  JAXQ_INLINE constexpr int pitch() const { return dim * element_bytes + 16; }
+  JAXQ_INLINE constexpr int pitch() const { return dim * element_bytes; }
   JAXQ_INLINE constexpr int values() const { return slab_keys() * pitch(); }
   JAXQ_INLINE constexpr int key_scales() const { return 2 * values(); }
   JAXQ_INLINE constexpr int value_scales() const { return key_scales() + 4 * slab_keys(); }
 
   int slot_bytes(int rows) const {
-    return std::max(value_scales() + 4 * slab_keys(), std::min(rows, tile_rows) * record_bytes());
+    const int records = std::min(rows, tile_rows) * record_bytes();
+    return ceil_div(std::max(value_scales() + 4 * slab_keys(), records), 128) * 128;
   }
 
   int bytes(int rows, int depth) const { return rings() + teams() * depth * slot_bytes(rows); }

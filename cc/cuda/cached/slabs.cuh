@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/cached/head.cuh"
+#include "cuda/swizzle.h"
 
 namespace jaxq::cuda::cached {
 
@@ -15,6 +16,7 @@ struct Geometry {
 template <class Element, int kDim, int kTileRows>
 class Slabs {
   JAXQ_INLINE static constexpr Layout layout() { return {kDim, Element::kBytes, kTileRows}; }
+  using Rows = Swizzle<layout().pitch()>;
   static constexpr int kKeys = layout().slab_keys(), kThreads = 32 * layout().team_warps();
   static constexpr int kVectors = kDim * Element::kBytes / 16, kKeysAtOnce = kThreads / kVectors;
 
@@ -42,7 +44,7 @@ class Slabs {
     const int64_t first = head_.slot(position(round));
     const uint32_t slab = shared_ + offset(team(), slot);
     auto copy = [&](int keys_on, int vector_bytes, bool valid) {
-      const uint32_t target = slab + (key + keys_on) * layout().pitch() + byte;
+      const uint32_t target = Rows::move(slab + Rows::offset(key, byte), keys_on, 0);
       const int64_t source = (first + key) * vector_bytes + byte;
       ptx::copy_async(target, problem.keys + source + keys_on * vector_bytes, valid);
       ptx::copy_async(target + layout().values(), problem.values + source + keys_on * vector_bytes,

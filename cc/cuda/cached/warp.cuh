@@ -3,6 +3,7 @@
 
 #include "cuda/cached/head.cuh"
 #include "cuda/cached/records.cuh"
+#include "cuda/swizzle.h"
 
 namespace jaxq::cuda::cached {
 
@@ -11,6 +12,7 @@ template <class Element, int kDim, int kTileRows>
 class WarpAttention {
   using T = typename Element::T;
   JAXQ_INLINE static constexpr Layout layout() { return {kDim, Element::kBytes, kTileRows}; }
+  using Rows = Swizzle<layout().pitch()>;
   static constexpr int kKeys = layout().slab_keys(), kKeyTiles = kKeys / 8;
   // An ldmatrix takes a line of 32 bytes from each of 16 keys.
   static constexpr int kLineChunks = 2 / Element::kBytes, kLines = kDim / 16 / kLineChunks;
@@ -39,8 +41,7 @@ class WarpAttention {
 
   // The slab at shared address `slab` begins with the key at `position`.
   __device__ void attend(uint32_t slab, int position) {
-    const uint32_t keys =
-        slab + (lane() % 8 + lane() / 16 * 8) * layout().pitch() + lane() / 8 % 2 * 16;
+    const uint32_t keys = slab + Rows::offset(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16);
     const int own_key = lane() % 4 * 2;
     Logits logits = {};
     multiply_keys(logits, keys);
@@ -90,7 +91,7 @@ class WarpAttention {
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; tile += 2) {
         uint32_t words[4];
-        ptx::load_matrices(words, keys + 8 * tile * layout().pitch() + 32 * line);
+        ptx::load_matrices(words, Rows::move(keys, 8 * tile, 32 * line));
 #pragma unroll
         for (int i = 0; i < 2 * kLineChunks; ++i) {
           const int chunk = i / 2, run = i % 2;
@@ -169,7 +170,7 @@ class WarpAttention {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         uint32_t words[4];
-        ptx::load_transposed(words, values + 8 * tile * layout().pitch() + 32 * line);
+        ptx::load_transposed(words, Rows::move(values, 8 * tile, 32 * line));
 #pragma unroll
         for (int i = 0; i < 2 * kLineChunks; ++i) {
           const int chunk = i / 2, r = i % 2;

@@ -218,9 +218,11 @@ class Consumer {
   template <int kCount, int kRows, class Fragment>
   __device__ void add_products(Sums<Encoder, kRows, kTokenTiles>& sums, Stage stage, int first,
                                Fragment fragment) const {
-    auto token = [&](int tile) { return stage.inputs + x_[tile] + 32 * first; };
-    sums.template add<kCount>(fragment, token, Encoder::bytes(block_.stage_inputs()),
-                              StepCodes::kOffset ? less_offset_ : nullptr);
+    const int plane_bytes = Encoder::bytes(block_.stage_inputs());
+    auto token = [&](int tile, int plane, int step) {
+      return stage.inputs + x_[tile] + 32 * first + plane * plane_bytes + 32 * step;
+    };
+    sums.template add<kCount>(fragment, token, StepCodes::kOffset ? less_offset_ : nullptr);
   }
 
   // Of a step, or of one of its tiles.

@@ -150,8 +150,8 @@ __device__ __forceinline__ uint32_t copy_inputs(const Block& block, int plane, i
   for (int at = (lane & ((1 << log_lanes) - 1)) * 16; at < bytes; at += 512) {
 #pragma unroll 2
     for (int token = lane >> log_lanes; token < block.tokens; token += 32 >> log_lanes) {
-      ptx::copy_async(target + token * pitch + at, source + token * staged.pitch + at,
-                      at < bytes_left);
+      ptx::copy_cached_async(target + token * pitch + at, source + token * staged.pitch + at,
+                             at < bytes_left);
     }
   }
   return 0;

@@ -112,7 +112,7 @@ class Stream {
     left_ -= block_.stage_inputs(), weights_.advance(), inputs_.advance();
   }
 
-  // What the free stage is next to hold.
+  // What the free stage is next to hold, on Turing.
   template <class Copy>
   __device__ void for_each_copy(Copy copy) const {
     weights_.for_each(left_, copy);
@@ -122,8 +122,12 @@ class Stream {
 
   __device__ void request() {
     if (left_ > 0) {
-      for_each_copy([&](int, Vector vector) {
+      weights_.for_each(left_, [&](int, Vector vector) {
         if (vector.wanted) ptx::copy_async(free_ + vector.offset, vector.source, vector.valid);
+      });
+      inputs_.for_each(left_, [&](int, Vector vector) {
+        if (vector.wanted)
+          ptx::copy_cached_async(free_ + vector.offset, vector.source, vector.valid);
       });
     }
     ptx::commit_copies();

@@ -71,14 +71,17 @@ struct Shape {
   constexpr bool takes_peers() const { return tokens > 128; }
 };
 
-// The general and the tallest shape serve all activations. The others would double the build, so
-// they are for bfloat16.
-constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16}, {64, 16}, {128, 8}, {176, 8}};
-constexpr int kTallestShape = 1, kMaxTokens = kShapes[kTallestShape].tokens;
+constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16},
+                             {64, 16},  {128, 8}, {176, 8}, {192, 8}};
+constexpr int kMaxTokens = 256;
 
+// More shapes for activations other than bfloat16 would double the build.
 constexpr bool has_shape(int shape, bool is_bf16, Span span) {
-  return shape == gemm::kGeneralShape || (shape == kTallestShape && span != Span::kSmall) ||
-         is_bf16;
+  if (shape == gemm::kGeneralShape) return true;
+  const int tokens = kShapes[shape].tokens;
+  // The tallest tile would leave no registers for the tokens' scales.
+  if (span == Span::kScaled) return tokens == 192 || tokens == 128;
+  return is_bf16 ? tokens != 192 : tokens == kMaxTokens && span != Span::kSmall;
 }
 
 // Short tiles need two lines to cover the cost of the barriers.
@@ -92,7 +95,7 @@ JAXQ_INLINE constexpr int stage_inputs(int tokens, int input_bits) {
 
 }  // namespace wgmma
 
-// A stage holds x as [token][plane][input].
+// A stage holds x as [token][plane][input], swizzled.
 namespace mma {
 
 constexpr int kWarps = 8, kWarpRows = 2, kRows = kWarps * kWarpRows, kThreads = 32 * kWarps;
@@ -112,11 +115,6 @@ JAXQ_INLINE constexpr int max_tokens(int shape, int architecture, int planes, Sp
 // With one chunk of tokens, it takes a longer stage to cover the cost of the barrier.
 JAXQ_INLINE constexpr int stage_inputs(int tokens, int tile_k, int plane_bits) {
   return plane_bits == 16 && tokens > gemm::kChunkTokens ? tile_k : 128;
-}
-
-// The spare 16 bytes put the eight tokens of an ldmatrix in different banks.
-JAXQ_INLINE constexpr int x_pitch(int inputs, int input_bits) {
-  return inputs * input_bits / 8 + 16;
 }
 
 }  // namespace mma

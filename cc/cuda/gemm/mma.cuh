@@ -151,13 +151,16 @@ class Block {
   template <int kCount>
   __device__ static void multiply(ChunkSums& sums, const uint32_t (&a)[kWarpRows][kCount][4],
                                   uint32_t stage, int chunk, int first_step) {
-    const uint32_t own = stage + threadIdx.x % 8 * StageLoader::kPitch + threadIdx.x % 32 / 8 * 16;
+    using Rows = typename StageLoader::Rows;
+    // A lone step's ldmatrix takes the addresses of half of the lanes.
+    const uint32_t own =
+        stage + Rows::offset(threadIdx.x % 8, threadIdx.x % (kCount % 2 ? 16 : 32) / 8 * 16);
     sums.template add<kCount>(
         [&](uint32_t (&fragment)[4], int row, int step) { memcpy(fragment, a[row][step], 16); },
-        [&](int tile) {
-          return own + 8 * (chunk * kTiles + tile) * StageLoader::kPitch + 32 * first_step;
-        },
-        StageLoader::kPlaneBytes);
+        [&](int tile, int plane, int step) {
+          return Rows::move(own, 8 * (chunk * kTiles + tile),
+                            plane * StageLoader::kPlaneBytes + 32 * (first_step + step));
+        });
   }
 
   template <class Sum>

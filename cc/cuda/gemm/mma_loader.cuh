@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/groups.cuh"
 #include "cuda/ptx/memory.cuh"
+#include "cuda/swizzle.h"
 
 namespace jaxq::cuda::mma {
 
@@ -13,7 +14,7 @@ class Loader {
  public:
   static constexpr int kStageK = stage_inputs(kTokens, Decoder::kTileK, Encoder::kBits);
   static constexpr int kPlaneBytes = Encoder::bytes(kStageK);
-  static constexpr int kPitch = x_pitch(kStageK, Encoder::kPlanes* Encoder::kBits);
+  using Rows = Swizzle<Encoder::kPlanes * kPlaneBytes>;  // Of x.
   using Groups = gemm::StageGroups<Decoder, Encoder, kStageK, kRows>;
 
  private:
@@ -46,7 +47,7 @@ class Loader {
     x_ = operands.staged_x(token) + plane * params.staged.row_bytes + k_ / kStageK * kPlaneBytes +
          x_byte;
     x_stride_ = kTokensAtOnce * params.staged.pitch;
-    x_target_ = token * kPitch + threadIdx.x % kTokenThreads * 16;
+    x_target_ = Rows::offset(token, threadIdx.x % kTokenThreads * 16);
     x_end_ = (params.staged.row_bytes - x_byte) * 8 / Encoder::kBits;
     tokens_left_ = tokens - token;
 
@@ -86,7 +87,8 @@ class Loader {
     const char* x = x_;
 #pragma unroll
     for (int token = 0; token < kTokens; token += kTokensAtOnce, x += x_stride_, ++index) {
-      if (token < tokens_left_) copy(index, x_target_ + token * kPitch, vector(x), k_ < x_end_);
+      if (token < tokens_left_)
+        copy(index, Rows::move(x_target_, token, 0), vector(x), k_ < x_end_);
     }
     if (copies_group_) {
       const uint64_t offset = uint64_t{group(threadIdx.x / kGroupThreads)} * group_pitch_;

@@ -25,7 +25,7 @@ Stage stage_of(const Plan& plan, const Workload& work, const Device& device) {
   }
   const int most_tokens = mma::max_tokens(g.shape, device.architecture, planes, plan.span);
   const int inputs = mma::stage_inputs(most_tokens, format_info(work.format).tile_k, bits / planes);
-  return {inputs, g.tokens * mma::x_pitch(inputs, bits), mma::kRows};
+  return {inputs, g.tokens * inputs * bits / 8, mma::kRows};
 }
 
 // A block's first stage arrives later the more that are asked for with it. A deeper ring pays for

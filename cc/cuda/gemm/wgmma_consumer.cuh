@@ -56,7 +56,7 @@ class Consumer {
         lane_(threadIdx.x % 32),
         groups_(block.params, row_),
         levels_(block.shared + block.params.layout.levels) {
-    if constexpr (!kScalesSpans) ptx::keep(lane_);
+    ptx::keep(lane_);
   }
 
   __device__ void run(const Job& job) {
@@ -227,7 +227,8 @@ class Consumer {
   __device__ void add_span(Totals& totals, const uint32_t (*a)[4], uint32_t x,
                            const gemm::StageScales& scales, int tokens) const {
     constexpr bool kCrowded = kSpan == Span::kSmall && Decoder::kBits == 8;
-    constexpr int kAtOnce = kOverlaps ? 8 : kCrowded ? 2 : 4, kAhead = kOverlaps;
+    constexpr int kAhead = kOverlaps && kTokens > 128;
+    constexpr int kAtOnce = kAhead ? 8 : kOverlaps ? kTiles : kCrowded ? 2 : 4;
     typename Encoder::Sum buffers[1 + kAhead][kAtOnce][4];
     auto sums_from = [&](int first) -> auto& { return buffers[first / kAtOnce % (1 + kAhead)]; };
     auto start = [&](int first) {
@@ -237,6 +238,13 @@ class Consumer {
 #pragma unroll
     for (int first = 0; first < kTiles; first += kAtOnce) {
       if (!kOverlaps && first > 0 && 8 * first >= tokens) break;
+      // Loads queue behind a wgmma's reading of x, so the tokens' scales go first if there is room.
+      float2 of_tokens[kAtOnce];
+      auto load_scales = [&](int j) { of_tokens[j] = scales.of_tokens(first + j); };
+#pragma unroll
+      for (int j = 0; j < kAtOnce; ++j) {
+        if (kScalesSpans && kOverlaps) load_scales(j);
+      }
       const bool more = first + kAhead * kAtOnce < kTiles;
       if (more) start(first + kAhead * kAtOnce);
       more ? ptx::wgmma_wait<kAhead>() : ptx::wgmma_wait<0>();
@@ -246,7 +254,8 @@ class Consumer {
       for (int j = 0; j < kAtOnce; ++j) {
         auto sum = [&](int i) { return sums[j][i]; };
         if constexpr (kScalesSpans) {
-          scales.add_tile(totals[first + j], scales.of_tokens(first + j), sum);
+          if (!kOverlaps) load_scales(j);
+          scales.add_tile(totals[first + j], of_tokens[j], sum);
         } else {
 #pragma unroll
           for (int i = 0; i < 4; ++i) totals[first + j][i] += sum(i);
