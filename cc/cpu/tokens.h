@@ -15,11 +15,21 @@ JAXQ_INLINE int group_depth(const Weights& w) {
 }
 
 // Magnitudes are compared by their bits, which puts NaN above all others.
-JAXQ_INLINE Ints magnitude_bits(Floats values) { return Ints(values) & 0x7fffffff; }
+class Peak {
+ public:
+  // It reads whole vectors.
+  JAXQ_INLINE Peak& include(const float* values, int count) {
+    for (int i = 0; i < count; i += kLanes) bits_ = max(bits_, load<Ints>(values + i) & 0x7fffffff);
+    return *this;
+  }
 
-JAXQ_INLINE float largest_magnitude(Ints bits) {
-  return Floats(fold(bits, [](Ints a, Ints b) { return max(a, b); }))[0];
-}
+  JAXQ_INLINE float magnitude() const {
+    return Floats(fold(bits_, [](Ints a, Ints b) { return max(a, b); }))[0];
+  }
+
+ private:
+  Ints bits_{};
+};
 
 // kDepth inputs. If they are quantized, values[i] stands for values[i] * scales[its group].
 struct Piece {
@@ -50,15 +60,13 @@ class Token {
     if (is_integer(matmul_.x_dtype)) return;
     if (norm_.gain) inverse_rms_ = 1 / __builtin_sqrtf(mean_square() + norm_.epsilon);
 
-    Ints peaks{};
+    Peak whole_token;
     for (int begin = 0; begin < matmul_.weights.k; begin += kDepth) {
       Piece piece;
       read_normed(begin, piece.values);
-      for (int i = 0; i < kDepth; i += kLanes) {
-        peaks = max(peaks, magnitude_bits(load<Floats>(piece.values + i)));
-      }
+      whole_token.include(piece.values, kDepth);
     }
-    const float peak = largest_magnitude(peaks);
+    const float peak = whole_token.magnitude();
     // Sums are taken before the channel's scale, and can be 2^62 times the largest input while the
     // result is far smaller. So a huge token is divided, which costs only what is below 2^-62.
     constexpr float kHuge = 0x1p64f;
@@ -128,11 +136,7 @@ class Token {
     const int depth = group_depth(matmul_.weights);
     for (int first = 0; first < kDepth; first += depth) {
       float* values = piece.values + first;
-      Ints peaks{};
-      for (int i = 0; i < depth; i += kLanes) {
-        peaks = max(peaks, magnitude_bits(load<Floats>(values + i)));
-      }
-      const ActivationScale group(matmul_.activations, largest_magnitude(peaks));
+      const ActivationScale group(matmul_.activations, Peak().include(values, depth).magnitude());
       for (int i = 0; i < depth; i += kLanes) {
         store(values + i, load<Floats>(values + i) * group.multiplier);
       }

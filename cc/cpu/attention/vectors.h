@@ -55,13 +55,9 @@ class NewVector {
 
  private:
   JAXQ_INLINE void quantize(char* bytes, float& scale) const {
-    Ints peaks{};
-    for (int i = 0; i < p_.head_dim; i += kLanes) {
-      peaks = max(peaks, magnitude_bits(load<Floats>(dims + i)));
-    }
     const bool is_fp8 = p_.format == CacheFormat::kFp8;
     const ActivationScale found(is_fp8 ? Activations::kFp8 : Activations::kInt8,
-                                largest_magnitude(peaks));
+                                Peak().include(dims, p_.head_dim).magnitude());
     scale = found.scale;
     for (int i = 0; i < p_.head_dim; i += kLanes) {
       const Floats steps = load<Floats>(dims + i) * found.multiplier;

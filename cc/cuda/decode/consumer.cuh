@@ -161,7 +161,7 @@ class Consumer {
               memcpy(a, ones, sizeof(a));
             });
       };
-      if constexpr (kSpans < kPieces) multiply(0);
+      if constexpr (kSpans < kPieces) multiply(0);  // The span goes on in the next piece.
 #pragma unroll
       for (int span = 0; span < kSpans / kPieces; ++span) {
         const auto add = scaler<kZeros>(stage, piece * (kSpans / kPieces) + span, kSpans);
@@ -173,7 +173,8 @@ class Consumer {
     if constexpr (kSpans < kPieces) scaler<kZeros>(stage, 0, kSpans)(totals, sums);
   }
 
-  // Whether the registers cannot hold all that a step could have in flight.
+  // Whether the registers cannot hold all that a step could have in flight. scripts/check-spills
+  // finds these cases.
   __device__ static constexpr bool is_crowded(int spans, bool has_zeros) {
     if (Encoder::kPlanes == 2) return kTokenTiles == 2 || has_zeros || !kHasWgmma;
     if (Encoder::kQuantized) return kTokenTiles == 2 && Encoder::kBits == 16;

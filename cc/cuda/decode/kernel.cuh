@@ -138,10 +138,13 @@ constexpr bool kIsNeeded =
     kArchitecture >= kFirstToMultiply<typename Encoder::Element> &&
     (!Encoder::kScaled || Encoder::kQuantized || Decoder::kHasTable || kArchitecture < 80);
 
+template <class Encoder, int kTokenTiles>
+constexpr int kMaxThreads =
+    32 * max_warps(kArchitecture, kHasWgmma, Encoder::kPlanes, 8 * kTokenTiles);
+
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
-__global__ void __launch_bounds__(32 * max_warps(kArchitecture, kHasWgmma, Encoder::kPlanes,
-                                                 8 * kTokenTiles),
-                                  1) kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
+__global__ void __launch_bounds__((kMaxThreads<Encoder, kTokenTiles>), 1)
+    kernel(JAXQ_GRID_CONSTANT const AnyParams params) {
   if constexpr (kIsNeeded<Decoder, Encoder>) {
     extern __shared__ __align__(128) char shared[];
     const int warp = ptx::warp_index();

@@ -116,9 +116,10 @@ __device__ __forceinline__ void copy_groups(const Block& block, int side, int fi
         stage + ((first_row << log_spans) + span) * kRowBytes + first_byte % kRowBytes;
 #pragma unroll 1
     for (unsigned byte = first_byte; byte < block.rows * kRowBytes; byte += 16 << log_lanes) {
-      if (w.group_scales) ptx::copy_async(target + block.layout.scales, scales + source + byte);
+      if (w.group_scales)
+        ptx::copy_cached_async(target + block.layout.scales, scales + source + byte);
       if (has_zeros<Decoder>(w))
-        ptx::copy_async(target + block.layout.zeros, zeros + source + byte);
+        ptx::copy_cached_async(target + block.layout.zeros, zeros + source + byte);
       target += 16 << (log_lanes + log_spans);
     }
   }

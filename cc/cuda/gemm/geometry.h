@@ -61,9 +61,13 @@ namespace wgmma {
 constexpr int kLineBytes = 128;  // Of each token, in one copy and in four wgmmas.
 constexpr int kMaxDepth = 6, kQueuedJobs = 4, kControlBytes = 512;
 
+// The activations that a shape is compiled for.
+constexpr int kForBF16 = 1, kForUnscaledSums = 2, kForScaledSums = 4, kForAll = -1;
+
 // The largest tile that a kernel's registers hold.
 struct Shape {
   int tokens, rows;
+  int users;
 
   // Whether there is room to decode one line while the one before is multiplied.
   constexpr bool overlaps() const { return rows <= 8; }
@@ -71,17 +75,19 @@ struct Shape {
   constexpr bool takes_peers() const { return tokens > 128; }
 };
 
-constexpr Shape kShapes[] = {{128, 16}, {256, 8}, {16, 16}, {32, 16},
-                             {64, 16},  {128, 8}, {176, 8}, {192, 8}};
+// Every shape for all activations would double the build. And a tile of 256 tokens would leave no
+// registers for their scales.
+constexpr Shape kShapes[] = {{128, 16, kForAll}, {256, 8, kForBF16 | kForUnscaledSums},
+                             {16, 16, kForBF16}, {32, 16, kForBF16},
+                             {64, 16, kForBF16}, {128, 8, kForBF16 | kForScaledSums},
+                             {176, 8, kForBF16}, {192, 8, kForScaledSums}};
 constexpr int kMaxTokens = 256;
 
-// More shapes for activations other than bfloat16 would double the build.
 constexpr bool has_shape(int shape, bool is_bf16, Span span) {
-  if (shape == gemm::kGeneralShape) return true;
-  const int tokens = kShapes[shape].tokens;
-  // The tallest tile would leave no registers for the tokens' scales.
-  if (span == Span::kScaled) return tokens == 192 || tokens == 128;
-  return is_bf16 ? tokens != 192 : tokens == kMaxTokens && span != Span::kSmall;
+  const int users = kShapes[shape].users;
+  if (is_bf16) return users & kForBF16;
+  if (span == Span::kSmall) return users == kForAll;
+  return users & (span == Span::kScaled ? kForScaledSums : kForUnscaledSums);
 }
 
 // Short tiles need two lines to cover the cost of the barriers.

@@ -18,7 +18,7 @@ __device__ __forceinline__ void init_ring(Ring at, int first, int stride, int fi
   }
 }
 
-// It may still be releasing this block's stages.
+// A block must outlive its peer's releases of its stages.
 __device__ __forceinline__ void wait_for_peer(Ring ring) {
   for (int i = 0; i < ring.depth; ++i, ring.advance()) ring.wait_empty();
 }

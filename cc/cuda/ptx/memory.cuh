@@ -122,7 +122,8 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
 
 // Likewise, through L1. That is much faster if source and target differ in their alignment to 128
 // bytes, since copy_async then reads sectors twice.
-__device__ __forceinline__ void copy_cached_async(uint32_t target, const void* source, bool valid) {
+__device__ __forceinline__ void copy_cached_async(uint32_t target, const void* source,
+                                                  bool valid = true) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(valid ? 16 : 0)
                : "memory");
