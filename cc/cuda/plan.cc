@@ -224,6 +224,7 @@ std::string describe(const Plan& plan) {
             std::to_string(g.rows * kTileN) + " channels";
     if (g.split > 1) text += ", and K is split " + std::to_string(g.split) + " ways";
     if (g.split > 1 && g.whole_jobs > 0) text += " in the last wave";
+    if (g.peers > 1) text += "; pairs of blocks share the activations";
   }
   if (plan.workspace_per_token > 0) text += "; one pass before it prepares the activations";
   return text;

@@ -81,7 +81,7 @@ void for_each_tile(const Plan& plan, const Workload& work, const Device& device,
   }
   const bool is_bf16 = plan.encoding == Encoding::kBF16;
   for (int shape = 0; shape < int(std::size(wgmma::kShapes)); ++shape) {
-    const auto [most, most_rows] = wgmma::kShapes[shape];
+    const int most = wgmma::kShapes[shape].tokens, most_rows = wgmma::kShapes[shape].rows;
     if (!wgmma::has_shape(shape, is_bf16, plan.span) || (most < kChunk && !work.ragged)) continue;
     // Where other shapes exist, they are faster than the general one.
     const int least = shape != kGeneralShape ? most : is_bf16 ? 3 * kChunk : kChunk;

@@ -33,6 +33,8 @@ KERNELS = ["decode", "wgmma", "mma", "dp4a"]
 MAIN_PAIRS = [("int4", None), ("int8", None), ("int4", "int8"), ("int8", "int8"), ("fp8", "fp8")]
 MAIN_PAIRS += [("int2", None), ("ternary", None), ("ternary", "int8")]
 MAIN_PAIRS += [(format, None) for format in ("int3", "int5", "int6", "lut4", "mxfp4", "nvfp4")]
+SCALED_PAIRS = [(format, "int8") for format in ("int8", "int4", "int2", "ternary")]
+SCALED_PAIRS += [("int4", "fp8"), ("fp8", "fp8")]
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 
@@ -85,7 +87,8 @@ def test_a_few_small_calls(rng, kernel):
 def test_small_calls_in_each_tile(rng, kernel):
     """A stack gives each tile a block of its own, and so the widest tile that its tokens fill."""
     weights = random_weights(rng, (70, 900, 16), Scheme("int4", 128))
-    check(kernel, [random_call(rng, weights, m) for m in (20, 60, 90, 120, 170, 250)])
+    calls = [random_call(rng, weights, m) for m in (20, 60, 90, 120, 170, 250)]
+    check(kernel, calls + [random_call(rng, weights, m, "int8") for m in (120, 190)])
 
 
 @every_kernel
@@ -224,6 +227,20 @@ def test_each_wgmma_tile_overlaps_its_stages_safely(rng, format, m, tokens):
     check("wgmma", calls)
 
 
+@pytest.mark.parametrize(("m", "tokens"), [(120, 128), (190, 192), (380, 192)])
+@pytest.mark.parametrize(("format", "activations"), SCALED_PAIRS)
+def test_each_wgmma_tile_scales_its_groups_sums(rng, format, activations, m, tokens):
+    calls, x = [], normal(rng, (m, 900), BF16)
+    for scheme in schemes_of(format, [(128, True), (128, False)]):
+        weights = random_weights(rng, (66, 900, 200), scheme)
+        calls.append(Call(x, weights, activations=activations, out_dtype=F32))
+    if native.cuda_device()[1::2] == (132, True):
+        with jaxq.use_kernel("wgmma"):
+            plan = jaxq.explain(x, calls[0].weights.qw, activations=activations)
+        assert f"tiles have {tokens} tokens by 128 channels" in plan
+    check("wgmma", calls)
+
+
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
 @pytest.mark.parametrize(
     ("m", "n"), [(17, 4400), (57, 3000), (125, 2100), (170, 2100), (250, 3000)]
@@ -260,6 +277,18 @@ def test_many_tiles(rng, kernel, m, k, n):
             for format, kind in MAIN_PAIRS
         ],
     )
+
+
+@pytest.mark.parametrize(("format", "activations"), [("int4", None), ("int4", "int8")])
+def test_pairs_of_blocks_share_the_activations(rng, format, activations):
+    """Only long calls do. The last pairs split K, and the tiles at both edges are short."""
+    weights = random_weights(rng, (4100, 4090), USUAL_SCHEMES[format])
+    call = random_call(rng, weights, 3300, activations)
+    if native.cuda_device()[1::2] == (132, True):
+        plan = jaxq.explain(call.x, weights.qw, activations=activations)
+        assert "pairs of blocks" in plan
+        assert "K is split" in plan
+    check("wgmma", [call])
 
 
 # XLA compiles a program for each of these, so they are few. test_activations.py has the rest.
