@@ -112,9 +112,10 @@ constexpr int kStaggeredDepth = 4;  // From here on, half of the warps run half 
 constexpr int kOneChunkShape = 1;
 
 // Further sums take the registers of half the tokens, as do Turing's loads.
-JAXQ_INLINE constexpr int max_tokens(int shape, int architecture, int planes, Span span) {
+JAXQ_INLINE constexpr int max_tokens(int shape, int architecture, int planes, int plane_bits,
+                                     Span span) {
   if (shape == kOneChunkShape) return gemm::kChunkTokens;
-  if (architecture < 80) return planes == 2 || span == Span::kSmall ? 32 : 64;
+  if (architecture < 80) return planes == 2 || (span == Span::kSmall && plane_bits == 8) ? 32 : 64;
   return planes == 1 && span == Span::kAll ? 128 : 64;
 }
 

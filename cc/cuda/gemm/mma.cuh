@@ -15,7 +15,8 @@ namespace jaxq::cuda::mma {
 
 template <class Decoder, class Encoder, Span kSpan, int kShape>
 class Block {
-  static constexpr int kTokens = max_tokens(kShape, kArchitecture, Encoder::kPlanes, kSpan);
+  static constexpr int kTokens =
+      max_tokens(kShape, kArchitecture, Encoder::kPlanes, Encoder::kBits, kSpan);
   static constexpr int kChunks = kTokens / gemm::kChunkTokens, kTiles = gemm::kChunkTiles;
   using StageLoader = Loader<Decoder, Encoder, kTokens, kSpan != Span::kAll>;
   static constexpr int kStageK = StageLoader::kStageK, kSteps = kStageK / Encoder::kMmaK;
@@ -103,11 +104,13 @@ class Block {
   template <class Midway>
   __device__ void add_by_spans(float (&totals)[kWarpRows][kChunks * kTiles][4], uint32_t stage,
                                const Table& levels, Midway midway) const {
+    // Turing lacks the registers for a whole stage's fragments beside two planes of sums.
+    constexpr int kMostSteps = kArchitecture < 80 ? kSteps / Encoder::kPlanes : kSteps;
     constexpr int kSpanSteps =
-        kSpan == Span::kSmall ? kSmallestQuantizedGroup / Encoder::kMmaK : kSteps;
-    const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
+        kSpan == Span::kSmall ? kSmallestQuantizedGroup / Encoder::kMmaK : kMostSteps;
 #pragma unroll 1
     for (int for_zeros = 0; for_zeros <= has_zeros<Decoder>(weights_); ++for_zeros) {
+      const StageCodes codes[] = {codes_of(stage, 0, levels), codes_of(stage, 1, levels)};
 #pragma unroll
       for (int first = 0; first < kSteps; first += kSpanSteps) {
         uint32_t a[kWarpRows][kSpanSteps][4];

@@ -10,6 +10,12 @@ namespace {
 using gemm::Geometry;
 using gemm::kGeneralShape;
 
+int max_mma_tokens(const Plan& plan, int shape, const Device& device) {
+  const int planes = planes_of(plan.encoding);
+  return mma::max_tokens(shape, device.architecture, planes, encoded_bits(plan.encoding) / planes,
+                         plan.span);
+}
+
 // What one stage holds.
 struct Stage {
   int inputs, x_bytes, max_rows;
@@ -23,7 +29,7 @@ Stage stage_of(const Plan& plan, const Workload& work, const Device& device) {
     const int inputs = wgmma::stage_inputs(shape.tokens, bits);
     return {inputs, g.tokens * inputs * bits / 8, shape.rows};
   }
-  const int most_tokens = mma::max_tokens(g.shape, device.architecture, planes, plan.span);
+  const int most_tokens = max_mma_tokens(plan, g.shape, device);
   const int inputs = mma::stage_inputs(most_tokens, format_info(work.format).tile_k, bits / planes);
   return {inputs, g.tokens * inputs * bits / 8, mma::kRows};
 }
@@ -73,8 +79,7 @@ void for_each_tile(const Plan& plan, const Workload& work, const Device& device,
     if (work.activations == Activations::kFloat && !device.has_wgmma) {
       body(mma::kOneChunkShape, kChunk, mma::kRows);
     }
-    const int most =
-        mma::max_tokens(kGeneralShape, device.architecture, planes_of(plan.encoding), plan.span);
+    const int most = max_mma_tokens(plan, kGeneralShape, device);
     for (int tokens = kChunk; tokens <= most; tokens += kChunk)
       body(kGeneralShape, tokens, mma::kRows);
     return;

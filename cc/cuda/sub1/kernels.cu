@@ -116,9 +116,10 @@ __device__ __forceinline__ uint32_t load_window(const Operands& operands, int be
   return spoiled;
 }
 
-// A block multiplies kWarps channels by kTokens tokens, which it gathers from shared memory.
+// A block multiplies kWarps channels by kTokens tokens, which it gathers from shared memory. A
+// multiprocessor of Turing has threads for only two blocks.
 template <int kTokens>
-__global__ void __launch_bounds__(32 * kWarps, kTokens == 1 ? 3 : 2)
+__global__ void __launch_bounds__(32 * kWarps, kTokens == 1 && kArchitecture != 75 ? 3 : 2)
     gather_kernel(JAXQ_GRID_CONSTANT const GatherParams params) {
   extern __shared__ __align__(16) float window[];
   const Matmul& matmul = params.problem.matmul;
