@@ -5,6 +5,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxq._src.runtime import native
+
 # XLA reads these when its back ends start. They let many test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
@@ -17,6 +19,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite(
     "oracle", "meshes", "cached_cases", "cpu_cases", "fused_cases", "expert_cases"
 )
+
+
+def pytest_collection_modifyitems(items):
+    """On Turing, attention runs in plain JAX and says so. Its results are still checked."""
+    if jax.default_backend() == "gpu" and native.oldest_cuda_architecture() < 80:
+        expected = pytest.mark.filterwarnings("ignore:.*compute capability 8.0:RuntimeWarning")
+        for item in items:
+            item.add_marker(expected)
 
 
 def pytest_runtest_setup(item):

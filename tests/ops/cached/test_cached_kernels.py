@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from cached_cases import attend, check_call, check_results, filled_cache, new_tokens, rotary_tables
+from jaxq._src.runtime import native
 from oracle import BF16, DTYPES, F32, normal
 
 pytestmark = pytest.mark.gpu
@@ -15,6 +16,12 @@ FORMATS = ["bfloat16", "float16", "int8", "fp8"]
 DIMS = [64, 80, 96, 128, 256]
 GROUPS = [1, 3, 4, 8, 32]
 TOKENS = [1, 3, 16, 17, 200]
+
+
+@pytest.fixture(autouse=True)
+def has_kernels():
+    if native.oldest_cuda_architecture() < 80:
+        pytest.skip("this card has no attention kernel")
 
 
 def shapes():
