@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxq._src.runtime import native
+from gpus import lacks_attention_kernels
 
 # XLA reads these when its back ends start. They let many test processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -23,7 +23,7 @@ pytest.register_assert_rewrite(
 
 def pytest_collection_modifyitems(items):
     """On Turing, attention runs in plain JAX and says so. Its results are still checked."""
-    if jax.default_backend() == "gpu" and native.oldest_cuda_architecture() < 80:
+    if lacks_attention_kernels():
         expected = pytest.mark.filterwarnings("ignore:.*compute capability 8.0:RuntimeWarning")
         for item in items:
             item.add_marker(expected)

@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxq
+from gpus import skip_without_attention_kernels
 from jaxq._src.runtime import native
 from oracle import BF16, E4M3, F16, F32
 
@@ -219,8 +219,7 @@ def run_alone(call):
 
 def quantizing():
     """A context in which a GPU quantizes short queries too, as a CPU does."""
-    if jax.default_backend() == "gpu" and native.cuda_device()[0] < 80:
-        pytest.skip("this card has no attention kernel")
+    skip_without_attention_kernels()
     return jaxq.use_kernel("mma")
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import attention_cases as cases
 from attention_cases import check, gaussian, run
+from gpus import skip_without_attention_kernels
 from jaxq._src.ops.attention.lowering import MIN_KERNEL_QUERIES
 from jaxq._src.runtime import native
 from oracle import BF16, F16, F32
@@ -131,8 +132,7 @@ def test_the_largest_values_stay_finite(rng, kernel):
 
 
 def test_only_long_queries_are_quantized_by_default(rng):
-    if native.cuda_device()[0] < 80:
-        pytest.skip("this card has no attention kernel")
+    skip_without_attention_kernels()
     long = gaussian(rng, MIN_KERNEL_QUERIES, 200, heads=(1, 1))
     check_calls([long], "auto")
     short = gaussian(rng, 5, 200, batch=3, q_lengths=[5, 2, 5], kv_lengths=[130, 200, 0])

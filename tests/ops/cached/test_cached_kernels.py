@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cached_cases import attend, check_call, check_results, filled_cache, new_tokens, rotary_tables
-from jaxq._src.runtime import native
+from gpus import skip_without_attention_kernels
 from oracle import BF16, DTYPES, F32, normal
 
 pytestmark = pytest.mark.gpu
@@ -20,8 +20,7 @@ TOKENS = [1, 3, 16, 17, 200]
 
 @pytest.fixture(autouse=True)
 def has_kernels():
-    if native.oldest_cuda_architecture() < 80:
-        pytest.skip("this card has no attention kernel")
+    skip_without_attention_kernels()
 
 
 def shapes():
