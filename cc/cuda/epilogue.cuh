@@ -51,52 +51,55 @@ class Epilogue {
   uint32_t bias_bits_ = 0;
 };
 
-// Four neighbouring results of a token, and what a fused call does to them. Made early, it has the
-// residual on its way.
-class FourOutputs {
+// kCount neighbouring results of a token, and what a fused call does to them. Made early, it leaves
+// little to do once they are known.
+template <int kCount>
+class Outputs {
  public:
   // `fused` may be null.
-  __device__ FourOutputs(const Operands& operands, const FusedMatmul* fused, int token, int channel)
-      : matmul_(operands.matmul),
-        fused_(fused),
-        index_(operands.out_index(token, channel)),
+  __device__ Outputs(const Operands& operands, const FusedMatmul* fused, int token, int channel)
+      : dtype_(operands.matmul.out_dtype),
+        gate_(fused ? fused->gate : Gate::kNone),
         count_(operands.weights.n - channel),
-        whole_(operands.weights.n % 4 == 0 && uintptr_t(matmul_.out) % 16 == 0) {
+        whole_(operands.weights.n % 4 == 0 && uintptr_t(operands.matmul.out) % 16 == 0) {
+    const int64_t index = operands.out_index(token, channel);
+    out_ = static_cast<char*>(operands.matmul.out) + index * size_of(dtype_);
+    uint32_t bits[kCount] = {};
+    const bool has_residual = fused && fused->residual;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (!has_residual() || i >= count_) break;
-      residuals_[i] = load_bits(fused->residual, fused->residual_dtype, index_ + i);
+    for (int i = 0; i < kCount; ++i) {
+      if (has_residual && i < count_)
+        bits[i] = load_bits(fused->residual, fused->residual_dtype, index + i);
+    }
+    // Adding -0 changes no number's bits.
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      residuals_[i] = has_residual ? to_float(bits[i], fused->residual_dtype) : -0.0f;
     }
   }
 
   // `seconds` are the results of a gate's second part.
-  __device__ void write(float (&results)[4], const float (&seconds)[4]) const {
-    if (fused_) apply_gate(fused_->gate, results, seconds);
-    if (has_residual()) {
+  __device__ void write(float (&results)[kCount], const float (&seconds)[kCount]) const {
+    apply_gate(gate_, results, seconds);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        results[i] = __fadd_rn(results[i], to_float(residuals_[i], fused_->residual_dtype));
-      }
-    }
+    for (int i = 0; i < kCount; ++i) results[i] = __fadd_rn(results[i], residuals_[i]);
 
-    if (whole_ && count_ > 0) {
-      return store_floats(matmul_.out, matmul_.out_dtype, index_, bit_cast<float4>(results));
+    if constexpr (kCount == 4) {
+      if (whole_ && count_ > 0) return store_floats(out_, dtype_, 0, bit_cast<float4>(results));
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count_) store_float(matmul_.out, matmul_.out_dtype, index_ + i, results[i]);
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count_) store_float(out_, dtype_, i, results[i]);
     }
   }
 
  private:
-  __device__ bool has_residual() const { return fused_ && fused_->residual; }
-
-  const Matmul& matmul_;
-  const FusedMatmul* fused_;
-  int64_t index_;
+  void* out_;
+  DType dtype_;
+  Gate gate_;
   int count_;  // Of the channels that exist, from the first on.
   bool whole_;
-  uint32_t residuals_[4] = {};
+  float residuals_[kCount];
 };
 
 // The result of a batch without a product, written by `threads` threads.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cuda/numeric.cuh"
-#include "cuda/ptx/memory.cuh"
 #include "fusion.h"
 
 namespace jaxq::cuda {
@@ -30,15 +29,6 @@ class NormedInputs {
     raw.x.unpack(values, DType::kBF16), raw.gain.unpack(gains, gain_dtype());
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= gains[i] + norm_.gain_offset;
-  }
-
-  // For a whole warp. Otherwise each stage's fetch would wait for the main memory.
-  __device__ void prefetch_gain() const {
-#pragma unroll 1
-    for (int64_t byte = threadIdx.x % 32 * 128; byte < int64_t{k_} * size_of(gain_dtype());
-         byte += 32 * 128) {
-      ptx::prefetch_to_l1(static_cast<const char*>(norm_.gain) + byte);
-    }
   }
 
   // One of the kShares terms of a token's sum of squares. For a whole warp.

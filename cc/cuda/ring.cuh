@@ -22,14 +22,14 @@ struct Ring {
   // which racecheck would report as a race.
   __device__ void release() const { ptx::arrive(empty()); }
 
-  // Calls body() on each of the first `stages` stages while it is full. Counting laps in a loop of
-  // their own keeps the inner one short.
+  // Calls body(the lap's first stage) on each of the first `stages` stages while it is full.
+  // Counting laps in a loop of their own keeps the inner one short.
   template <class Body>
   __device__ void consume(int stages, Body body) {
 #pragma unroll 1
-    for (; stages > 0; stages -= depth, lap ^= 1) {
+    for (int first = 0; stages > 0; stages -= depth, first += depth, lap ^= 1) {
 #pragma unroll 1
-      for (slot = 0; slot < min(stages, depth); ++slot) wait_full(), body(), release();
+      for (slot = 0; slot < min(stages, depth); ++slot) wait_full(), body(first), release();
     }
   }
 

@@ -82,9 +82,13 @@ class Block {
     if (own.size() < parts && !completes_tile(own.size(), parts)) return;
     for_each_record([&](int row, int dim) {
       Record record;
-      record.merge<16>(parts, [&](int part) {
-        return Record::load(in_workspace(row, part), problem_.head_dim, dim);
-      });
+      const float* records = in_workspace(row, 0);
+      auto of_part = [&](int part) {
+        const int dims = problem_.head_dim;
+        return Record::load(records + part * (dims + kRecordHeader), dims, dim);
+      };
+      // Missing terms cost as many instructions as the others.
+      parts <= 4 ? record.merge<4>(parts, of_part) : record.merge<16>(parts, of_part);
       write_result(row, dim, record);
     });
   }

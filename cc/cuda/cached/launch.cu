@@ -41,7 +41,9 @@ auto select_size(int dim) {
 
 Geometry choose_geometry(const Problem& problem, const Layout& layout, const Device& device) {
   const int rows = problem.tokens * problem.group_heads;
-  Geometry g{0, 2, layout.slot_bytes(rows)};
+  // Keys that only one tile reads should not push anything else out of L2.
+  const auto reuse = problem.plan.tiles == 1 ? ptx::Reuse::kOnce : ptx::Reuse::kNormal;
+  Geometry g{0, 2, layout.slot_bytes(rows), reuse};
   int64_t blocks = int64_t{problem.batch} * problem.kv_heads * problem.plan.tiles;
   const int wanted = device.multiprocessors * 3 / 4;
   while (blocks < wanted && 1 << g.log_splits < problem.plan.max_parts) ++g.log_splits, blocks *= 2;

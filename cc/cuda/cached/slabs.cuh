@@ -11,6 +11,7 @@ struct Geometry {
   int log_splits;  // The blocks that share a tile's parts.
   int depth;       // Slots in a ring: 1 or 2. More copies than that only queue up.
   int slot_bytes;
+  ptx::Reuse reuse;
 };
 
 template <class Element, int kDim, int kTileRows>
@@ -43,20 +44,29 @@ class Slabs {
     const int count = end_ - position(round);
     const int64_t first = head_.slot(position(round));
     const uint32_t slab = shared_ + offset(team(), slot);
-    auto copy = [&](int keys_on, int vector_bytes, bool valid) {
-      const uint32_t target = Rows::move(slab + Rows::offset(key, byte), keys_on, 0);
+    uint32_t own = slab + Rows::offset(key, byte);
+    ptx::keep(own);
+    auto for_key_and_value = [&](int keys_on, int vector_bytes, auto copy) {
+      const uint32_t target = Rows::move(own, keys_on, 0);
       const int64_t source = (first + key) * vector_bytes + byte;
-      ptx::copy_async(target, problem.keys + source + keys_on * vector_bytes, valid);
-      ptx::copy_async(target + layout().values(), problem.values + source + keys_on * vector_bytes,
-                      valid);
+      copy(target, problem.keys + source + keys_on * vector_bytes);
+      copy(target + layout().values(), problem.values + source + keys_on * vector_bytes);
     };
     if (count >= kKeys && problem.head_dim == kDim) {  // Here all the offsets are constants.
 #pragma unroll
-      for (int i = 0; i < kKeys; i += kKeysAtOnce) copy(i, kDim * Element::kBytes, true);
+      for (int i = 0; i < kKeys; i += kKeysAtOnce) {
+        for_key_and_value(i, kDim * Element::kBytes, [&](uint32_t target, const char* source) {
+          ptx::copy_advised_async(target, source, geometry_.reuse);
+        });
+      }
     } else if (count > 0) {
       const int bytes = problem.head_dim * Element::kBytes;
 #pragma unroll 2
-      for (int i = 0; i < kKeys; i += kKeysAtOnce) copy(i, bytes, key + i < count && byte < bytes);
+      for (int i = 0; i < kKeys; i += kKeysAtOnce) {
+        for_key_and_value(i, bytes, [&](uint32_t target, const char* source) {
+          ptx::copy_async(target, source, key + i < count && byte < bytes);
+        });
+      }
     }
     if (Element::kScaled && count > 0 && thread < 2 * kKeys) {
       const float* scales = thread < kKeys ? problem.key_scales : problem.value_scales;

@@ -39,6 +39,7 @@ struct Block : Operands {
   const Geometry& geometry;
   const Layout& layout;
   char* shared;
+  uint32_t shared_address;
   // A constant in each kernel, so one for plain matmuls has no code for the fusions.
   const FusedMatmul* fused;
   int log_sides;
@@ -99,7 +100,7 @@ struct Block : Operands {
     return ((step << geometry.log_cluster) + rank) * stage_inputs();
   }
 
-  __device__ uint32_t address(int offset) const { return ptx::shared_address(shared) + offset; }
+  __device__ uint32_t address(int offset) const { return shared_address + offset; }
   template <class T>
   __device__ T* at(uint32_t address) const {
     return static_cast<T*>(__cvta_shared_to_generic(address));
@@ -110,11 +111,10 @@ struct Block : Operands {
   __device__ Ring ring() const { return {address(Layout::kRingBarriers), geometry.depth}; }
   __device__ int stage(int slot) const { return Layout::kStages + slot * layout.stage_bytes; }
   __device__ int encoded_stage(int slot) const {
-    return kHasClusters ? stage(slot) : layout.encoded + slot * layout.encoded_bytes;
+    return layout.encoded + slot * layout.encoded_bytes;
   }
-
-  // The warps before them load.
-  __device__ int first_consumer() const { return kHasClusters ? 1 + geometry.loaders : 0; }
+  __device__ uint32_t sum_barrier() const { return address(Layout::kSumBarrier); }
+  __device__ uint32_t epilogue_barrier() const { return address(Layout::kEpilogueBarrier); }
 
  private:
   template <class AnyParams>
@@ -134,6 +134,7 @@ struct Block : Operands {
         geometry(params.geometry),
         layout(params.layout),
         shared(shared_memory),
+        shared_address(ptx::shared_address_anew(shared)),
         fused(its_fused),
         log_sides(kIsFused<AnyParams> ? geometry.log_sides : 0),
         tokens(batch.tokens),

@@ -7,10 +7,6 @@
 
 namespace jaxq::cuda::decode {
 
-// kExact: integers that need no scales along K, which are summed exactly.
-template <bool kExact>
-using Total = std::conditional_t<kExact, int64_t, float>;
-
 // kTokenTiles: tiles of 8 tokens.
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, bool kFused>
 class Consumer {
@@ -67,7 +63,7 @@ class Consumer {
         add_steps<8>(totals, feed);
       }
     } while (feed.has_more());
-    reducer.finish(totals);
+    reducer.send(totals);
   }
 
   // The power of two that the sums lack.

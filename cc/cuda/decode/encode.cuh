@@ -15,6 +15,7 @@ __device__ __forceinline__ void encode_inputs(const Block& block, const Source& 
                                               int steps, int first_slot, int warp, int warps) {
   constexpr int kBatch = 2;
   const Scaling<Encoder> scaling{block.matmul};
+  const bool has_scales = Encoder::kQuantized && block.layout.x > block.layout.x_scales;
   // Vectors of 8 inputs are numbered [step][token][vector], with tokens up to a power of two.
   const int log_vectors = 4 + block.geometry.log_local_slices();
   const int log_stage = log_vectors + 32 - __clz(block.tokens - 1), count = steps << log_stage;
@@ -41,9 +42,10 @@ __device__ __forceinline__ void encode_inputs(const Block& block, const Source& 
       char* stage = block.shared + block.encoded_stage(first_slot + (i >> log_stage));
       char* row = stage + block.layout.x + token * block.layout.x_pitch;
       Encoder::store({row, k, Encoder::bytes(block.stage_inputs()), exists(i)}, values);
-      if (scaling.per_group() && exists(i) && (k & (block.geometry.span_inputs() - 1)) == 0) {
+      if (has_scales && exists(i) && (k & (block.geometry.span_inputs() - 1)) == 0) {
         auto* scales = reinterpret_cast<float*>(stage + block.layout.x_scales);
-        scales[(k << block.geometry.log_spans) / kStepK * kMaxTokens + token] = scale;
+        scales[(k << block.geometry.log_spans) / kStepK * kMaxTokens + token] =
+            scaling.per_group() ? scale : 1;
       }
     }
   }
@@ -73,7 +75,6 @@ __device__ __forceinline__ void find_peaks(const Block& block, int warp, int war
 __device__ __forceinline__ void sum_squares(const Block& block, int consumer) {
   constexpr int kShares = NormedInputs::kShares;
   const int consumers = block.geometry.consumers();
-  if (consumer == consumers / 2) NormedInputs(*block.fused).prefetch_gain();
 #pragma unroll 1
   for (int job = consumers - 1 - consumer; job < kShares * block.tokens; job += consumers) {
     const float sum = NormedInputs(*block.fused).squares(job / kShares, job % kShares);

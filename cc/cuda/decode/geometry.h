@@ -7,7 +7,7 @@
 
 namespace jaxq::cuda::decode {
 
-constexpr int kMaxTokens = 16;
+constexpr int kMaxTokens = 16, kTileTokens = 8;
 constexpr int kMaxDepth = 31;
 constexpr int kMaxStreamDepth = 3;  // Of a ring that the consumers fill themselves, before sm_90.
 
@@ -33,7 +33,8 @@ struct Geometry {
   int rows;       // Of each side, that a cluster works on.
   int depth;      // Stages in the ring. No more than a warp has steps.
   int loaders;  // Warps that take turns to load a stage's activations and scales. At most `depth`.
-  int run_steps;  // Whose activations are encoded at once, without loaders. 0 if they are staged.
+  // Whose activations the consumers encode at once. With loaders that is all the steps or none.
+  int run_steps;
 
   JAXQ_INLINE int log_local_slices() const { return log_slices - log_cluster; }
   JAXQ_INLINE int log_stage_spans() const { return log_spans + log_local_slices(); }
@@ -55,7 +56,7 @@ struct Footprint {
 // Byte offsets. Shared memory holds the barriers, the stages, any tables of levels, and what
 // the end needs.
 struct Layout {
-  static constexpr int kSumBarrier = 0, kRingBarriers = 16;
+  static constexpr int kSumBarrier = 0, kEpilogueBarrier = 8, kRingBarriers = 16;
   static constexpr int kPeaks = 16 * (1 + kMaxDepth);  // Each token's largest magnitude.
   static constexpr int kTokenScales = kPeaks + 4 * kMaxTokens;
   static constexpr int kStages = kTokenScales + 4 * kMaxTokens;
@@ -71,9 +72,9 @@ struct Layout {
 
   int levels;     // For each side.
   int epilogues;  // [side][row that this block finishes][channel]
-  int partials;   // [row that this block finishes][side][slice][token][channel]
+  int partials;   // [row that this block finishes][token][side][slice][channel]
   int bytes;
-  int encoded, encoded_bytes;  // Without loaders: the stages of a run, which hold only x.
+  int encoded, encoded_bytes;  // The stages that hold x: those of a run, or else the ring's.
 
   Layout() = default;
   Layout(const Geometry& g, const Footprint& f) {
@@ -87,8 +88,9 @@ struct Layout {
     x_pitch = (kStepK * f.input_bytes << g.log_local_slices()) + 16;
     encoded_bytes = ceil_div(x + f.tokens * x_pitch, 128) * 128;
     stage_bytes = g.run_steps ? weight_bytes : encoded_bytes;
-    encoded = kStages + g.depth * stage_bytes;
-    const int stages_end = encoded + g.run_steps * encoded_bytes;
+    const int ring_end = kStages + g.depth * stage_bytes;
+    encoded = g.run_steps ? ring_end : kStages;
+    const int stages_end = ring_end + g.run_steps * encoded_bytes;
 
     const int finished_rows = ceil_div(g.rows, 1 << g.log_cluster);
     const int partial_bytes =

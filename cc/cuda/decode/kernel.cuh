@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/decode/consumer.cuh"
+#include "cuda/decode/finisher.cuh"
 #include "cuda/decode/loaders.cuh"
 #include "cuda/decode/stream.cuh"
 
@@ -26,7 +27,7 @@ __device__ __forceinline__ void init_other_barriers(const Block& block) {
     if (ring.slot > 0) ptx::init_barrier(ring.full(), kFillsPerStage);
     ptx::init_barrier(ring.empty(), 32 * block.geometry.consumers());
   }
-  if (ring.slot == kMaxDepth) expect_partials<Total>(block);
+  if (ring.slot == kMaxDepth) init_finishing_barriers<Total>(block);
   ptx::publish_barriers();
 }
 
@@ -37,14 +38,17 @@ __device__ __forceinline__ void meet() {
   ptx::cluster_arrive_relaxed();
 }
 
+template <int kTokenTiles>
 __device__ __forceinline__ Batch batch_of(const Params& params) {
   if (params.problem.matmul.group_sizes) ptx::wait_for_previous_kernel();
   return find_batch<kMaxTokens>(params.problem.matmul, blockIdx.y, blockIdx.z);
 }
 
+// A row that chooses its expert is a batch of one token.
+template <int kTokenTiles>
 __device__ __forceinline__ Batch batch_of(const FusedParams& params) {
   const FusedMatmul& fused = params.problem.fused;
-  if (fused.choices) {
+  if (kTokenTiles == 1 && fused.choices) {
     const int row = blockIdx.y * gridDim.z + blockIdx.z, expert = fused.choices[row];
     const bool exists = expert >= 0 && expert < fused.parts[0].weights.stack;
     return {exists ? expert : Batch::kNoMatrix, 0, row, 1};
@@ -78,8 +82,8 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
     CodeLoader<Decoder> codes(block);
     codes.load(0);
     meet();
-    for_each_step(block, 1, 1, [&](int step) { codes.load(step); });
-    return ptx::wait_all_copies();
+    for_each_step(block, 1, 1, [&](int step) { codes.load(step); }, [] {});
+    return ptx::wait_for_previous_kernel();
   }
   if (warp == g.loaders + 1) {
     const Block block(params, batch, shared);
@@ -93,24 +97,32 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
 
   const Block block(params, batch, shared);
   if (finds_peaks<Encoder>(block)) find_peaks(block, warp - 1, blockDim.x / 32 - 1);
-  // Consumers have nothing else to do yet, and far outnumber the loaders. Only kernels for few
-  // tokens encode often enough to be worth the code.
-  constexpr bool kEncodesFirstLap = kTokenTiles == 1;
+  // Only kernels for few tokens encode often enough to be worth the consumers' code for it.
+  const bool consumers_encode = kTokenTiles == 1 && g.run_steps;
   using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact, kIsFused<AnyParams>>;
   const auto x = inputs_of(params);
   if (warp <= g.loaders) {
-    load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1,
-                                                     kEncodesFirstLap ? g.depth : 0);
-    prepare_epilogue<Encoder>(block, warp - 1, g.loaders, AnyConsumer::factor(block));
-    ptx::wait_all_copies();
-  } else {
-    if (kEncodesFirstLap && !block.staged.x) {
-      encode_inputs<Encoder>(block, x, 0, g.depth, 0, warp - 1 - g.loaders, g.consumers());
-      if (block.norms_inputs()) sum_squares(block, warp - 1 - g.loaders);
-      ptx::sync_warps(kConsumersBarrier, g.consumers());
-    }
-    AnyConsumer(block, warp - 1 - g.loaders).run(RingFeed{block});
+    auto prepare = [&] {
+      prepare_epilogue<Encoder>(block, warp - 1, g.loaders, AnyConsumer::factor(block));
+    };
+    // That holds them up, which pays only if they have a residual to wait for at the end.
+    constexpr bool kPreparesEarly = kIsFused<AnyParams> && kTokenTiles == 1;
+    load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1, [&] {
+      if (kPreparesEarly) prepare();
+    });
+    if (!kPreparesEarly) prepare();
+    return ptx::wait_all_copies();
   }
+  const int consumer = warp - 1 - g.loaders;
+  // They have nothing else to do yet, and later reads of x would queue behind the codes.
+  if (consumers_encode)
+    encode_inputs<Encoder>(block, x, 0, block.steps, 0, consumer, g.consumers());
+  if (kTokenTiles == 1 && block.norms_inputs()) {
+    sum_squares(block, consumer);
+    ptx::arrive(block.epilogue_barrier());
+  }
+  if (consumers_encode) ptx::sync_warps(kConsumersBarrier, g.consumers());
+  AnyConsumer(block, consumer).run(RingFeed{block, consumers_encode});
 }
 
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>
@@ -148,7 +160,7 @@ __global__ void __launch_bounds__((kMaxThreads<Encoder, kTokenTiles>), 1)
   if constexpr (kIsNeeded<Decoder, Encoder>) {
     extern __shared__ __align__(128) char shared[];
     const int warp = ptx::warp_index();
-    const Batch batch = batch_of(params);
+    const Batch batch = batch_of<kTokenTiles>(params);
     if (!batch.has_product()) {
       ptx::wait_for_previous_kernel();
       const Block block(params, batch, shared);
@@ -161,6 +173,7 @@ __global__ void __launch_bounds__((kMaxThreads<Encoder, kTokenTiles>), 1)
     } else {
       run_without_loaders<Decoder, Encoder, kTokenTiles, kExact>(params, batch, shared, warp);
     }
+    finish<Total<kExact>, kTokenTiles>(Block(params, batch, shared));
   }
 }
 

@@ -10,8 +10,8 @@ using Function = void (*)(Params);
 
 template <class Decoder, class Encoder, bool kExact, class AnyParams = Params>
 auto select_size(int64_t tokens) {
-  return tokens <= 8 ? kernel<Decoder, Encoder, 1, kExact, AnyParams>
-                     : kernel<Decoder, Encoder, 2, kExact, AnyParams>;
+  return tokens <= kTileTokens ? kernel<Decoder, Encoder, 1, kExact, AnyParams>
+                               : kernel<Decoder, Encoder, 2, kExact, AnyParams>;
 }
 
 template <class Decoder>
@@ -33,11 +33,18 @@ Function select_kernel(const Plan& plan, int64_t tokens) {
 
 inline LaunchShape shape_of(const Plan& plan, dim3 clusters, const Device& device) {
   const Geometry& g = plan.decode;
-  return {{clusters.x << g.log_cluster, clusters.y, clusters.z},
-          32 * g.warps(),
-          plan.decode_layout.bytes,
-          device.architecture >= 90 ? 1 << g.log_cluster : 0,
-          plan.follows_own_kernel()};
+  const dim3 grid(clusters.x << g.log_cluster, clusters.y, clusters.z);
+  const int cluster = device.architecture >= 90 ? 1 << g.log_cluster : 0;
+  LaunchShape shape{grid, 32 * g.warps(), plan.decode_layout.bytes, cluster,
+                    plan.follows_own_kernel()};
+  // Blocks that start early would crowd the multiprocessors that are free first, and leave others
+  // idle. Taking half of the shared memory keeps them apart. Larger clusters might then not all
+  // fit.
+  const bool is_one_wave = int64_t{grid.x} * grid.y * grid.z <= device.multiprocessors;
+  if (shape.starts_early && is_one_wave && cluster == 2) {
+    shape.shared_bytes = std::max(shape.shared_bytes, device.shared_bytes / 2);
+  }
+  return shape;
 }
 
 template <class Decoder>

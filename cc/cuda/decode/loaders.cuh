@@ -20,6 +20,7 @@ __device__ __forceinline__ void hand_over(const Ring& ring, uint32_t bulk_bytes)
 // How a consumer comes by its steps.
 struct RingFeed {
   const Block& block;
+  bool x_is_encoded;  // For all the steps, outside the ring.
 
   __device__ static void prepare() {}
   __device__ static constexpr bool has_more() { return false; }
@@ -27,22 +28,23 @@ struct RingFeed {
   template <class Body>
   __device__ void for_each_step(Body body) const {
     Ring ring = block.ring();
-    ring.consume(block.steps, [&] {
+    ring.consume(block.steps, [&](int lap_start) {
       const uint32_t stage = block.address(block.stage(ring.slot));
-      body(Stage{stage, stage});
+      const uint32_t lap_of_x = block.address(block.encoded_stage(x_is_encoded ? lap_start : 0));
+      body(Stage{stage, lap_of_x + ring.slot * block.layout.encoded_bytes});
     });
   }
 };
 
 // A loader's life. It needs nothing from the cluster, but having arrived at its barrier it must
 // wait there too. It does so before it waits for any consumer: under racecheck no warp passes that
-// barrier until all are waiting at it.
-template <class Load>
-__device__ __forceinline__ void for_each_step(const Block& block, int first, int stride,
-                                              Load load) {
+// barrier until all are waiting at it. With the ring full, it then has time for meanwhile().
+template <class Load, class Meanwhile>
+__device__ __forceinline__ void for_each_step(const Block& block, int first, int stride, Load load,
+                                              Meanwhile meanwhile) {
 #pragma unroll 1
   for (int step = first;; step += stride) {
-    if (unsigned(step - block.geometry.depth) < stride) ptx::cluster_wait();
+    if (unsigned(step - block.geometry.depth) < stride) ptx::cluster_wait(), meanwhile();
     if (step >= block.steps) break;
     load(step);
   }
@@ -180,20 +182,20 @@ __device__ __forceinline__ void fill_scales(const Block& block, char* stage) {
     }
   };
   fill(block.layout.scales, block.layout.zeros, neutral_scales<Decoder, float>());
-  fill(block.layout.x_scales, block.layout.x, __float_as_uint(1));
+  if (block.staged.x) fill(block.layout.x_scales, block.layout.x, __float_as_uint(1));
 }
 
 // Loads everything but the codes, for every loaders-th stage from `turn` on.
-template <class Decoder, class Encoder, bool kExact, class Source>
+template <class Decoder, class Encoder, bool kExact, class Source, class Meanwhile>
 __device__ __forceinline__ void load_inputs_and_scales(const Block& block, const Source& x,
-                                                       int turn, int encoded_steps) {
+                                                       int turn, Meanwhile meanwhile) {
   const Weights& w = block.weights;
   const Layout& layout = block.layout;
   const int turns = block.geometry.loaders;
 
   Ring ring = block.ring();
   ring.slot = turn;
-  for_each_step(block, turn, turns, [&](int step) {
+  auto load = [&](int step) {
     const int k = block.first_input(step), stage = block.stage(ring.slot);
     if (step >= ring.depth) ring.wait_empty();
     if constexpr (!kExact) {
@@ -213,12 +215,13 @@ __device__ __forceinline__ void load_inputs_and_scales(const Block& block, const
       if (Encoder::kQuantized && !kExact && w.group_scales) {
         copy_input_scales(block, k, block.address(stage + layout.x_scales));
       }
-    } else if (step >= encoded_steps) {
+    } else if (!block.geometry.run_steps) {
       encode_inputs<Encoder>(block, x, step, 1, ring.slot, 0, 1);
     }
     hand_over(ring, bulk_bytes);
     ring.advance(turns);
-  });
+  };
+  for_each_step(block, turn, turns, load, meanwhile);
 }
 
 }  // namespace jaxq::cuda::decode

@@ -96,10 +96,9 @@ decode::Geometry choose_ring(const Workload& work, const decode::Footprint& foot
   const bool few = work.tokens_per_matrix() <= 2;
   // A deeper ring and a third loader keep memory busy while the loaders have more to do.
   const bool busy_loaders = encodes || work.fused || (narrow && steps > 4);
-  const int in_flight = few ? kBytesInFlightIfFew : kBytesInFlight;
-  const int wanted = std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders;
-  // Loaders cannot encode as fast as narrow codes arrive, but consumers encode the whole first lap.
-  const int deepest = std::min(steps, narrow && encodes ? decode::kMaxDepth : wanted);
+  // The ring must also last until x is encoded.
+  const int in_flight = few && !encodes ? kBytesInFlightIfFew : kBytesInFlight;
+  const int deepest = std::min(steps, std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders);
   const int scales = footprint.scale_bytes * (1 + footprint.has_zeros) * kTileN << g.log_spans;
   const bool wide = 8 * (footprint.step_code_bytes + scales) >= kWideBits * kTileN * decode::kStepK;
   const bool long_stages = !narrow && g.consumers() > 16 && (wide || g.log_spans > 0);
@@ -109,11 +108,15 @@ decode::Geometry choose_ring(const Workload& work, const decode::Footprint& foot
   // pauses. That pays for wide steps, and for experts.
   if (few && (wide || work.ragged || work.chosen) && !narrow && !encodes) share_out_rows(g, 1);
 
+  const bool may_encode_at_once = encodes && footprint.tokens <= decode::kTileTokens;
   for (;; g.rows = ceil_div(g.rows, 2)) {
     const int shallowest = g.rows == 1 ? 1 : std::min(deepest, 3);
     for (g.depth = deepest; g.depth >= shallowest; --g.depth) {
       g.loaders = std::min(g.depth, loaders);
-      if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
+      for (int run_steps : {may_encode_at_once ? steps : 0, 0}) {
+        g.run_steps = run_steps;
+        if (decode::Layout(g, footprint).bytes <= device.shared_bytes) return g;
+      }
     }
     if (g.rows == 1) return g;  // No GPU is this small, and the launch would say so.
   }

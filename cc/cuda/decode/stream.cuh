@@ -89,12 +89,10 @@ class Stream {
 #pragma unroll 1
     for (int slot = 0; slot < g.depth; ++slot)
       weights_.fill_scales(block_.address(block_.stage(slot)));
-    if (warp_ != slice_) return;
-    const bool staged = block_.staged.x;
+    if (warp_ != slice_ || !block_.staged.x) return;
 #pragma unroll 1
-    for (int slot = 0; slot < (staged ? g.depth : g.run_steps); ++slot) {
-      inputs_.fill_scales(block_.address(staged ? block_.stage(slot) : block_.encoded_stage(slot)));
-    }
+    for (int slot = 0; slot < g.depth; ++slot)
+      inputs_.fill_scales(block_.address(block_.stage(slot)));
   }
 
   // Turing has no register to spare for this. There a slice always has several warps.

@@ -11,6 +11,16 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Worked out where it stands. If warps with different roles share one such value, ptxas moves it,
+// and all the addresses that come from it, out of the uniform registers.
+__device__ __forceinline__ uint32_t shared_address_anew(const void* pointer) {
+  uint32_t address;
+  asm volatile("{.reg .u64 wide; cvta.to.shared.u64 wide, %1; cvt.u32.u64 %0, wide;}"
+               : "=r"(address)
+               : "l"(pointer));
+  return address;
+}
+
 __device__ __forceinline__ uint32_t load_byte(uint32_t address) {
   uint32_t byte;
   asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
@@ -136,6 +146,22 @@ __device__ __forceinline__ void copy_word_async(uint32_t target, const void* sou
                : "memory");
 }
 
+// How long L2 should keep what a copy reads. The values are those that createpolicy makes on sm_90.
+enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kOnce = 0x12f0000000000000 };
+
+// As copy_async, with advice that only Hopper gets. The target must come from keep() and constants:
+// ptxas 13.0 emits an illegal instruction if it finds a uniform term to add to it.
+__device__ __forceinline__ void copy_advised_async(uint32_t target, const void* source,
+                                                   Reuse reuse) {
+  if constexpr (kHasWgmma) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(target),
+                 "l"(source), "l"(uint64_t(reuse))
+                 : "memory");
+  } else {
+    copy_async(target, source);
+  }
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -148,9 +174,6 @@ __device__ __forceinline__ void wait_copies() {
 __device__ __forceinline__ void wait_all_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
-
-// How long L2 should keep what a bulk copy reads. The values are those that createpolicy makes.
-enum class Reuse : uint64_t { kNormal = 0x1000000000000000, kOnce = 0x12f0000000000000 };
 
 // sm_90: the copy engine moves a multiple of 16 bytes, and counts them on `barrier`.
 __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, uint32_t bytes,

@@ -69,6 +69,14 @@ def test_a_large_models_sizes(rng, tokens):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [pytest.param(50_008, marks=pytest.mark.sanitizer), 2**19 + 8])
+def test_a_norm_of_long_tokens(rng, k):
+    """Both outlast the ring. Shared memory holds all of a block's share only of the shorter."""
+    pair = [(0, 0, 5), (1, 0, 5)], [5, 5]
+    check(*(make_call(rng, pair, m, k, gain=BF16, gate="silu", residual=BF16) for m in (1, 2)))
+
+
 def test_a_token_of_nan_spoils_no_other(rng):
     operands, options, _ = make_call(rng, PAIR, gain=BF16, gate="silu")
     call = jax.jit(lambda operands: fused_matmul(operands, options)[0])

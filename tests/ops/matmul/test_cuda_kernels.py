@@ -82,6 +82,23 @@ def test_a_few_small_calls(rng, kernel):
     check(kernel, [random_call(rng, random_weights(rng, (k, 19), s), m, a) for k, s, a in kinds])
 
 
+@pytest.mark.parametrize("k", [pytest.param(50_001, marks=pytest.mark.sanitizer), 2**20 + 1])
+def test_decode_encodes_long_tokens_itself(rng, k):
+    """Both outlast the ring. Shared memory holds all of a block's share only of the shorter."""
+    kinds = [
+        (Scheme("int4", 128), None, F32),
+        (Scheme("nf4", 64), None, BF16),
+        (Scheme("ternary", 128), "int8", BF16),
+        (Scheme("int8", -1), "int8", BF16),
+        (Scheme("fp8", -1), "fp8", F32),
+    ]
+    calls = []
+    for scheme, activations, dtype in kinds:
+        weights = random_weights(rng, (k, 5), scheme)
+        calls += [random_call(rng, weights, m, activations, dtype) for m in (1, 2)]
+    check("decode", calls)
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("kernel", ["wgmma", "mma"])
 def test_small_calls_in_each_tile(rng, kernel):
