@@ -7,6 +7,7 @@ namespace jaxq::cuda::cached {
 namespace {
 
 constexpr int kAppendThreads = 128, kAppendedPerBlock = 8;
+constexpr int kManyParts = 4;  // For one block. With fewer, a deeper ring only delays the start.
 
 template <class Element, int kDim, int kTileRows>
 __global__ void __launch_bounds__(Layout{kDim, Element::kBytes, kTileRows}.threads(), 2)
@@ -49,7 +50,12 @@ Geometry choose_geometry(const Problem& problem, const Layout& layout, const Dev
   while (blocks < wanted && 1 << g.log_splits < problem.plan.max_parts) ++g.log_splits, blocks *= 2;
   // Blocks that share a multiprocessor fill each other's pauses, which is worth more than depth.
   const int sharing = blocks > device.multiprocessors ? 2 : 1;
-  if (sharing * (layout.bytes(rows, g.depth) + 1024) > device.shared_bytes) g.depth = 1;
+  // The end of a part keeps a slot empty, and one slab of bytes is then too little in flight.
+  const bool many_parts = problem.plan.max_parts >> g.log_splits >= kManyParts;
+  if (sharing == 1 && many_parts && layout.element_bytes == 1 && layout.teams() > 1) g.depth = 3;
+  while (g.depth > 1 && sharing * (layout.bytes(rows, g.depth) + 1024) > device.shared_bytes) {
+    --g.depth;
+  }
   return g;
 }
 

@@ -9,7 +9,7 @@ namespace jaxq::cuda::cached {
 // How a launch divides a call. None of it changes the order of the sums.
 struct Geometry {
   int log_splits;  // The blocks that share a tile's parts.
-  int depth;       // Slots in a ring: 1 or 2. More copies than that only queue up.
+  int depth;       // Slots in a ring: 1, 2 or, for bytes, 3. More copies only queue up.
   int slot_bytes;
   ptx::Reuse reuse;
 };
@@ -77,7 +77,11 @@ class Slabs {
   }
 
   __device__ void wait_for_oldest() const {
-    geometry_.depth == 1 ? ptx::wait_copies<0>() : ptx::wait_copies<1>();
+    if (Element::kBytes == 1 && geometry_.depth == 3) {
+      ptx::wait_copies<2>();
+    } else {
+      geometry_.depth == 1 ? ptx::wait_copies<0>() : ptx::wait_copies<1>();
+    }
     sync_team();
   }
 

@@ -8,7 +8,7 @@
 namespace jaxq::cuda::decode {
 
 constexpr int kMaxTokens = 16, kTileTokens = 8;
-constexpr int kMaxDepth = 31;
+constexpr int kMaxDepth = 7;
 constexpr int kMaxStreamDepth = 3;  // Of a ring that the consumers fill themselves, before sm_90.
 
 // A kernel's warps share the registers. It needs more to load without the copy engine, or for two
