@@ -105,7 +105,8 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
     auto prepare = [&] {
       prepare_epilogue<Encoder>(block, warp - 1, g.loaders, AnyConsumer::factor(block));
     };
-    // That holds them up, which pays only if they have a residual to wait for at the end.
+    // Doing so while the ring first fills delays the next lap. It pays only where there may be a
+    // residual to wait for at the end, and few tokens to copy.
     constexpr bool kPreparesEarly = kIsFused<AnyParams> && kTokenTiles == 1;
     load_inputs_and_scales<Decoder, Encoder, kExact>(block, x, warp - 1, [&] {
       if (kPreparesEarly) prepare();
