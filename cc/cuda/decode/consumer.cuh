@@ -160,6 +160,8 @@ class Consumer {
       if constexpr (kSpans < kPieces) multiply(0);  // The span goes on in the next piece.
 #pragma unroll
       for (int span = 0; span < kSpans / kPieces; ++span) {
+        // With two planes even a piece is too much for ptxas to see at once.
+        if (Encoder::kPlanes == 2 && kHasClusters && kPieces > 1 && span > 0) __syncwarp();
         const auto add = scaler<kZeros>(stage, piece * (kSpans / kPieces) + span, kSpans);
         sums = {};
         multiply(span * kSpanMmas);
@@ -172,7 +174,7 @@ class Consumer {
   // Whether the registers cannot hold all that a step could have in flight. scripts/check-spills
   // finds these cases.
   __device__ static constexpr bool is_crowded(int spans, bool has_zeros) {
-    if (Encoder::kPlanes == 2) return kTokenTiles == 2 || has_zeros || !kHasWgmma;
+    if (Encoder::kPlanes == 2) return kTokenTiles == 2 || has_zeros || spans > 1 || !kHasWgmma;
     if (Encoder::kQuantized) return kTokenTiles == 2 && Encoder::kBits == 16;
     constexpr bool kWideCodes = Decoder::kCodeBits > 4 && !Decoder::kDecodesTiles;
     return kWideCodes && (kArchitecture < 80 || (kFused && kTokenTiles == 2 && spans > 1));

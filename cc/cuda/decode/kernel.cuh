@@ -18,16 +18,18 @@
 
 namespace jaxq::cuda::decode {
 
-// All but the first stage's full barrier, with a lane for each stage.
+// All but the first stage's full barrier, for one thread.
 template <class Total>
 __device__ __forceinline__ void init_other_barriers(const Block& block) {
+  const int releases = 32 * block.geometry.consumers();
   Ring ring = block.ring();
-  ring.slot = threadIdx.x % 32;
-  if (ring.slot < ring.depth) {
-    if (ring.slot > 0) ptx::init_barrier(ring.full(), kFillsPerStage);
-    ptx::init_barrier(ring.empty(), 32 * block.geometry.consumers());
+  ptx::init_barrier(ring.empty(), releases);
+#pragma unroll 1
+  for (ring.slot = 1; ring.slot < ring.depth; ++ring.slot) {
+    ptx::init_barrier(ring.full(), kFillsPerStage);
+    ptx::init_barrier(ring.empty(), releases);
   }
-  if (ring.slot == kMaxDepth) init_finishing_barriers<Total>(block);
+  init_finishing_barriers<Total>(block);
   ptx::publish_barriers();
 }
 
@@ -89,7 +91,7 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
     const Block block(params, batch, shared);
     if (finds_peaks<Encoder>(block) && threadIdx.x % 32 < kMaxTokens)
       block.peaks()[threadIdx.x % 32] = 0;
-    init_other_barriers<Total<kExact>>(block);
+    if (ptx::elect_one()) init_other_barriers<Total<kExact>>(block);
   }
   meet();
   ptx::wait_for_previous_kernel();
@@ -98,7 +100,8 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
   const Block block(params, batch, shared);
   if (finds_peaks<Encoder>(block)) find_peaks(block, warp - 1, blockDim.x / 32 - 1);
   // Only kernels for few tokens encode often enough to be worth the consumers' code for it.
-  const bool consumers_encode = kTokenTiles == 1 && g.run_steps;
+  constexpr bool kMayEncode = kTokenTiles == 1;
+  const bool consumers_encode = kMayEncode && g.run_steps;
   using AnyConsumer = Consumer<Decoder, Encoder, kTokenTiles, kExact, kIsFused<AnyParams>>;
   const auto x = inputs_of(params);
   if (warp <= g.loaders) {
@@ -118,12 +121,12 @@ __device__ __forceinline__ void run_with_loaders(const AnyParams& params, const 
   // They have nothing else to do yet, and later reads of x would queue behind the codes.
   if (consumers_encode)
     encode_inputs<Encoder>(block, x, 0, block.steps, 0, consumer, g.consumers());
-  if (kTokenTiles == 1 && block.norms_inputs()) {
+  if (kMayEncode && block.norms_inputs()) {
     sum_squares(block, consumer);
     ptx::arrive(block.epilogue_barrier());
   }
   if (consumers_encode) ptx::sync_warps(kConsumersBarrier, g.consumers());
-  AnyConsumer(block, consumer).run(RingFeed{block, consumers_encode});
+  AnyConsumer(block, consumer).run(RingFeed<kMayEncode>{block, consumers_encode});
 }
 
 template <class Decoder, class Encoder, int kTokenTiles, bool kExact, class AnyParams>

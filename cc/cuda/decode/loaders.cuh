@@ -18,6 +18,7 @@ __device__ __forceinline__ void hand_over(const Ring& ring, uint32_t bulk_bytes)
 }
 
 // How a consumer comes by its steps.
+template <bool kXMayBeEncoded>
 struct RingFeed {
   const Block& block;
   bool x_is_encoded;  // For all the steps, outside the ring.
@@ -31,7 +32,8 @@ struct RingFeed {
     ring.consume(block.steps, [&](int lap_start) {
       const uint32_t stage = block.address(block.stage(ring.slot));
       const uint32_t lap_of_x = block.address(block.encoded_stage(x_is_encoded ? lap_start : 0));
-      body(Stage{stage, lap_of_x + ring.slot * block.layout.encoded_bytes});
+      body(
+          Stage{stage, kXMayBeEncoded ? lap_of_x + ring.slot * block.layout.encoded_bytes : stage});
     });
   }
 };
