@@ -98,7 +98,8 @@ decode::Geometry choose_ring(const Workload& work, const decode::Footprint& foot
   const bool busy_loaders = encodes || work.fused || (narrow && steps > 4);
   // The ring must also last until x is encoded.
   const int in_flight = few && !encodes ? kBytesInFlightIfFew : kBytesInFlight;
-  const int deepest = std::min(steps, std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders);
+  const int wanted = std::clamp(in_flight / step_bytes, 3, 4) + busy_loaders;
+  const int deepest = std::min({steps, wanted, decode::kMaxDepth});
   const int scales = footprint.scale_bytes * (1 + footprint.has_zeros) * kTileN << g.log_spans;
   const bool wide = 8 * (footprint.step_code_bytes + scales) >= kWideBits * kTileN * decode::kStepK;
   const bool long_stages = !narrow && g.consumers() > 16 && (wide || g.log_spans > 0);
