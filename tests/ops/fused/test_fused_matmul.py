@@ -72,7 +72,7 @@ def test_a_large_models_sizes(rng, tokens):
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [pytest.param(50_008, marks=pytest.mark.sanitizer), 2**19 + 8])
 def test_a_norm_of_long_tokens(rng, k):
-    """Both outlast the ring. Shared memory holds all of a block's share only of the shorter."""
+    """Both outlast the ring. Two tokens of the longer do not fit in shared memory."""
     pair = [(0, 0, 5), (1, 0, 5)], [5, 5]
     check(*(make_call(rng, pair, m, k, gain=BF16, gate="silu", residual=BF16) for m in (1, 2)))
 

@@ -84,7 +84,7 @@ def test_a_few_small_calls(rng, kernel):
 
 @pytest.mark.parametrize("k", [pytest.param(50_001, marks=pytest.mark.sanitizer), 2**20 + 1])
 def test_decode_encodes_long_tokens_itself(rng, k):
-    """Both outlast the ring. Shared memory holds all of a block's share only of the shorter."""
+    """Both outlast the ring. Two tokens of the longer do not fit in shared memory."""
     kinds = [
         (Scheme("int4", 128), None, F32),
         (Scheme("nf4", 64), None, BF16),
